@@ -1,0 +1,22 @@
+"""The `autotune` command."""
+
+import typer
+
+from autotune.cli import remote, tokens
+from autotune.cli.estimate import estimate
+from autotune.cli.run import run
+from autotune.command import run_command
+
+app = typer.Typer(
+    help="Find the fastest sharding config that fits. Exits 0 done, 1 nothing fits, 2 bad input, 3 failed.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+for command in (run, estimate, *remote.COMMANDS):
+    app.command()(command)
+app.add_typer(tokens.app, name="token")
+
+
+def main() -> None:
+    run_command(app)

@@ -1,0 +1,75 @@
+"""A real server and a real worker, as children of this process."""
+
+import os
+import secrets
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from autotune.client import Client
+from autotune.errors import Failure
+from autotune.processes import die_with_parent
+from autotune.values import Device
+
+_STOP_S = 10
+
+
+@dataclass
+class LocalService:
+    client: Client
+    folder: Path
+    children: dict[str, subprocess.Popen[bytes]] = field(default_factory=dict)
+
+    def check(self) -> None:
+        for name, child in self.children.items():
+            if child.poll() is not None:
+                lines = (self.folder / f"{name}.log").read_text(errors="replace").splitlines()
+                tail = "\n".join(line for line in lines[-20:] if not line.startswith('{"time"'))
+                raise Failure(f"the {name} exited with status {child.returncode}. {tail}")
+
+    def stop(self, name: str) -> None:
+        if child := self.children.pop(name, None):
+            child.terminate()
+            try:
+                child.wait(_STOP_S)
+            except subprocess.TimeoutExpired:
+                child.kill()
+                child.wait()
+
+
+@contextmanager
+def local_service(
+    folder: Path, device: Device, default_device: Device, ranks_per_device: int
+) -> Iterator[LocalService]:
+    token = secrets.token_urlsafe(32)
+    env = {name: value for name, value in os.environ.items() if not name.startswith("AUTOTUNE_")}
+    env |= {"AUTOTUNE_TOKEN": token, "AUTOTUNE_DEFAULT_DEVICE": default_device}
+    with ExitStack() as stack:
+        # Bound here, so that nobody can take the port and early requests wait for the server.
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+            service = LocalService(Client(url, token), folder)
+            options = {
+                "server": {"fd": listener.fileno(), "data-dir": folder},
+                # The fixed id tells the server that a killed run's worker is gone for good.
+                "worker": {"server": url, "id": "local", "device": device, "drain-seconds": 0},
+            }
+            options["worker"]["ranks-per-device"] = ranks_per_device
+            for name, flags in options.items():
+                service.children[name] = subprocess.Popen(
+                    [sys.executable, "-P", "-m", f"autotune_{name}", *(f"--{k}={v}" for k, v in flags.items())],
+                    env=env,
+                    stdin=subprocess.DEVNULL,
+                    stdout=stack.enter_context((folder / f"{name}.log").open("ab")),
+                    stderr=subprocess.STDOUT,
+                    pass_fds=[listener.fileno()] if name == "server" else [],
+                    # Ctrl-C reaches only this process, which then stops them in order.
+                    start_new_session=True,
+                    preexec_fn=die_with_parent,
+                )
+                stack.callback(service.stop, name)
+        yield service

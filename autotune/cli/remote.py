@@ -1,0 +1,155 @@
+"""Commands that are clients of a server."""
+
+import os
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from pydantic import ValidationError
+
+from autotune.cli import display
+from autotune.cli.inputs import JobFile, load_job
+from autotune.cli.outputs import FILE_NAMES, write_outputs
+from autotune.client import DEFAULT_SERVER, Client, Refused
+from autotune.errors import BadInput
+from autotune.files import write_atomically
+from autotune.spec import Budget
+
+Server = Annotated[str, typer.Option(envvar="AUTOTUNE_SERVER", help="The token comes from AUTOTUNE_TOKEN.")]
+JobId = Annotated[str, typer.Argument(metavar="ID")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+# A job outlasts a restart of the server, so whoever waits for it should too.
+_WAIT_PATIENCE_S = 120
+
+
+def connect(server: str) -> Client:
+    return Client(server, os.environ.get("AUTOTUNE_TOKEN"), patience_s=2)
+
+
+def submit(
+    job_file: JobFile,
+    wait: Annotated[bool, typer.Option("--wait", help="Follow the job to its end.")] = False,
+    out: Annotated[Path | None, typer.Option(help="Wait, then write the result's files to this folder.")] = None,
+    key: Annotated[str | None, typer.Option(help="Submitting again with the same key gives the same job.")] = None,
+    server: Server = DEFAULT_SERVER,
+) -> None:
+    """Submit a job to a server, and print its id."""
+    client, data = connect(server), load_job(job_file)
+    if taken := [out / name for name in FILE_NAMES if out and (out / name).exists()]:
+        raise BadInput("--out", f"{taken[0]} would be overwritten; use another --out")
+    job = client.submit(data, key)
+    print(job.id, flush=True)
+    if not (wait or out):
+        if job.waiting_for:
+            display.say(job.waiting_for, error=True)
+        return
+    client.patience_s = _WAIT_PATIENCE_S
+    display.follow(client, job.id)
+    result = write_outputs(client, job.id, out) if out else client.result(job.id)
+    display.show_result(result)
+    raise typer.Exit(display.exit_status(result))
+
+
+def status(
+    job_id: Annotated[str | None, typer.Argument(metavar="[ID]")] = None,
+    as_json: AsJson = False,
+    server: Server = DEFAULT_SERVER,
+) -> None:
+    """Show a job's trials and its answer so far; with no id, the newest jobs."""
+    client = connect(server)
+    if as_json:
+        print((client.of_job("GET", job_id, "/result") if job_id else client.request("GET", "/jobs")).text)
+    elif job_id:
+        display.show_result(client.result(job_id))
+    else:
+        rows = (
+            (job.id, job.name, job.owner, job.state, _ago(job.created_at), job.waiting_for) for job in client.jobs()
+        )
+        display.table(("Id", "Name", "Owner", "State", "Submitted", "Note"), rows)
+
+
+def best(
+    job_id: JobId,
+    engine: Annotated[str | None, typer.Option(help="deepspeed or fsdp. Default: the winner's.")] = None,
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="Write it to this file.")] = None,
+    server: Server = DEFAULT_SERVER,
+) -> None:
+    """Print the best config file. Its launch command goes to standard error."""
+    client = connect(server)
+    result = client.result(job_id)
+    try:
+        text = client.best_config(job_id, engine)
+    except Refused:
+        if result.state not in ("infeasible", "failed"):
+            raise
+        display.say(result.explanation, error=True)
+        raise typer.Exit(display.exit_status(result)) from None
+    if out:
+        write_atomically(out, text)
+    else:
+        print(text, end="")
+    for name, launch in result.launch_by_engine.items():
+        if name == engine or (not engine and launch == result.launch):
+            display.say(f"As {launch.file}, launch with: {launch.command}", error=True)
+
+
+def cancel(job_id: JobId, server: Server = DEFAULT_SERVER) -> None:
+    """Stop a job. Its finished trials are kept."""
+    print(connect(server).cancel(job_id).state)
+
+
+def pause(job_id: JobId, server: Server = DEFAULT_SERVER) -> None:
+    """Let a job's running trials end, and start no more."""
+    print(connect(server).pause(job_id).state)
+
+
+def resume(
+    job_id: JobId, max_trials: int | None = None, max_minutes: float | None = None, server: Server = DEFAULT_SERVER
+) -> None:
+    """Go on with a paused or ended job, perhaps with a larger budget."""
+    given: dict[str, Any] = {"max_trials": max_trials, "max_minutes": max_minutes}
+    try:
+        budget = Budget(**{name: value for name, value in given.items() if value is not None})
+    except ValidationError as error:
+        flag = f"--{error.errors()[0]['loc'][0]}".replace("_", "-")
+        raise BadInput(flag, f"{flag}: {error.errors()[0]['msg']}") from None
+    print(connect(server).resume(job_id, budget).state)
+
+
+def delete(job_id: JobId, server: Server = DEFAULT_SERVER) -> None:
+    """Remove an ended job, with its trials, logs and study."""
+    connect(server).of_job("DELETE", job_id)
+    print("deleted")
+
+
+def workers(as_json: AsJson = False, server: Server = DEFAULT_SERVER) -> None:
+    """List the workers."""
+    found = connect(server).workers()
+    if as_json:
+        print(f"[{','.join(worker.model_dump_json() for worker in found)}]")
+        return
+    rows = (
+        (
+            worker.name,
+            f"{worker.machine.devices} x {worker.machine.name}",
+            display.figure(worker.machine.free_gib, 1),
+            ", ".join(worker.engines),
+            worker.pool,
+            worker.state,
+            worker.job_id and f"{worker.job_id} {'probe' if worker.trial is None else f'#{worker.trial}'}",
+            _ago(worker.last_seen_at),
+            worker.note,
+        )
+        for worker in found
+    )
+    display.table(("Name", "Devices", ">Free GiB", "Engines", "Pool", "State", "Work", "Seen", "Note"), rows)
+
+
+def _ago(moment: float) -> str:
+    seconds = max(time.time() - moment, 0)
+    size, unit = next(each for each in ((86400, "d"), (3600, "h"), (60, "min"), (0, "s")) if seconds >= each[0])
+    return f"{seconds // max(size, 1):.0f} {unit} ago"
+
+
+COMMANDS = (submit, status, best, cancel, pause, resume, delete, workers)

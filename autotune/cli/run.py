@@ -1,0 +1,156 @@
+"""`autotune run`: the whole job on this machine."""
+
+import fcntl
+import shutil
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from autotune.cli import display
+from autotune.cli.inputs import JobFile, ask_worker, load_job
+from autotune.cli.local import LocalService, local_service
+from autotune.cli.outputs import FILE_NAMES, write_outputs
+from autotune.client import Client, Unreachable
+from autotune.command import INTERRUPTED
+from autotune.errors import BadInput, Failure
+from autotune.protocol import JobStatus, Registration
+from autotune.spec import Budget, Job, parse_job
+
+STATE_FOLDER = ".autotune"
+_REFUSING_S, _STALLED_S = 10, 120
+
+
+def run(
+    job_file: JobFile,
+    out: Annotated[Path, typer.Option(help="The folder for the result. Run again with it to resume.")] = Path("out"),
+    fresh: Annotated[bool, typer.Option("--fresh", help="Discard the trials already in that folder.")] = False,
+    ranks_per_device: Annotated[
+        int, typer.Option(min=1, max=16, help="Let ranks share a device, to try multi-rank configs. Times mean little.")
+    ] = 1,
+) -> None:
+    """Run a job on this machine, and write its result and config files."""
+    machines = {name: Registration(**each) for name, each in ask_worker("machines", ranks_per_device).items()}
+    default_device = next(iter(machines.values())).machine.device
+    data = load_job(job_file, default_device)
+    job = parse_job(data, default_device).on_default_device(default_device)
+    _check_machine(job, machines.get(job.hardware.device) or machines[default_device])
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with (
+        _state_folder(out, job_file, fresh) as state,
+        local_service(state, job.hardware.device, default_device, ranks_per_device) as service,
+    ):
+        try:
+            status = _run(service, data, job, out)
+        except Unreachable:
+            # If the server has died, its own words say more.
+            time.sleep(0.5)
+            service.check()
+            raise
+    raise typer.Exit(status)
+
+
+def _check_machine(job: Job, here: Registration) -> None:
+    if job.hardware.nodes > 1:
+        raise BadInput(
+            "hardware.nodes",
+            f"hardware.nodes is {job.hardware.nodes}, but `autotune run` has one; use 1, or submit it to a server",
+        )
+    if mismatch := here.model_copy(update={"name": "this machine"}).mismatch(job):
+        raise mismatch
+
+
+@contextmanager
+def _state_folder(out: Path, job_file: Path, fresh: bool) -> Iterator[Path]:
+    state = out / STATE_FOLDER
+    for path in (out / name for name in FILE_NAMES):
+        if path.exists() and (path.samefile(job_file) or not state.is_dir()):
+            raise BadInput("--out", f"{path} is not Autotune's own output, and would be overwritten; use another --out")
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        state.mkdir(mode=0o700, exist_ok=True)
+        lock = (state / "run.lock").open("a")
+    except OSError as error:
+        raise BadInput("--out", f"--out is {out}, which cannot be used as a folder: {error.strerror}") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise BadInput("--out", f"another `autotune run` is using {out}; wait, or use another --out") from None
+        if fresh:
+            shutil.rmtree(state / "data", ignore_errors=True)
+            for name in FILE_NAMES:
+                (out / name).unlink(missing_ok=True)
+        (state / "data").mkdir(exist_ok=True)
+        yield state / "data"
+
+
+class _Watch:
+    """Gives up when the only worker will not run the job, since no other is coming."""
+
+    def __init__(self, service: LocalService, out: Path) -> None:
+        self.service, self.out = service, out
+        self.began = self.working_at = time.time()
+
+    def __call__(self, status: JobStatus) -> None:
+        self.service.check()
+        # A worker last seen before this run began is an earlier run's.
+        worker = next((each for each in self.service.client.workers() if each.last_seen_at > self.began), None)
+        if not worker or worker.state == "running":
+            self.working_at = time.time()
+        elif time.time() > self.working_at + (_REFUSING_S if status.waiting_for else _STALLED_S):
+            if worker.state == "idle" and status.waiting_for:
+                raise BadInput("--out", f"{status.waiting_for} If {self.out} was begun elsewhere, add --fresh")
+            cause = worker.note or f"see the logs in {self.service.folder}"
+            raise Failure(f"this machine cannot run trials: {cause}. Run again to resume")
+
+
+def _run(service: LocalService, data: dict[str, Any], job: Job, out: Path) -> int:
+    client = service.client
+    job_id = _submit_or_resume(client, data, job, out)
+    try:
+        display.follow(client, job_id, _Watch(service, out))
+    except KeyboardInterrupt:
+        service.stop("worker")
+        write_outputs(client, job_id, out)
+        display.say(f"Interrupted. The result so far is in {out}; the same command resumes.", error=True)
+        return INTERRUPTED
+    service.stop("worker")
+    result = write_outputs(client, job_id, out)
+    display.show_result(result)
+    names = ["result.json", "report.html", *(launch.file for launch in result.launch_by_engine.values())]
+    for name in set(FILE_NAMES) - set(names):
+        (out / name).unlink(missing_ok=True)
+    display.say(f"Wrote {', '.join(names)} to {out}")
+    return display.exit_status(result)
+
+
+def _submit_or_resume(client: Client, data: dict[str, Any], job: Job, out: Path) -> str:
+    listed = client.jobs(limit=1)
+    earlier = client.job(listed[0].id) if listed else None
+    # A job that was refused has no trials to lose.
+    if not earlier or (earlier.error and earlier.error.kind == "bad_input"):
+        return client.submit(data).id
+    before, now = _flat(earlier.job.model_dump()), _flat(job.model_dump())
+    changed = {path for path in before.keys() | now.keys() if before.get(path) != now.get(path)}
+    if beyond := sorted(changed - {f"search.{name}" for name in Budget.model_fields}):
+        raise BadInput(
+            beyond[0],
+            f"{out} holds the trials of a job that differs in {', '.join(beyond[:5])}; "
+            "add --fresh to discard them, or use another --out",
+        )
+    if changed or (earlier.error and earlier.error.kind != "trials"):
+        budget = {path.removeprefix("search."): now[path] for path in changed}
+        client.resume(earlier.id, Budget(**budget))
+    display.say(f"Resuming job {earlier.id} in {out}.", error=True)
+    return earlier.id
+
+
+def _flat(value: Any, path: str = "") -> dict[str, Any]:
+    if not isinstance(value, dict):
+        return {path[1:]: value}
+    return {name: leaf for key, item in value.items() for name, leaf in _flat(item, f"{path}.{key}").items()}

@@ -1,0 +1,22 @@
+"""What the three commands share: their exit statuses, and errors without tracebacks."""
+
+import sys
+
+import typer
+
+from autotune.errors import BadInput, Failure
+
+NOTHING_FITS, BAD_INPUT, FAILED, INTERRUPTED = 1, 2, 3, 130
+
+
+def plain(text: str) -> str:
+    """Text from a job or a log, unable to steer the terminal."""
+    return "".join(each if each.isprintable() or each == "\n" else " " for each in text)
+
+
+def run_command(app: typer.Typer) -> None:
+    try:
+        app()
+    except (BadInput, Failure, OSError) as error:
+        print(f"Error: {plain(str(error))}", file=sys.stderr)
+        sys.exit(BAD_INPUT if isinstance(error, BadInput) else FAILED)

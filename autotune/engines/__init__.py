@@ -1,0 +1,10 @@
+"""Each engine's knobs, files and memory. Its runner is in the worker."""
+
+from autotune.engines.base import Engine
+from autotune.engines.deepspeed import DeepSpeed
+from autotune.engines.fsdp import Fsdp
+from autotune.values import EngineName
+
+ENGINES: dict[EngineName, Engine] = {"deepspeed": DeepSpeed(), "fsdp": Fsdp()}
+
+__all__ = ["ENGINES", "Engine"]

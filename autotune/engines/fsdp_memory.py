@@ -1,0 +1,67 @@
+"""What DDP and FSDP2 hold on one rank."""
+
+from autotune.engines.footprint import Footprint, Terms, optimizer_bytes
+from autotune.facts import ModelFacts, Moment
+from autotune.knobs import Config
+from autotune.spec.job import Job
+
+
+def _weight_bytes(job: Job, model: ModelFacts) -> int:
+    """Trainable weights are fp32; frozen ones stay in the compute type."""
+    return 4 * model.trainable_parameters + job.compute_bytes * (model.parameters - model.trainable_parameters)
+
+
+def ddp_footprint(config: Config, job: Job, model: ModelFacts) -> Footprint:
+    gradients = 4 * model.trainable_parameters
+
+    def during(moment: Moment) -> Terms:
+        return {"gradients": gradients * (1 if config.grad_accum > 1 else moment.gradients)}
+
+    state: Terms = {
+        "weights": _weight_bytes(job, model),
+        "optimizer_state": optimizer_bytes(job) * model.trainable_parameters,
+        # As Trainer sets DDP up, its buckets are a second copy of every gradient.
+        "buckets": gradients,
+    }
+    return Footprint(state, during, ({"gradients": gradients},))
+
+
+def fsdp_footprint(config: Config, job: Job, model: ModelFacts) -> Footprint:
+    low, ranks, trainable = job.compute_bytes, job.hardware.ranks, model.trainable_parameters
+    share = trainable / model.parameters
+    block, embedding = model.block_parameters, model.embedding_parameters
+    root = model.root_parameters - embedding
+    accumulates, offload = config.grad_accum > 1, config.offload_param
+    sharded_gradients = 0 if offload else 4 * trainable / ranks
+    ahead = max(config.prefetch_blocks or 0, 1)
+    # A collective's buffer sits beside the parameters or gradients that it carries; one rank needs none.
+    staged = ranks > 1
+
+    def during(moment: Moment) -> Terms:
+        done = moment.gradients
+        if config.stage == 2:
+            freed = 0 if config.reshard_after_backward is False else done
+            gathered = root + (model.parameters - root) * (1 - freed) + staged * block * (moment.phase == "forward")
+        else:
+            in_blocks = moment.phase == "forward" or done * model.parameters - root * (embedding > 0) > 0
+            gathered = root + block * ((1 + ahead * staged) if in_blocks else 1)
+            if config.reshard_after_backward is False:
+                gathered += (model.parameters - root) * done
+        if config.sync_each_micro_batch is False:
+            # Whole gradients pile up, until the last micro-batch trades them for fp32 shards.
+            gradients = max(low * trainable, low * trainable * (1 - done) + sharded_gradients * done)
+        else:
+            gradients = sharded_gradients * (1 if accumulates else done)
+            gradients += low * share * min(root + block, done * model.parameters)
+        reducing = low * share * block * (1 + 1 / ranks) if done else 0
+        return {"gathered_parameters": low * gathered, "gradients": gradients, "buckets": reducing}
+
+    last_group = share * max(root, embedding)
+    ending = {"gradients": sharded_gradients, "buckets": low * last_group * (1 + 1 / ranks)}
+    shards: Terms = {
+        "weights": _weight_bytes(job, model) / ranks,
+        "optimizer_state": optimizer_bytes(job) * trainable / ranks,
+    }
+    if offload:
+        return Footprint({}, during, (ending,), shards | {"gradients": 4 * trainable / ranks})
+    return Footprint(shards, during, (ending,))

@@ -1,0 +1,28 @@
+"""Errors that reach the user as one message, with no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class BadInput(Exception):
+    """The job is wrong. The message names the field, the value, the rule and the fix."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(field, message)
+        self.field = field
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class Failure(Exception):
+    """The job or the connection failed, through no fault in the input."""
+
+
+def suggest(word: str, valid: Iterable[str]) -> str:
+    """The fix for an unknown name: the nearest valid one, or else the list."""
+    names = sorted(valid)
+    if nearest := difflib.get_close_matches(word.lower(), names, n=1):
+        return f"did you mean {nearest[0]}?"
+    return f"use one of {', '.join(names[:20])}{', ...' if len(names) > 20 else ''}"

@@ -1,0 +1,117 @@
+"""What the probe learns about a model and a machine, as plain data. All later arithmetic starts here."""
+
+import hashlib
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from autotune.values import Count, Device, Frozen, Label, Number, Precision, Whole
+
+ModelKind = Literal["causal", "masked", "encoder_decoder"]
+
+
+class Moment(Frozen):
+    """A point in one micro-step at which memory may peak."""
+
+    phase: Literal["forward", "backward"]
+    fixed_bytes: Whole
+    """Live temporaries that do not grow with the micro-batch, such as a weight's fresh gradient."""
+    sample_bytes: Whole
+    """Live activations of one sample, logits aside."""
+    logit_bytes: Whole
+    """Live vocabulary-wide tensors of one sample."""
+    gradients: Annotated[float, Field(ge=0, le=1)]
+    """The share of trainable elements whose gradient is complete."""
+
+
+class Trace(Frozen):
+    """One forward and backward pass at full length."""
+
+    moments: Annotated[tuple[Moment, ...], Field(min_length=1)]
+    operations: Count
+    sample_flops: Annotated[float, Field(ge=0)]
+    sample_traffic_bytes: Annotated[float, Field(ge=0)]
+    """Bytes that one sample's element-wise operations read and write."""
+
+
+class TensorGroup(Frozen):
+    elements: Count
+    count: Count
+    trainable: bool
+
+
+class Architecture(Frozen):
+    """Enough to build the model and to write its config files."""
+
+    config: dict[str, Any]
+    kind: ModelKind
+    block_classes: tuple[str, ...]
+    parameters: Count
+
+
+class ModelFacts(Architecture):
+    trainable_parameters: Count
+    blocks: Whole
+    block_parameters: Whole
+    """Elements in the largest block."""
+    root_parameters: Whole
+    """Elements outside all blocks."""
+    embedding_parameters: Whole
+    """Elements of the input embedding, or 0 if it is tied to the output."""
+    modules: Count
+    buffer_bytes: Whole
+    tensors: Annotated[tuple[TensorGroup, ...], Field(min_length=1)]
+    traced: bool = True
+    """False if the model cannot run on meta tensors, so that its activations are unknown."""
+    plain: Trace
+    checkpointed: Trace | None
+    """None if the model cannot checkpoint."""
+    autocast_plain: Trace
+    """With fp32 parameters under autocast, as DDP runs."""
+    autocast_checkpointed: Trace | None
+
+    def trace(self, *, autocast: bool, checkpointing: bool) -> Trace:
+        if autocast:
+            return (checkpointing and self.autocast_checkpointed) or self.autocast_plain
+        return (checkpointing and self.checkpointed) or self.plain
+
+
+class Machine(Frozen):
+    """One node. Memory is per rank unless it says host."""
+
+    device: Device
+    name: Label
+    devices: Annotated[Count, Field(le=4096)]
+    """The most ranks that it runs at once."""
+    memory_gib: Number
+    free_gib: Number
+    """What other programs leave."""
+    host_memory_gib: Number
+    """Host memory available to the node's ranks together."""
+    cores: Annotated[Count, Field(le=65536)]
+    precisions: tuple[Precision, ...]
+    ranks_per_device: Count = 1
+    outside_gib: Number | None = None
+    """What an idle rank holds outside the allocator, where that was measured."""
+    driver: Label | None = None
+    versions: dict[Label, Label] = Field(default_factory=dict, max_length=50)
+    settings: dict[Label, str] = Field(default_factory=dict, max_length=100)
+    """Environment variables that change NCCL or the allocator."""
+
+    def threads(self, ranks: int) -> int:
+        """Cores for each of this many ranks. A GPU rank gets its card's share, however many cards the job uses."""
+        return max(self.cores // (ranks if self.device == "cpu" else self.devices), 1)
+
+    @property
+    def pool(self) -> str:
+        """Equal for machines whose trials can be compared."""
+        # Cores are a CPU rank's device, while a little host memory more or less changes nothing.
+        size = self.cores if self.device == "cpu" else round(self.memory_gib)
+        alike = [self.device, self.name, size, self.ranks_per_device, self.versions, self.settings]
+        return hashlib.sha256(json.dumps(alike, sort_keys=True).encode()).hexdigest()[:12]
+
+
+class Facts(Frozen):
+    model: ModelFacts
+    machine: Machine

@@ -1,0 +1,169 @@
+"""The messages that the server exchanges with workers and clients."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from autotune.errors import BadInput
+from autotune.facts import Architecture, Machine, ModelFacts
+from autotune.spec import Job
+from autotune.trial import PENDING, Outcome, Plan
+from autotune.values import EngineName, Frozen, Label, Number
+
+API = "/api/v1"
+MAX_LOG_CHARS = 64_000
+MAX_PAGE = 1000
+PROBE_TIMEOUT_S = 300
+WORKER_ID = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$"
+
+JobState = Literal["queued", "running", "paused", "finished", "infeasible", "failed", "cancelled"]
+ENDED: tuple[JobState, ...] = ("finished", "infeasible", "failed", "cancelled")
+WorkerState = Literal["idle", "running", "declining", "set_aside", "lost"]
+Role = Literal["admin", "user", "worker"]
+
+
+class JobError(Frozen):
+    kind: Literal["bad_input", "machine", "trials", "internal"]
+    field: str | None = None
+    message: str
+
+
+class JobStatus(Frozen):
+    id: str
+    name: str
+    owner: str
+    state: JobState
+    created_at: float
+    waiting_for: str | None = None
+    """Why no worker is running it."""
+    stop_reason: str | None = None
+    error: JobError | None = None
+
+
+class JobDetail(JobStatus):
+    job: Job
+
+
+class Registration(Frozen):
+    name: Label
+    machine: Machine
+    engines: tuple[EngineName, ...]
+    rendezvous: Label | None = None
+    """The host:port at which other nodes reach this one."""
+
+    def mismatch(self, job: Job) -> BadInput | None:
+        """Why this worker cannot run the job, if it cannot."""
+        wanted, machine = job.hardware, self.machine
+        if wanted.device != machine.device:
+            field, problem = "hardware.device", f"is {wanted.device}, but {self.name} has only {machine.device}"
+            fix = f"use {machine.device}"
+        elif wanted.gpu and not names_card(wanted.gpu, machine.name):
+            field, problem = "hardware.gpu", f"is {wanted.gpu}, but {self.name} has {machine.name}"
+            fix = "remove it, or use memory_gib to tune for a smaller card"
+        elif wanted.devices_per_node > machine.devices:
+            field = "hardware.devices_per_node"
+            problem = f"is {wanted.devices_per_node}, but {self.name} has {machine.devices}"
+            fix = f"use at most {machine.devices}"
+        elif job.precision not in machine.precisions:
+            field, problem = "training.precision", f"is {job.precision}, which {machine.name} lacks"
+            fix = f"use {' or '.join(machine.precisions)}"
+        elif missing := [engine for engine in job.search.engines if engine not in self.engines]:
+            field, problem = "search.engines", f"holds {missing[0]}, which does not load on {self.name}"
+            fix = f"install it, or use [{', '.join(self.engines)}]"
+        else:
+            return None
+        return BadInput(field, f"{field} {problem}; {fix}")
+
+
+def names_card(words: str, card: str) -> bool:
+    """Whole words only: A40 is not A4000."""
+
+    def split(text: str) -> set[str]:
+        return set(text.lower().replace("-", " ").split())
+
+    return split(words) <= split(card)
+
+
+class WorkerStatus(Registration):
+    id: str
+    pool: str
+    state: WorkerState
+    note: str | None = None
+    job_id: str | None = None
+    trial: int | None = None
+    last_seen_at: float
+
+
+class Assignment(Frozen):
+    """A leased piece of work: the job's probe if there is no plan, else a trial."""
+
+    lease: str
+    job_id: str
+    job: Job
+    number: int | None = None
+    plan: Plan | None = None
+    architecture: Architecture | None = None
+    engine_file: dict[str, Any] | None = None
+    """The file to train from, exactly as it would be downloaded."""
+    attempt: str = ""
+    """Shared by the nodes of one attempt."""
+    node_rank: int = 0
+    rendezvous: str | None = None
+
+
+class Heartbeat(Frozen):
+    lease: Label | None = None
+    declining: Label | None = None
+    """Why the worker takes no work at the moment."""
+    free_gib: Number | None = None
+    """Free device memory per rank, when it was last idle."""
+    compiling: bool = False
+
+
+class Pulse(Frozen):
+    stop: bool = False
+    """End the leased work now."""
+    heartbeat_s: float
+
+
+class Finding(Frozen):
+    """What came of a piece of work. Exactly one of the first five fields is set."""
+
+    outcome: Outcome | None = None
+    model: ModelFacts | None = None
+    error: JobError | None = None
+    fault: Annotated[str, Field(min_length=1, max_length=2000)] | None = None
+    """The machine failed, which is no verdict on the config."""
+    handed_back: bool = False
+    log: Annotated[str, Field(max_length=MAX_LOG_CHARS)] = ""
+    seconds: Number = 0
+
+    @model_validator(mode="after")
+    def _one_answer(self) -> "Finding":
+        if sum(map(bool, (self.outcome, self.model, self.error, self.fault, self.handed_back))) != 1:
+            raise ValueError("set exactly one of outcome, model, error, fault and handed_back")
+        if self.outcome and self.outcome.state in PENDING:
+            raise ValueError(f"{self.outcome.state} is not how a trial ends")
+        return self
+
+
+class Report(Frozen):
+    lease: Label
+    finding: Finding
+
+
+class TokenRequest(Frozen):
+    name: Label
+    """The owner of the jobs that it submits. Tokens of one name share their jobs."""
+    role: Role = "user"
+
+
+class TokenStatus(TokenRequest):
+    id: str
+    created_at: float
+    revoked_at: float | None = None
+
+
+class IssuedToken(TokenStatus):
+    token: str
+    """Shown once; the server keeps only its hash."""

@@ -1,0 +1,66 @@
+"""A job's answer, as result.json and the REST API give it."""
+
+from typing import Any
+
+from pydantic import Field
+
+from autotune.facts import Machine
+from autotune.knobs import Config
+from autotune.protocol import JobError, JobState
+from autotune.trial import Trial
+from autotune.values import EngineName, Frozen
+
+NOT_COVERED = ("loading a checkpoint", "evaluation", "saving")
+
+
+class Launch(Frozen):
+    """What must be set outside the file."""
+
+    engine: EngineName
+    file: str
+    trainer_arguments: dict[str, Any]
+    """Keyword arguments of transformers.TrainingArguments."""
+    env: dict[str, str]
+    command: str
+    calls: tuple[str, ...] = ()
+    """Python calls for knobs that Trainer cannot express."""
+    number_types: dict[str, str]
+
+
+class Finalist(Frozen):
+    config: Config
+    tokens_per_s: float
+    """The median over all timed steps of its re-runs."""
+    spread: float | None
+    peak_memory_gib: float
+    trials: tuple[int, ...]
+
+
+class Environment(Machine):
+    nodes: int
+    devices_per_node: int
+    limit_gib: float
+
+
+class Result(Frozen):
+    id: str
+    name: str
+    state: JobState
+    best: Trial | None = None
+    best_by_engine: dict[EngineName, Trial] = Field(default_factory=dict)
+    baseline: Trial | None = None
+    speedup: float | None = None
+    explanation: str
+    stop_reason: str | None = None
+    error: JobError | None = None
+    launch: Launch | None = None
+    launch_by_engine: dict[EngineName, Launch] = Field(default_factory=dict)
+    finalists: tuple[Finalist, ...] = ()
+    model_flops_utilisation: float | None = None
+    warnings: tuple[str, ...] = ()
+    not_covered: tuple[str, ...] = NOT_COVERED
+    """Phases of a real run that no trial exercises."""
+    assumed: dict[str, Any] = Field(default_factory=dict)
+    """Every default that the job left to Autotune."""
+    environment: Environment | None = None
+    trials: tuple[Trial, ...] = ()

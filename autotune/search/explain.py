@@ -1,0 +1,130 @@
+"""Says why the winner won and what limits it, from the measurements."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+
+from autotune.cards import find_card
+from autotune.knobs import show
+from autotune.search.candidates import Candidates
+from autotune.search.feasibility import Feasibility
+from autotune.search.standings import Standing, ties
+from autotune.trial import BROKEN, MEMORY_FAILURES, Trial
+
+_RUNNERS_UP = 3
+_NORM_FACTOR = 2
+
+
+def utilisation(best: Standing, candidates: Candidates) -> float | None:
+    """The model's own FLOPs, without recomputation, over the cards' datasheet rate."""
+    job, facts = candidates.job, candidates.facts
+    card = find_card(facts.machine.name) if facts.machine.device == "cuda" else None
+    if not card or not facts.model.traced:
+        return None
+    length_share = (job.training.typical_seq_len or job.training.seq_len) / job.training.seq_len
+    samples_per_s = best.tokens_per_s / job.sample_tokens(facts.model.kind == "encoder_decoder")
+    cards = job.hardware.ranks / facts.machine.ranks_per_device
+    peak = (card.fp32_tflops if job.precision == "fp32" else card.half_tflops) * 1e12 * cards
+    return round(samples_per_s * facts.model.plain.sample_flops * length_share / peak, 4)
+
+
+def explain(best: Standing, ranked: Sequence[Standing], trials: Sequence[Trial], candidates: Candidates) -> str:
+    job, machine = candidates.job, candidates.facts.machine
+    trial = best.trial
+    spread = "" if best.spread is None else f" (spread {best.spread:.1%})"
+    steps = sum(len(run.step_s) for run in best.runs)
+    lines = [
+        f"{best.config.label} is the fastest config that fits: {trial.speed:,.0f} tokens/s{spread}, {trial.fidelity} "
+        f"over {steps} whole steps on {job.hardware.ranks} x {machine.name}. It peaked at "
+        f"{best.peak_memory_gib:.2f} GiB of the {candidates.limit_gib:.2f} GiB allowed.",
+        " ".join(_time(best, candidates)),
+        " ".join(_limits(best, trials, candidates)),
+        *_runners_up(best, ranked),
+    ]
+    return "\n".join(filter(None, lines))
+
+
+def _time(best: Standing, candidates: Candidates) -> Iterator[str]:
+    if split := best.trial.split:
+        total = split.forward_s + split.backward_s + split.optimizer_s
+        yield (
+            f"A step takes {total:.3g} s: forward {split.forward_s / total:.0%}, backward "
+            f"{split.backward_s / total:.0%}, optimizer {split.optimizer_s / total:.0%}."
+        )
+        if split.optimizer_s > 0.25 * total:
+            where = "on the CPU " if best.config.offload_optimizer else ""
+            yield f"The update {where}is a large share; a larger global batch would spread it."
+    if share := utilisation(best, candidates):
+        yield f"Model FLOPs utilisation is {share:.0%}."
+    if length := candidates.job.training.typical_seq_len:
+        yield f"It was timed at length {length}, and its fit was proved at {candidates.job.training.seq_len}."
+
+
+def _limits(best: Standing, trials: Sequence[Trial], candidates: Candidates) -> Iterator[str]:
+    """What became of each obvious way to go faster."""
+    config, space = best.config, candidates.space
+    larger = next((size for size in space.accumulations if size > config.micro_batch), None)
+    moves: dict[str, dict[str, int]] = {}
+    if larger:
+        moves[f"A micro-batch of {larger}"] = {"micro_batch": larger}
+    elif config.grad_accum == 1:
+        yield "The micro-batch is as large as the global batch allows."
+    if config.activation_checkpointing and False in space.checkpointing:
+        moves["Without checkpointing it"] = {"activation_checkpointing": False}
+    if config.offload_optimizer and (False, False) in space.offloads[config.family]:
+        moves["Without offload it"] = {"offload_optimizer": False, "offload_param": False}
+    feasibility = Feasibility(candidates, trials)
+    for words, change in moves.items():
+        other = candidates[space.make(config.family, config.knobs | change)]
+        run = next((trial for trial in reversed(trials) if trial.config == other.config), None)
+        if run and run.state in MEMORY_FAILURES:
+            yield f"{words} ran out of memory (trial {run.number})."
+        elif run and run.tokens_per_s:
+            yield f"{words} gave {run.speed / best.tokens_per_s - 1:+.1%} (trial {run.number})."
+        elif feasibility.chance(other) < 0.5:
+            needed = feasibility.allocated_gib(other) + other.memory.outside_gib
+            yield f"{words} would need an estimated {needed:.1f} GiB before fragmentation, so memory is the limit."
+
+
+def _runners_up(best: Standing, ranked: Sequence[Standing]) -> Iterator[str]:
+    """The best config of each other engine and stage, or where there is none, of the same one."""
+    others = [each for each in ranked if each is not best]
+    family_bests = {each.config.family: each for each in reversed(others) if each.config.family != best.config.family}
+    shown = [each for each in others if each in family_bests.values() or each is others[0]]
+    for other in (shown if family_bests else others)[:_RUNNERS_UP]:
+        name = other.config.label
+        if name == best.config.label:
+            changed = sorted(other.config.knobs.items() - best.config.knobs.items())
+            name = f"the same with {', '.join(f'{knob}={show(value)}' for knob, value in changed)}"
+        gap = other.tokens_per_s / best.tokens_per_s - 1
+        if gap > 0 and ties(other, best) and other.trial.fidelity != "estimated":
+            why = "; a tie, settled for the config with more memory to spare"
+        else:
+            why = _where_it_loses(best.trial, other.trial) if gap < -0.01 else ""
+        yield f"Runner-up: {name}, {gap:+.1%} ({other.trial.fidelity}, trial {other.trial.number}){why}."
+
+
+def _where_it_loses(best: Trial, other: Trial) -> str:
+    if not (best.split and other.split):
+        return ""
+    # Within a global batch range the two may take different numbers of samples in a step.
+    scale = best.config.micro_batch * best.config.grad_accum / (other.config.micro_batch * other.config.grad_accum)
+    extra = {name: seconds * scale - getattr(best.split, name) for name, seconds in other.split}
+    phase = max(extra, key=lambda name: extra[name])
+    return f"; its {phase.removesuffix('_s')} takes {extra[phase] * 1000:,.0f} ms longer a step"
+
+
+def warnings(best: Standing | None, trials: Sequence[Trial], candidates: Candidates) -> Iterator[str]:
+    norms = {trial.number: trial.grad_norm for trial in trials if trial.grad_norm}
+    usual = statistics.median(norms.values()) if len(norms) > 2 else None
+    for number, norm in norms.items():
+        if usual and not usual / _NORM_FACTOR < norm < usual * _NORM_FACTOR:
+            yield f"Trial {number}'s gradient norm is {norm:.3g}, far from the others' {usual:.3g}; check its training."
+    for trial in trials:
+        if trial.state in BROKEN:
+            yield f"Trial {trial.number} ({trial.config.label}) ended as {trial.state}: {trial.reason}"
+    if best and not best.reruns:
+        yield "The best config has not been re-run, so its lead may be noise."
+    if best and (best.spread or 0) > 0.05:
+        yield f"The best config's steps vary by {best.spread:.0%}; smaller differences between configs are noise."
+    if not candidates.facts.model.traced:
+        yield "This model cannot be traced, so its memory estimates are those of a typical transformer."

@@ -1,0 +1,106 @@
+"""The chance that a config runs: the memory estimate, corrected by finished trials, less what failures rule out."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from autotune.knobs import Config
+from autotune.search.candidates import Candidate, Candidates
+from autotune.search.memory import FRAGMENTATION
+from autotune.trial import BROKEN, Trial
+
+# How sharply the chance falls around the limit, before and after a like config has been measured.
+_BLUR, _BLUR_MEASURED = 0.025, 0.015
+_CRASHES_TO_GIVE_UP = 2
+
+
+def _kin(config: Config) -> tuple[Any, ...]:
+    """Configs whose estimates err alike."""
+    return config.family, config.offload_optimizer, config.offload_param, config.activation_checkpointing
+
+
+class Feasibility:
+    def __init__(self, candidates: Candidates, trials: Sequence[Trial]) -> None:
+        self.candidates = candidates
+        ran = [trial for trial in trials if trial.state in ("ok", "pruned") and trial.allocated_gib]
+        self._errors: dict[Any, list[tuple[float, float]]] = defaultdict(list)
+        for trial in ran:
+            expected = candidates[trial.config].memory.allocated_gib
+            self._errors[_kin(trial.config)].append((expected, trial.allocated_gib or 0))
+        ratios = [real / expected for pairs in self._errors.values() for expected, real in pairs]
+        self._usual_ratio = statistics.median(ratios) if ratios else 1.0
+        self._outside_gib = max((trial.outside_gib or 0 for trial in ran), default=0)
+        self._too_large: dict[Any, float] = {}
+        self._host_too_large = math.inf
+        for trial in trials:
+            memory, kin = candidates[trial.config].memory, _kin(trial.config)
+            if trial.state == "out_of_memory":
+                self._too_large[kin] = min(self._too_large.get(kin, math.inf), memory.allocated_gib)
+            elif trial.state == "host_out_of_memory" and trial.config.offload_optimizer:
+                self._host_too_large = min(self._host_too_large, memory.host_memory_gib)
+        self._edge = self._find_edge(trials)
+        self._suspects = _suspects(trials)
+
+    def allocated_gib(self, candidate: Candidate) -> float:
+        expected = candidate.memory.allocated_gib
+        if like := self._errors.get(_kin(candidate.config)):
+            near, real = min(like, key=lambda pair: abs(pair[0] - expected))
+            return expected * real / near
+        return expected * self._usual_ratio
+
+    def fill(self, candidate: Candidate) -> float:
+        """Live tensors as a share of the room that the allocator has."""
+        room = self.candidates.limit_gib - (self._outside_gib or candidate.memory.outside_gib)
+        return self.allocated_gib(candidate) / max(room, 1e-6)
+
+    def _find_edge(self, trials: Sequence[Trial]) -> float:
+        """The fill at which fragmentation makes this job's configs stop fitting."""
+        fills = defaultdict(list)
+        for trial in trials:
+            fills[trial.state].append(self.fill(self.candidates[trial.config]))
+        fitted = max(fills["ok"] + fills["pruned"], default=0)
+        # One failure far below the usual edge is more likely that config's own trait.
+        failed = min((fill for fill in fills["out_of_memory"] if fill > max(fitted, 0.75)), default=math.inf)
+        return max(min(1 / FRAGMENTATION, failed - 2 * _BLUR), fitted)
+
+    def ruled_out(self, candidate: Candidate) -> bool:
+        memory, config = candidate.memory, candidate.config
+        return (
+            memory.state_gib > self.candidates.limit_gib
+            or memory.host_state_gib > self.candidates.host_limit_gib
+            or memory.allocated_gib >= 0.98 * self._too_large.get(_kin(config), math.inf)
+            or memory.host_memory_gib >= self._host_too_large
+            or any(all(getattr(config, knob) == value for knob, value in each.items()) for each in self._suspects)
+        )
+
+    def chance(self, candidate: Candidate) -> float:
+        if self.ruled_out(candidate) or candidate.memory.host_memory_gib > self.candidates.host_limit_gib:
+            return 0
+        blur = _BLUR_MEASURED if _kin(candidate.config) in self._errors else _BLUR
+        return (1 - math.tanh((self.fill(candidate) - self._edge) / blur / 2)) / 2
+
+
+def _suspects(trials: Sequence[Trial]) -> list[dict[str, Any]]:
+    """Knob values that a crash, a hang or a divergence points to."""
+    found, alone = [], defaultdict(list)
+    for trial in trials:
+        if trial.state in BROKEN or (trial.state == "host_out_of_memory" and not trial.config.offload_optimizer):
+            config = trial.config
+            place = {"engine": config.engine, "stage": config.stage}
+            sound = [t.config for t in trials if t.state in ("ok", "pruned") and t.config.family == config.family]
+            if differences := [config.knobs.items() - other.knobs.items() for other in sound if other != config]:
+                found.append(place | dict(min(differences, key=len) or config.knobs.items()))
+            else:
+                alone[config.family].append(config.knobs)
+    for (engine, stage), failed in alone.items():
+        if len(failed) >= _CRASHES_TO_GIVE_UP:
+            found.append({"engine": engine, "stage": stage})
+        else:
+            # Nothing of this family has run yet, so the next try differs in a likely cause.
+            knobs = failed[0]
+            causes = [knob for knob in ("leaf_blocks", "offload_optimizer", "overlap_comm") if knobs.get(knob)]
+            cause = causes[0] if causes else "micro_batch"
+            found.append({"engine": engine, "stage": stage, cause: knobs[cause]})
+    return found

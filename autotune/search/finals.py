@@ -1,0 +1,41 @@
+"""Re-runs the finalists in turn, so that the winner is not noise."""
+
+from collections.abc import Sequence
+
+from autotune.search.standings import Standing, standings
+from autotune.trial import Trial
+
+FINAL_SECONDS = 2.0
+_FINALISTS = 3
+_REACH = 0.97
+# After one re-run each, only those still this close are run again.
+_CLOSE = 0.99
+_MAX_RERUNS = 8
+
+
+def finalists(ranked: Sequence[Standing]) -> list[Standing]:
+    """The leaders, and each engine's best."""
+    leaders = [each for each in ranked[:_FINALISTS] if each.tokens_per_s >= _REACH * ranked[0].tokens_per_s]
+    engine_bests = {each.config.engine: each for each in reversed(ranked)}.values()
+    return [each for each in ranked if each in leaders or each in engine_bests]
+
+
+def due(trials: Sequence[Trial]) -> list[Standing]:
+    """The finalists that are owed a re-run, in order."""
+    ranked = standings(trials)
+    cut_short = {trial.config for trial in trials if trial.purpose == "final" and trial.state == "cancelled"}
+    field = [each for each in finalists(ranked) if each.config not in cut_short]
+    if sum(each.reruns for each in ranked) >= _MAX_RERUNS:
+        return []
+    if first_round := [each for each in field if not each.reruns]:
+        return first_round
+    close = [each for each in field if each.tokens_per_s >= _CLOSE * field[0].tokens_per_s]
+    return [each for each in close[:2] if each.reruns < 2] if len(close) > 1 else []
+
+
+def rerun_seconds(standing: Standing) -> float:
+    """Set-up, a short warm-up, then whole steps."""
+    trial = standing.trial
+    step_s = max(trial.step_s, default=0)
+    warm_up_s = max((trial.seconds or 0) - (sum(trial.step_s) if trial.fidelity != "estimated" else 0), 0)
+    return warm_up_s + max(3 * step_s, FINAL_SECONDS + step_s)

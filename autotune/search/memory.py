@@ -1,0 +1,93 @@
+"""The memory estimate: a sum of named terms, by pure arithmetic on the probe's facts."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from autotune.engines import ENGINES
+from autotune.engines.footprint import Terms
+from autotune.facts import Facts, Machine, Moment
+from autotune.knobs import Config
+from autotune.spec import Job
+from autotune.values import GIB
+
+# Reserved over allocated memory, once a cap has made the allocator give back what it can.
+FRAGMENTATION = 1.06
+# The CUDA context with its loaded kernels, and what NCCL adds once it has peers.
+_OUTSIDE_GIB = {"cpu": 0.5, "cuda": 0.85}
+_NCCL_GIB = 0.7
+# cuBLAS keeps a workspace for the forward thread and one for the backward thread.
+_WORKSPACE_BYTES = 64 * 2**20
+_HOST_BASE_GIB = 2.5
+# Pinned buffers are rounded up, and are staged through copies.
+_HOST_WASTE = 1.4
+
+
+@dataclass(frozen=True)
+class Estimate:
+    terms: Terms
+    """GiB at the peak, by name. They add up to `allocated_gib`."""
+    allocated_gib: float
+    state_gib: float
+    """The part that is held whatever the batch."""
+    outside_gib: float
+    host_state_gib: float
+    host_memory_gib: float
+    """All ranks of a node."""
+
+    @property
+    def peak_memory_gib(self) -> float:
+        return self.allocated_gib * FRAGMENTATION + self.outside_gib
+
+
+def limit_gib(job: Job, machine: Machine) -> float:
+    hardware = job.hardware
+    free = machine.free_gib / hardware.devices_per_node if machine.device == "cpu" else machine.free_gib
+    return max(min(free, hardware.memory_gib or free) * (1 - job.search.headroom), 0.001)
+
+
+def host_limit_gib(job: Job, machine: Machine) -> float:
+    return min(machine.host_memory_gib, job.hardware.host_memory_gib or machine.host_memory_gib)
+
+
+def fits(found: Estimate, job: Job, machine: Machine) -> bool:
+    return found.peak_memory_gib <= limit_gib(job, machine) and found.host_memory_gib <= host_limit_gib(job, machine)
+
+
+def estimate(config: Config, job: Job, facts: Facts, length_share: float = 1) -> Estimate:
+    """The worst rank at its fullest moment. `length_share` scales the sequence, taking memory as linear in it."""
+    engine, model, machine = ENGINES[config.engine], facts.model, facts.machine
+    footprint = engine.footprint(config, job, model)
+    trace = model.trace(autocast=engine.uses_autocast(config), checkpointing=config.activation_checkpointing)
+    samples = config.micro_batch * length_share
+
+    def at(moment: Moment) -> Terms:
+        return {
+            "activations": moment.sample_bytes * samples,
+            "logits": moment.logit_bytes * samples,
+            "temporaries": moment.fixed_bytes,
+            **footprint.during(moment),
+        }
+
+    cuda = machine.device == "cuda"
+    state: Counter[str] = Counter(footprint.state)  # type: ignore[arg-type]
+    if not cuda:
+        state.update(footprint.host)  # type: ignore[arg-type]
+    terms = state + Counter(max((*map(at, trace.moments), *footprint.updating), key=lambda part: sum(part.values())))
+    terms.update(weights=model.buffer_bytes, temporaries=_WORKSPACE_BYTES * cuda)
+    allocated = terms.total() / GIB
+    if cuda:
+        outside = _OUTSIDE_GIB["cuda"] + _NCCL_GIB * (job.hardware.ranks > 1)
+        host_state = sum(footprint.host.values()) / GIB
+        host = _HOST_BASE_GIB + _HOST_WASTE * host_state
+    else:
+        outside = machine.outside_gib or _OUTSIDE_GIB["cpu"]
+        host_state, host = state.total() / GIB, allocated + outside
+    ranks = job.hardware.devices_per_node
+    return Estimate(
+        terms={name: size / GIB for name, size in terms.items() if size},
+        allocated_gib=allocated,
+        state_gib=state.total() / GIB,
+        outside_gib=outside,
+        host_state_gib=host_state * ranks,
+        host_memory_gib=host * ranks,
+    )

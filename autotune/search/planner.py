@@ -1,0 +1,112 @@
+"""History in; the next trial, or the end of the job, out. It keeps no state, so a restart loses nothing."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import optuna
+
+from autotune.knobs import Config
+from autotune.protocol import JobError
+from autotune.search import finals
+from autotune.search.candidates import Candidates
+from autotune.search.proposals import Proposal, Proposer
+from autotune.search.standings import standings, winner
+from autotune.trial import BROKEN, PENDING, Plan, Trial
+
+StopReason = Literal["converged", "max_trials", "max_minutes", "no_candidates"]
+
+# A trial that runs this much slower than its engine's best is cut off.
+_CUTOFF = 0.8
+# Ending a trial and planning the next take a moment too.
+_MARGIN_S = 1.0
+
+
+@dataclass(frozen=True)
+class Done:
+    state: Literal["finished", "infeasible", "failed"]
+    stop_reason: StopReason
+    error: JobError | None = None
+
+
+def busy_seconds(trials: Sequence[Trial]) -> float:
+    """Time during which at least one trial ran. Queueing and compiling are not in it."""
+    total, until = 0.0, float("-inf")
+    for start, end in sorted((t.finished_at - t.seconds, t.finished_at) for t in trials if t.finished_at and t.seconds):
+        total += max(end - max(start, until), 0)
+        until = max(until, end)
+    return total
+
+
+def plan_next(
+    candidates: Candidates, trials: Sequence[Trial], study: optuna.Study, probe_seconds: float = 0
+) -> Plan | Done | None:
+    """None means: wait for the trials that are under way."""
+    search = candidates.job.search
+    searched = [trial for trial in trials if trial.purpose == "search"]
+    left_s = search.max_minutes * 60 - probe_seconds - busy_seconds(trials) - _MARGIN_S
+    search_left_s = left_s - _kept_for_finals(searched, search.max_minutes * 60)
+    durations = [trial.seconds for trial in searched if trial.state == "ok" and trial.seconds]
+    proposal = Proposer(candidates, trials, study).propose()
+
+    stop: StopReason
+    if not proposal:
+        stop = "converged" if durations else "no_candidates"
+    elif len(searched) >= search.max_trials:
+        stop = "max_trials"
+    elif search_left_s <= (statistics.median(durations) if durations else 0):
+        stop = "max_minutes"
+    else:
+        return _search_plan(candidates, proposal, searched, search_left_s)
+
+    if any(trial.state in PENDING for trial in trials):
+        return None
+    has_winner = winner(standings(trials)) is not None
+    for finalist in finals.due(trials):
+        # With no winner yet, even an unlikely re-run is better than none.
+        if left_s > (finals.rerun_seconds(finalist) if has_winner else 0):
+            settings = {"purpose": "final", "whole_steps": True, "min_seconds": finals.FINAL_SECONDS}
+            return _plan(candidates, finalist.config, "finalist", left_s, **settings)
+    return Done("finished", stop) if has_winner else _without_winner(trials, stop)
+
+
+def _kept_for_finals(searched: Sequence[Trial], budget_s: float) -> float:
+    ranked = standings(searched)
+    costs = [finals.rerun_seconds(each) for each in finals.finalists(ranked)]
+    # An extrapolated leader needs its whole steps, whatever they cost.
+    needed = costs[0] if ranked and ranked[0].trial.fidelity == "estimated" else 0
+    return max(min(sum(costs), budget_s / 3), needed)
+
+
+def _plan(candidates: Candidates, config: Config, origin: str, left_s: float, **settings: Any) -> Plan:
+    timeout_s = candidates.job.search.trial_timeout_s
+    return Plan(
+        config=config,
+        origin=origin,
+        limit_gib=candidates.limit_gib,
+        timeout_s=min(timeout_s, left_s),
+        ends_budget=left_s < timeout_s,
+        estimated_allocated_gib=round(candidates[config].memory.allocated_gib, 4),
+        **settings,
+    )
+
+
+def _search_plan(candidates: Candidates, proposal: Proposal, searched: Sequence[Trial], left_s: float) -> Plan:
+    rivals = [each.tokens_per_s for each in standings(searched) if each.config.engine == proposal.config.engine]
+    cutoff = _CUTOFF * rivals[0] if rivals else None
+    return _plan(candidates, proposal.config, proposal.origin, left_s, cutoff_tokens_per_s=cutoff)
+
+
+def _without_winner(trials: Sequence[Trial], stop: StopReason) -> Done:
+    cut_short = [trial for trial in trials if trial.state == "cancelled"]
+    if broken := [trial for trial in trials if trial.state in BROKEN]:
+        last = broken[-1]
+        message = f"no config ran to its end; trial {last.number} ended as {last.state}: {last.reason}"
+    elif stop in ("max_trials", "max_minutes"):
+        message = f"search.{stop} ran out before any config had run whole steps; raise it"
+    elif cut_short:
+        message = f"no config ran whole steps; trial {cut_short[-1].number} was cut short: {cut_short[-1].reason}"
+    else:
+        return Done("infeasible", stop)
+    return Done("failed", stop, JobError(kind="trials", message=message))

@@ -1,0 +1,152 @@
+"""Chooses the next config to try, from what the trials so far have shown."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import optuna
+
+from autotune.knobs import Config
+from autotune.search.candidates import Candidate, Candidates
+from autotune.search.feasibility import Feasibility
+from autotune.search.standings import standings
+from autotune.search.study import refinements
+from autotune.search.surrogate import Surrogate, expected_gain
+from autotune.trial import MEMORY_FAILURES, PENDING, Trial
+
+# An engine and stage is worth an opening trial if it may come this near the best.
+_OPENING_REACH = math.log(0.85)
+# A trial is worth its time if it is expected to gain this much.
+_WORTHWHILE_GAIN = 0.002
+# Gains that only improve one engine's own file count for this much.
+_ENGINE_WEIGHT = 0.4
+_LEADERS = 4
+_OPTUNA_PATIENCE = 2
+_OPTUNA_DRAWS = 6
+_LAST_RESORTS = 2
+_NOISE = {"cuda": 0.005, "cpu": 0.03}
+
+
+@dataclass(frozen=True)
+class Proposal:
+    config: Config
+    origin: str
+
+
+@dataclass(frozen=True)
+class Prospect:
+    """What is believed of an untried config. Speeds are logarithms."""
+
+    candidate: Candidate
+    chance: float
+    mean: float
+    deviation: float
+    fill: float
+
+    @property
+    def config(self) -> Config:
+        return self.candidate.config
+
+    @property
+    def appeal(self) -> float:
+        """Fast, likely to fit, and between equals the smaller."""
+        return self.mean + 0.25 * math.log(self.chance) - 0.003 * self.fill
+
+
+class Proposer:
+    def __init__(self, candidates: Candidates, trials: Sequence[Trial], study: optuna.Study) -> None:
+        self.candidates, self.study = candidates, study
+        self.job, self.space = candidates.job, candidates.space
+        self.feasibility = Feasibility(candidates, trials)
+        # Re-runs are left out, so that a search that has stopped stays stopped while they run.
+        self.trials = [trial for trial in trials if trial.purpose == "search"]
+        self.tried = {trial.config for trial in self.trials}
+        failed = {trial.config for trial in trials if trial.state not in ("ok", "cancelled", *PENDING)}
+        self.ranked = [each for each in standings(self.trials) if each.config not in failed]
+        timed = [trial for trial in self.trials if trial.tokens_per_s]
+        self.surrogate = Surrogate(
+            [candidates[trial.config].features for trial in timed],
+            [math.log(trial.speed / candidates[trial.config].tokens_per_s) for trial in timed],
+            [max(_NOISE[self.job.hardware.device], min(trial.spread or 0, 0.2)) for trial in timed],
+        )
+        self.best = {each.config.engine: math.log(each.tokens_per_s) for each in reversed(self.ranked)}
+
+    def propose(self) -> Proposal | None:
+        starts = self._prospects(self.candidates.starts)
+        if opening := self._opening(starts):
+            return opening
+        if not self.ranked:
+            return None if any(trial.state in PENDING for trial in self.trials) else self._last_resort(starts)
+        leaders = list({each.config.family: each.config for each in reversed(self.ranked)}.values())
+        leaders = sorted(leaders, key=[each.config for each in self.ranked].index)[:_LEADERS]
+        near = self._prospects(self.candidates[each] for leader in leaders for each in self.space.neighbours(leader))
+        return self._promising([*near, *starts]) or self._listed([*near, *starts]) or self._optuna(leaders)
+
+    def _prospects(self, candidates: Iterable[Candidate]) -> list[Prospect]:
+        chances = {each: self.feasibility.chance(each) for each in candidates if each.config not in self.tried}
+        possible = [each for each, chance in chances.items() if chance > 0.05]
+        means, deviations = self.surrogate.predict([each.features for each in possible])
+        return [
+            Prospect(each, chances[each], math.log(each.tokens_per_s) + mean, deviation, self.feasibility.fill(each))
+            for each, mean, deviation in zip(possible, means.tolist(), deviations.tolist(), strict=True)
+        ]
+
+    def _opening(self, starts: list[Prospect]) -> Proposal | None:
+        """The most promising config of each engine, then of each of their stages that could compete."""
+        opened = {trial.config.family for trial in self.trials if trial.tokens_per_s or trial.state in PENDING}
+        likely = [each for each in starts if each.chance > 0.5 and each.config.family not in opened]
+        reach = max([*self.best.values(), *(each.mean for each in starts if each.chance > 0.5)], default=0)
+        engines = {engine for engine, _ in opened}
+        asked_for = self.job.search.space.stage
+        worthy = [each for each in likely if each.config.engine not in engines] or [
+            each for each in likely if asked_for or each.mean >= reach + _OPENING_REACH
+        ]
+        return Proposal(max(worthy, key=lambda each: each.appeal).config, "opening") if worthy else None
+
+    def _promising(self, prospects: list[Prospect]) -> Proposal | None:
+        overall = max(self.best.values())
+
+        def gain(each: Prospect) -> float:
+            own = self.best.get(each.config.engine, overall - 0.1)
+            return each.chance**2 * max(
+                expected_gain(each.mean, each.deviation, overall),
+                _ENGINE_WEIGHT * expected_gain(each.mean, each.deviation, own) * math.exp(2 * (own - overall)),
+            )
+
+        top = max(prospects, key=gain, default=None)
+        return Proposal(top.config, "expected gain") if top and gain(top) >= _WORTHWHILE_GAIN else None
+
+    def _listed(self, prospects: list[Prospect]) -> Proposal | None:
+        """Someone who lists a value wants to see it measured."""
+        seen = {item for config in self.tried for item in config.knobs.items()}
+        missing = {(knob, value) for knob, values in self.job.search.space for value in values or ()} - seen
+        wanted = [each for each in prospects if each.chance > 0.5 and missing & each.config.knobs.items()]
+        return Proposal(max(wanted, key=lambda each: each.appeal).config, "listed value") if wanted else None
+
+    def _optuna(self, leaders: list[Config]) -> Proposal | None:
+        """TPE changes several knobs at once, which finds what one change at a time would miss."""
+        top = self.ranked[0]
+        since = min(each.trial.number for each in self.ranked if each.tokens_per_s >= 0.99 * top.tokens_per_s)
+        spent = sum(trial.origin == "optuna" and trial.number > since for trial in self.trials)
+        if spent >= _OPTUNA_PATIENCE:
+            return None
+        seed = self.job.search.seed * 10_007 + len(self.trials)
+        leader = next((each for each in leaders if self.space.tunable(each)), leaders[0])
+        for config in refinements(self.study, leader, self.space, seed, _OPTUNA_DRAWS):
+            for each in self._prospects([self.candidates[config]]):
+                if each.chance > 0.7 and each.mean + 3 * each.deviation > self.best[leader.engine]:
+                    return Proposal(config, "optuna")
+        return None
+
+    def _last_resort(self, starts: list[Prospect]) -> Proposal | None:
+        """The estimate may be wrong, and only a trial may say that nothing fits."""
+        if starts:
+            return Proposal(max(starts, key=lambda each: (each.chance, each.appeal)).config, "near the limit")
+        if sum(trial.origin == "smallest" and trial.state in MEMORY_FAILURES for trial in self.trials) >= _LAST_RESORTS:
+            return None
+        left = [
+            each
+            for each in self.candidates.starts
+            if each.config not in self.tried and not self.feasibility.ruled_out(each)
+        ]
+        return Proposal(min(left, key=self.feasibility.fill).config, "smallest") if left else None

@@ -1,0 +1,76 @@
+"""Ranks configs by their trials, and settles ties."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from autotune.knobs import Config
+from autotune.trial import PENDING, Trial, spread_of
+from autotune.values import EngineName
+
+# Speeds closer than their spread are a tie, within these bounds.
+_TIE = (0.003, 0.015)
+
+
+@dataclass(frozen=True)
+class Standing:
+    """One config that has run without ever failing."""
+
+    runs: tuple[Trial, ...]
+    """Its re-runs, or before there are any, its search trial."""
+    tokens_per_s: float
+    spread: float | None
+
+    @classmethod
+    def of(cls, trials: Sequence[Trial]) -> "Standing":
+        runs = [trial for trial in trials if trial.purpose == "final"] or trials
+        speeds = [
+            speed
+            for run in runs
+            for speed in [run.speed * statistics.median(run.step_s) / each for each in run.step_s] or [run.speed]
+        ]
+        return cls(tuple(runs), statistics.median(speeds), spread_of(speeds))
+
+    @property
+    def config(self) -> Config:
+        return self.runs[0].config
+
+    @property
+    def reruns(self) -> int:
+        return sum(run.purpose == "final" for run in self.runs)
+
+    @property
+    def trial(self) -> Trial:
+        """The run nearest to the median."""
+        return min(self.runs, key=lambda run: abs(run.speed - self.tokens_per_s))
+
+    @property
+    def peak_memory_gib(self) -> float:
+        return max(run.peak_memory_gib or 0 for run in self.runs)
+
+
+def standings(trials: Sequence[Trial]) -> list[Standing]:
+    """Fastest first. One failure disqualifies a config, however its other runs went."""
+    by_config = defaultdict(list)
+    for trial in trials:
+        if trial.state not in (*PENDING, "cancelled"):
+            by_config[trial.config].append(trial)
+    sound = [Standing.of(runs) for runs in by_config.values() if all(run.state == "ok" for run in runs)]
+    return sorted(sound, key=lambda standing: -standing.tokens_per_s)
+
+
+def winner(ranked: Sequence[Standing], engine: EngineName | None = None) -> Standing | None:
+    """The fastest config that ran whole steps; on a tie, the one with more memory to spare."""
+    whole = [each for each in ranked if each.trial.fidelity != "estimated" and engine in (None, each.config.engine)]
+    if not whole:
+        return None
+    top = whole[0]
+    tied = [each for each in whole if ties(top, each) and (each.reruns or not top.reruns)]
+    # Reserved memory grows to fill a roomy card, so live tensors say more about what is spare.
+    return min(tied, key=lambda each: round(each.trial.allocated_gib or 0, 2))
+
+
+def ties(top: Standing, other: Standing) -> bool:
+    margin = min(max(top.spread or 0, other.spread or 0, _TIE[0]), _TIE[1])
+    return other.tokens_per_s >= top.tokens_per_s * (1 - margin)

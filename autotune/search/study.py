@@ -1,0 +1,76 @@
+"""A job's Optuna study: the record of its trials, and the sampler that refines its leader."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
+from optuna.trial import TrialState
+
+from autotune.knobs import COMMON_KNOBS, Config
+from autotune.search.candidates import Candidates
+from autotune.search.space import Space
+from autotune.trial import MEMORY_FAILURES, PENDING, Trial
+
+_SWITCH = CategoricalDistribution([False, True])
+_ATTRIBUTES = ("number", "state", "reason", "fidelity", "purpose", "allocated_gib", "peak_memory_gib", "seconds")
+
+
+def _distribution(knob: str, value: Any, space: Space) -> BaseDistribution:
+    # Sizes are ranges, not choices: Optuna refuses choices that change within a study, as a new release's might.
+    if knob == "engine":
+        return CategoricalDistribution(["deepspeed", "fsdp", "colossalai"])
+    if isinstance(value, bool):
+        return _SWITCH
+    if knob in ("micro_batch", "grad_accum"):
+        values = space.accumulations if knob == "micro_batch" else space.accumulations.values()
+        return IntDistribution(1, max(value, *values), log=True)
+    if knob == "stage":
+        return IntDistribution(0, 3)
+    return IntDistribution(
+        0, max(value, *(each for known in space.choices.values() for each in known.get(knob, ())), 1)
+    )
+
+
+def record(study: optuna.Study, trials: Sequence[Trial], candidates: Candidates) -> None:
+    """Add each finished trial that the study lacks. Adding is one transaction, so this is safe to repeat."""
+    recorded = {each.user_attrs.get("number") for each in study.get_trials(deepcopy=False)}
+    for trial in trials:
+        # A cancelled trial says nothing of its config.
+        if trial.number not in recorded and trial.state not in (*PENDING, "cancelled"):
+            study.add_trial(_frozen(trial, candidates))
+
+
+def _frozen(trial: Trial, candidates: Candidates) -> optuna.trial.FrozenTrial:
+    knobs = trial.config.knobs
+    finish: dict[str, Any] = {"state": TrialState.FAIL}
+    # Optuna's samplers ignore failed trials, so running out of memory is a result that breaks a constraint.
+    if trial.state in MEMORY_FAILURES:
+        excess = max(candidates[trial.config].memory.peak_memory_gib - candidates.limit_gib, 0.01)
+        finish = {"value": 0.0, "constraints": {"memory_gib": excess}}
+    elif trial.state in ("ok", "pruned"):
+        finish = {
+            "state": TrialState.COMPLETE if trial.state == "ok" else TrialState.PRUNED,
+            "value": trial.speed,
+            "constraints": {"memory_gib": min((trial.peak_memory_gib or 0) - candidates.limit_gib, 0)},
+        }
+    return optuna.trial.create_trial(
+        params=knobs,
+        distributions={knob: _distribution(knob, value, candidates.space) for knob, value in knobs.items()},
+        user_attrs={name: getattr(trial, name) for name in _ATTRIBUTES},
+        **finish,
+    )
+
+
+def refinements(study: optuna.Study, leader: Config, space: Space, seed: int, draws: int) -> Iterator[Config]:
+    """TPE's suggestions for the leader's micro-batch and small knobs, each moved to its nearest allowed value."""
+    allowed = {"micro_batch": tuple(space.accumulations), **space.tunable(leader)}
+    knobs = leader.knobs
+    distributions = {knob: _distribution(knob, knobs[knob], space) for knob in allowed if len(allowed[knob]) > 1}
+    # The seed follows the history, since a sampler rebuilt with the same seed would repeat itself.
+    sampler = optuna.samplers.TPESampler(seed=seed % 2**32, n_startup_trials=0, n_ei_candidates=4, multivariate=True, constant_liar=False)
+    asking = optuna.trial.create_trial(state=TrialState.RUNNING)
+    for _ in range(draws if distributions else 0):
+        drawn = sampler.sample_relative(study, asking, distributions)
+        snapped = {knob: min(allowed[knob], key=lambda value: abs(value - drawn[knob])) for knob in drawn}
+        yield space.make(leader.family, {knob: knobs[knob] for knob in (*COMMON_KNOBS, *allowed)} | snapped)

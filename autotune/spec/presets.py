@@ -1,0 +1,80 @@
+"""Built-in model shapes, as transformers configs. Each states its dropout, which costs memory and time."""
+
+from typing import Any
+
+
+def _gpt2(layers: int, width: int, heads: int) -> dict[str, Any]:
+    shape = {"n_layer": layers, "n_embd": width, "n_head": heads, "n_positions": 1024, "vocab_size": 50257}
+    return {"model_type": "gpt2", **shape, "attn_pdrop": 0.1, "embd_pdrop": 0.1, "resid_pdrop": 0.1}
+
+
+def _llama(layers: int, width: int, ffn: int, heads: int, kv_heads: int, vocab: int, positions: int) -> dict[str, Any]:
+    return {
+        "model_type": "llama",
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "intermediate_size": ffn,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocab,
+        "max_position_embeddings": positions,
+        "attention_dropout": 0.0,
+    }
+
+
+def _opt(layers: int, width: int, heads: int) -> dict[str, Any]:
+    return {
+        "model_type": "opt",
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "word_embed_proj_dim": width,
+        "ffn_dim": 4 * width,
+        "num_attention_heads": heads,
+        "vocab_size": 50272,
+        "max_position_embeddings": 2048,
+        "dropout": 0.1,
+        "attention_dropout": 0.0,
+    }
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "tiny": _llama(2, 64, 176, 4, 2, 512, 512),
+    "small": _llama(4, 256, 688, 4, 4, 4096, 2048),
+    "gpt2": _gpt2(12, 768, 12),
+    "gpt-345m": _gpt2(24, 1024, 16),
+    "llama-1b": _llama(22, 2048, 5632, 32, 4, 32000, 2048),
+    "llama-7b": _llama(32, 4096, 11008, 32, 32, 32000, 4096),
+    "llama-13b": _llama(40, 5120, 13824, 40, 40, 32000, 4096),
+    "llama-70b": _llama(80, 8192, 28672, 64, 8, 32000, 4096),
+    "opt-1.3b": _opt(24, 2048, 32),
+    "opt-2.7b": _opt(32, 2560, 32),
+    "opt-6.7b": _opt(32, 4096, 32),
+    "opt-13b": _opt(40, 5120, 40),
+    "opt-30b": _opt(48, 7168, 56),
+    "codegen-16b": {
+        "model_type": "codegen",
+        "n_layer": 34,
+        "n_embd": 6144,
+        "n_head": 24,
+        "rotary_dim": 64,
+        "n_positions": 2048,
+        "vocab_size": 51200,
+        "attn_pdrop": 0.0,
+        "embd_pdrop": 0.0,
+        "resid_pdrop": 0.0,
+    },
+    "translation": {
+        "model_type": "bart",
+        "encoder_layers": 12,
+        "decoder_layers": 12,
+        "d_model": 1024,
+        "encoder_ffn_dim": 4096,
+        "decoder_ffn_dim": 4096,
+        "encoder_attention_heads": 16,
+        "decoder_attention_heads": 16,
+        "vocab_size": 50265,
+        "max_position_embeddings": 1024,
+        "dropout": 0.1,
+        "attention_dropout": 0.0,
+    },
+}

@@ -1,0 +1,89 @@
+"""Rules that span a job's fields."""
+
+from typing import Any
+
+from autotune.errors import BadInput, suggest
+from autotune.spec.job import Job
+from autotune.spec.presets import PRESETS
+
+MAX_LAYERS = 512
+MAX_PARAMETERS = 2 * 10**12
+OWN_CODE = (
+    "which changes memory in a way that the built-in trial cannot reproduce; "
+    "that takes your own code (model.factory or model.command), which this release does not run"
+)
+
+
+def check_job(job: Job) -> None:
+    _check_model(job)
+    if config := job.model.known_config:
+        check_config(job, config)
+    _check_training(job)
+    # Imported late, because the engines read the job's types.
+    from autotune.search.space import check_space
+
+    check_space(job)
+
+
+def _check_model(job: Job) -> None:
+    model = job.model
+    given = [name for name in ("preset", "hf", "config") if getattr(model, name) is not None]
+    if len(given) != 1:
+        found = " and ".join(given) or "none"
+        raise BadInput("model", f"model needs exactly one of preset, hf and config, but has {found}")
+    if model.preset and model.preset not in PRESETS:
+        raise BadInput(
+            "model.preset", f"model.preset is {model.preset}, which is not built in; {suggest(model.preset, PRESETS)}"
+        )
+    if model.config is not None and not isinstance(model.config.get("model_type"), str):
+        raise BadInput("model.config.model_type", "model.config.model_type is missing; name one, such as llama")
+
+
+def check_config(job: Job, config: dict[str, Any]) -> None:
+    """Rules on a transformers config. The probe applies them again, with the library's defaults filled in."""
+    if config.get("quantization_config"):
+        field = "model.config.quantization_config"
+        raise BadInput(field, f"{field} asks for quantised weights, {OWN_CODE}")
+    for key, value in config.items():
+        if isinstance(value, dict):
+            check_config(job, value if key in ("text_config", "encoder", "decoder") else {})
+        elif key.endswith(("layers", "n_layer")) and isinstance(value, int | float) and value > MAX_LAYERS:
+            raise BadInput(f"model.config.{key}", f"model.config.{key} is {value}; the limit is {MAX_LAYERS} layers")
+    for key in ("max_position_embeddings", "n_positions"):
+        if isinstance(positions := config.get(key), int) and positions > 0:
+            # These models number positions from just after the padding index.
+            offset = 2 if any(kin in str(config.get("model_type")) for kin in ("roberta", "camembert")) else 0
+            _check_lengths(job, positions - offset, key)
+
+
+def _check_lengths(job: Job, allowed: int, key: str) -> None:
+    for name in ("seq_len", "target_seq_len"):
+        if (length := getattr(job.training, name) or 0) > allowed:
+            raise BadInput(
+                f"training.{name}",
+                f"training.{name} is {length}, but the model allows {allowed}; "
+                f"use at most that, or give a model.config with a larger {key}",
+            )
+
+
+def _check_training(job: Job) -> None:
+    training, ranks = job.training, job.hardware.ranks
+    if (training.typical_seq_len or 0) > training.seq_len:
+        raise BadInput(
+            "training.typical_seq_len",
+            f"training.typical_seq_len is {training.typical_seq_len}, but the longest sample is {training.seq_len}; "
+            "lower it, or raise seq_len",
+        )
+    if job.precision == "fp16" and job.hardware.device == "cpu":
+        raise BadInput("training.precision", "training.precision is fp16, which cpu ranks lack; use fp32 or bf16")
+    low, high = training.batch_bounds
+    if low > high:
+        raise BadInput("training.global_batch", f"training.global_batch has min {low} above max {high}; swap them")
+    below = high // ranks * ranks
+    if below < low:
+        given = low if low == high else f"{low} to {high}"
+        fix = f"{below} or {below + ranks}" if below else ranks
+        raise BadInput(
+            "training.global_batch",
+            f"training.global_batch is {given}, which {ranks} ranks cannot share equally; use {fix}",
+        )

@@ -1,0 +1,39 @@
+"""Field types and the base model that the job, the knobs and the messages share."""
+
+from decimal import Decimal, InvalidOperation
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+GIB = 2**30
+
+Device = Literal["cuda", "cpu"]
+Precision = Literal["bf16", "fp16", "fp32"]
+EngineName = Literal["deepspeed", "fsdp"]
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it must be a number")
+    return value
+
+
+def _whole_number(value: Any) -> Any:
+    """Sizes are usually typed as 2e8, which is a float in JSON and may be text in YAML."""
+    if isinstance(value, str):
+        try:
+            return float(Decimal(value))
+        except (InvalidOperation, ValueError):
+            return value
+    return _number(value)
+
+
+Whole = Annotated[int, Field(ge=0, le=10**15), BeforeValidator(_whole_number)]
+Count = Annotated[int, Field(ge=1, le=10**15), BeforeValidator(_whole_number)]
+Number = Annotated[float, Field(ge=0, le=1e9), BeforeValidator(_number)]
+Positive = Annotated[float, Field(gt=0, le=1e9), BeforeValidator(_number)]
+Label = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")]

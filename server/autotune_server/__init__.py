@@ -1,0 +1,1 @@
+"""The service: the REST API, the queue of trials and their leases, and the planner that fills the queue."""

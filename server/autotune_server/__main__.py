@@ -1,0 +1,3 @@
+from autotune_server.cli import main
+
+main()

@@ -1,0 +1,74 @@
+"""Tokens and their roles. Only hashes are stored."""
+
+import hashlib
+import os
+import secrets
+import time
+from dataclasses import dataclass
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from autotune.protocol import IssuedToken, Role, TokenRequest, TokenStatus
+from autotune_server.refusals import Forbidden, NotFound, Unauthenticated
+from autotune_server.settings import Settings
+from autotune_server.tables import JobRow, TokenRow
+
+TOKEN_FILE = "admin-token"
+
+
+@dataclass(frozen=True)
+class Caller:
+    token_id: str
+    name: str
+    role: Role
+
+    def require_owner(self, job: JobRow) -> None:
+        if self.role != "admin" and self.name != job.owner:
+            raise Forbidden(f"job {job.id} belongs to {job.owner}; only its owner or an admin may change it")
+
+
+FIRST_ADMIN = Caller("first", "admin", "admin")
+
+
+def digest(token: str) -> str:
+    # Tokens are long and random, so a fast hash is enough.
+    return hashlib.sha256(token.encode()).hexdigest()
+
+
+def first_admin_token(settings: Settings) -> tuple[str, bool]:
+    """The token, and whether it was made just now."""
+    if settings.token:
+        return settings.token.strip(), False
+    path = settings.data_dir / TOKEN_FILE
+    if path.exists() and (kept := path.read_text().strip()):
+        return kept, False
+    token = secrets.token_urlsafe(32)
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+        file.write(f"{token}\n")
+    return token, True
+
+
+def identify(session: Session, token: str) -> Caller:
+    row = session.scalar(select(TokenRow).where(TokenRow.digest == digest(token), TokenRow.revoked_at.is_(None)))
+    if not row:
+        raise Unauthenticated("the token is unknown or revoked; check AUTOTUNE_TOKEN")
+    return Caller(row.id, row.name, row.role)
+
+
+def status_of(row: TokenRow) -> TokenStatus:
+    return TokenStatus.model_validate(row, from_attributes=True)
+
+
+def issue(session: Session, request: TokenRequest) -> IssuedToken:
+    token = f"at_{secrets.token_urlsafe(32)}"
+    row = TokenRow(id=secrets.token_hex(6), digest=digest(token), created_at=time.time(), **dict(request))
+    session.add(row)
+    return IssuedToken(**dict(status_of(row)), token=token)
+
+
+def revoke(session: Session, token_id: str) -> TokenStatus:
+    if not (token_id.isalnum() and (row := session.get(TokenRow, token_id))):
+        raise NotFound(f"there is no token with the id {token_id!r}")
+    row.revoked_at = row.revoked_at or time.time()
+    return status_of(row)

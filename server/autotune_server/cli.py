@@ -1,0 +1,60 @@
+"""The `autotune-server` command."""
+
+import logging
+import socket
+from pathlib import Path
+from typing import Annotated
+
+import typer
+import uvicorn
+from pydantic import ValidationError
+from sqlalchemy.exc import DBAPIError
+
+from autotune import logs
+from autotune.command import run_command
+from autotune.errors import BadInput, Failure
+from autotune_server.access import TOKEN_FILE, first_admin_token
+from autotune_server.app import create_app
+from autotune_server.settings import Settings
+
+log = logging.getLogger(__name__)
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.command()
+def serve(
+    host: Annotated[str, typer.Option(help="0.0.0.0 lets other nodes connect.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535)] = 8000,
+    data_dir: Annotated[Path | None, typer.Option(help="For SQLite and the first token. [autotune-data]")] = None,
+    database: Annotated[str | None, typer.Option(help="A PostgreSQL URL; or set AUTOTUNE_DATABASE.")] = None,
+    fd: Annotated[int | None, typer.Option(hidden=True)] = None,
+) -> None:
+    """Serve the Autotune API. Migrates the database at start."""
+    logs.configure()
+    given = {"data_dir": data_dir, "database": database}
+    try:
+        settings = Settings(**{name: value for name, value in given.items() if value})  # type: ignore[arg-type]
+    except ValidationError as error:
+        name = f"AUTOTUNE_{str(error.errors()[0]['loc'][0]).upper()}"
+        raise BadInput(name, f"{name}: {error.errors()[0]['msg']}") from None
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.socket(fileno=fd) if fd else socket.create_server((host, port), family=family, backlog=2048)
+    # Accepted sockets inherit it. Without it, each reply waits 40 ms between its headers and its body.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    token, new = first_admin_token(settings)
+    if new:
+        typer.echo(f"The first admin token, also kept in {settings.data_dir / TOKEN_FILE}:\n  AUTOTUNE_TOKEN={token}")
+    try:
+        application = create_app(settings, token)
+    except DBAPIError as error:
+        raise Failure(f"cannot open the database: {' '.join(str(error.orig).split())}") from None
+    log.info("listening", extra={"url": "http://{}:{}".format(*listener.getsockname())})
+    config = uvicorn.Config(
+        application, log_config=None, access_log=False, timeout_keep_alive=75, timeout_graceful_shutdown=5
+    )
+    uvicorn.Server(config).run([listener])
+
+
+def main() -> None:
+    run_command(app)

@@ -1,0 +1,31 @@
+"""Trials as CSV."""
+
+import csv
+import io
+from collections.abc import Sequence
+from typing import Any
+
+from autotune.knobs import Config
+from autotune.trial import Trial
+
+_COLUMNS = (
+    *("number", "state", "purpose", "fidelity", "tokens_per_s", "spread"),
+    *("allocated_gib", "peak_memory_gib", "host_memory_gib", "seconds"),
+    *Config.model_fields,
+    *("worker", "reason"),
+)
+
+
+def _cell(value: Any) -> Any:
+    """Spreadsheets run text that starts like a formula."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+
+
+def trials_csv(trials: Sequence[Trial]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(_COLUMNS)
+    for trial in trials:
+        values = dict(trial) | trial.config.knobs
+        writer.writerow(_cell(values.get(column)) for column in _COLUMNS)
+    return text.getvalue()

@@ -1,0 +1,130 @@
+"""Workers: who is there, and who can run what."""
+
+import time
+from collections.abc import Sequence
+
+from sqlalchemy import select, update
+from sqlalchemy.orm import Session
+
+from autotune.protocol import Heartbeat, Pulse, Registration, WorkerStatus
+from autotune.spec import Job
+from autotune_server.access import Caller
+from autotune_server.queue import leases
+from autotune_server.queue.jobs import ACTIVE
+from autotune_server.records import parse_spec, registration_of
+from autotune_server.refusals import Forbidden, NotFound
+from autotune_server.settings import Settings
+from autotune_server.tables import PROBE, JobRow, LeaseRow, TrialRow, WorkerRow
+
+_UNKNOWN = "this worker is not registered under this token; register it again"
+
+
+def register(session: Session, settings: Settings, caller: Caller, worker_id: str, given: Registration) -> None:
+    row = session.get(WorkerRow, worker_id)
+    if row and row.token_id != caller.token_id and row.last_seen_at > time.time() - settings.lease_s:
+        raise Forbidden(f"a live worker already has the id {worker_id}, under another token")
+    row = row or WorkerRow(id=worker_id)
+    row.token_id, row.registration, row.pool = caller.token_id, given.model_dump_json(), given.machine.pool
+    row.last_seen_at, row.faults, row.set_aside_until, row.declining = time.time(), 0, 0, None
+    session.add(row)
+    # A worker that registers again has restarted, so whatever it held is gone.
+    leases.take_back(session, LeaseRow.worker_id == worker_id, "its worker restarted")
+    # More workers can run more trials side by side.
+    session.execute(
+        update(JobRow).where(JobRow.state == "running", JobRow.pool == row.pool).values(needs_planning=True)
+    )
+
+
+def leave(session: Session, caller: Caller, worker_id: str) -> None:
+    row = find_worker(session, caller, worker_id)
+    leases.take_back(session, LeaseRow.worker_id == worker_id, None)
+    session.delete(row)
+
+
+def find_worker(session: Session, caller: Caller, worker_id: str) -> WorkerRow:
+    row = session.get(WorkerRow, worker_id)
+    if not row or row.token_id != caller.token_id:
+        raise NotFound(_UNKNOWN)
+    return row
+
+
+def heartbeat(session: Session, settings: Settings, caller: Caller, worker_id: str, beat: Heartbeat) -> Pulse | None:
+    """None if the lease that it names is stale. It reads nothing first, so it needs no lock."""
+    now, stop = time.time(), False
+    if beat.lease:
+        moved = {"deadline_at": now + LeaseRow.allowed_s} if beat.compiling else {}
+        renew = update(LeaseRow).filter_by(token=beat.lease, worker_id=worker_id, state="held")
+        renewed = session.scalar(renew.values(expires_at=now + settings.lease_s, **moved).returning(LeaseRow.must_stop))
+        if renewed is None:
+            return None
+        stop = renewed
+    seen = update(WorkerRow).filter_by(id=worker_id, token_id=caller.token_id).returning(WorkerRow.id)
+    if not session.scalar(seen.values(last_seen_at=now, declining=beat.declining, free_gib=beat.free_gib)):
+        raise NotFound(_UNKNOWN)
+    return Pulse(stop=stop, heartbeat_s=settings.heartbeat_s)
+
+
+def live_workers(session: Session, settings: Settings, pool: str | None = None) -> Sequence[WorkerRow]:
+    query = select(WorkerRow).where(WorkerRow.last_seen_at > time.time() - settings.lease_s).order_by(WorkerRow.id)
+    return session.scalars(query.filter_by(pool=pool) if pool else query).all()
+
+
+def obstacle(worker: WorkerRow, job: Job, limit_gib: float = 0) -> str | None:
+    """Why this worker cannot take this job's trials now, its pool aside."""
+    registration = registration_of(worker)
+    if mismatch := registration.mismatch(job):
+        return mismatch.message
+    if job.hardware.nodes > 1 and not registration.rendezvous:
+        return f"{registration.name} has no rendezvous address"
+    if worker.set_aside_until > time.time():
+        return f"{registration.name} is set aside: {worker.last_fault}"
+    if worker.declining:
+        return f"{registration.name} declines work: {worker.declining}"
+    if worker.free_gib is not None and worker.free_gib + 0.05 < limit_gib:
+        return f"{registration.name} has {worker.free_gib:.1f} GiB free, and the job counts on {limit_gib:.1f}"
+    return None
+
+
+def waiting_for(session: Session, row: JobRow, workers: Sequence[WorkerRow]) -> str | None:
+    """What an unfinished job lacks, if none of these live workers could run it."""
+    if row.state not in ACTIVE:
+        return None
+    job = parse_spec(row.spec)
+    hardware = job.hardware
+    plan = session.scalar(select(TrialRow.plan).filter_by(job_id=row.id, state="queued").limit(1))
+    reasons, able = [], dict[str, int]()
+    for worker in workers:
+        reason = obstacle(worker, job, plan["limit_gib"] if plan else 0)
+        if not reason and row.pool not in (None, worker.pool):
+            reason = f"{registration_of(worker).name} differs in card, versions or settings from the job's first worker"
+        if reason:
+            reasons.append(reason)
+        else:
+            able[worker.pool] = able.get(worker.pool, 0) + 1
+    if (most := max(able.values(), default=0)) >= hardware.nodes:
+        return None
+    wanted = "a worker" if hardware.nodes == 1 else f"{hardware.nodes} alike workers ({most} so far)"
+    devices = (
+        f"{hardware.devices_per_node} {hardware.gpu or hardware.device} device{'s' * (hardware.devices_per_node > 1)}"
+    )
+    found = "; ".join(reasons[:3]) if workers else "none is connected"
+    return f"Waiting for {wanted} with {devices}{': ' if found else ''}{found}."
+
+
+def statuses(session: Session, settings: Settings, rows: Sequence[WorkerRow]) -> list[WorkerStatus]:
+    held = select(LeaseRow.worker_id, TrialRow.job_id, TrialRow.number).join(TrialRow).where(LeaseRow.state == "held")
+    doing = {worker_id: (job_id, number) for worker_id, job_id, number in session.execute(held)}
+    now, found = time.time(), []
+    for row in rows:
+        job_id, number = doing.get(row.id, (None, None))
+        states = {
+            "lost": row.last_seen_at <= now - settings.lease_s,
+            "running": job_id,
+            "set_aside": row.set_aside_until > now,
+            "declining": row.declining,
+        }
+        state = next((name for name, holds in states.items() if holds), "idle")
+        fields = {"id": row.id, "pool": row.pool, "last_seen_at": row.last_seen_at, "state": state, "job_id": job_id}
+        fields |= {"trial": None if number == PROBE else number, "note": row.declining or row.last_fault}
+        found.append(WorkerStatus.model_validate(dict(registration_of(row)) | fields))
+    return found

@@ -1,0 +1,83 @@
+"""What routes depend on: the server's parts, the caller, and paging."""
+
+import secrets
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, TypeVar
+
+from fastapi import Depends, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from sqlalchemy import Select
+from sqlalchemy.orm import Session
+
+from autotune.protocol import MAX_PAGE, Role
+from autotune_server import access
+from autotune_server.access import Caller
+from autotune_server.database import Database
+from autotune_server.metrics import Metrics
+from autotune_server.refusals import Forbidden, Unauthenticated
+from autotune_server.scheduler import Scheduler
+from autotune_server.settings import Settings
+
+Row = TypeVar("Row")
+
+
+@dataclass(frozen=True)
+class Parts:
+    settings: Settings
+    database: Database
+    scheduler: Scheduler
+    metrics: Metrics
+    admin_digest: str
+
+    def identify(self, token: str) -> Caller:
+        with self.database.read() as session:
+            return access.identify(session, token)
+
+
+async def _parts(request: Request) -> Parts:
+    parts: Parts = request.app.state.parts
+    return parts
+
+
+Server = Annotated[Parts, Depends(_parts)]
+_Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
+
+
+def _allow(*roles: Role) -> Callable[..., Awaitable[Caller]]:
+    async def check(server: Server, bearer: _Bearer) -> Caller:
+        if not bearer:
+            raise Unauthenticated("a token is required; send Authorization: Bearer TOKEN, or set AUTOTUNE_TOKEN")
+        if secrets.compare_digest(access.digest(bearer.credentials), server.admin_digest):
+            return access.FIRST_ADMIN
+        caller = await run_in_threadpool(server.identify, bearer.credentials)
+        if caller.role not in roles:
+            raise Forbidden(f"this needs the role {' or '.join(roles)}, and the token has the role {caller.role}")
+        return caller
+
+    return check
+
+
+Admin = Annotated[Caller, Depends(_allow("admin"))]
+User = Annotated[Caller, Depends(_allow("admin", "user"))]
+Worker = Annotated[Caller, Depends(_allow("admin", "worker"))]
+
+
+@dataclass
+class Paging:
+    request: Request
+    response: Response
+    limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 100
+    offset: Annotated[int, Query(ge=0, le=10**9)] = 0
+
+    def of(self, session: Session, query: Select[Row]) -> Sequence[Row]:
+        """One page of rows. If there are more, a Link header names the next page."""
+        rows = session.scalars(query.offset(self.offset).limit(self.limit + 1)).all()
+        if len(rows) > self.limit:
+            following = self.request.url.include_query_params(offset=self.offset + self.limit)
+            self.response.headers["Link"] = f'<?{following.query}>; rel="next"'
+        return rows[: self.limit]
+
+
+Page = Annotated[Paging, Depends()]

@@ -1,0 +1,27 @@
+"""The server's settings. Each can come from the environment, as AUTOTUNE_ and its name in capitals."""
+
+from pathlib import Path
+
+from pydantic import Field
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from autotune.values import Device
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="AUTOTUNE_", env_ignore_empty=True)
+
+    data_dir: Path = Path("autotune-data")
+    database: str | None = Field(None, repr=False)
+    token: str | None = Field(None, repr=False)
+    default_device: Device = "cuda"
+    lease_s: float = Field(30, gt=0)
+    """A worker that is silent for this long is lost."""
+    set_aside_s: float = Field(300, ge=0)
+    """How long a worker whose machine keeps failing gets no work."""
+    max_active_jobs: int = Field(200, ge=1)
+    """For each owner."""
+
+    @property
+    def heartbeat_s(self) -> float:
+        return min(self.lease_s / 6, 2)

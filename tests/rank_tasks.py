@@ -1,0 +1,144 @@
+"""Tasks that tests run inside real rank processes."""
+
+import os
+import signal
+import time
+import weakref
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from autotune.engines import ENGINES
+from autotune_worker import tasks
+from autotune_worker.data import make_batch
+from autotune_worker.group import join
+from autotune_worker.loop import TrialLoop
+from autotune_worker.meters import CpuMeter
+from autotune_worker.models import build_model, make_optimizer
+from autotune_worker.probe.meta import tensors_in
+from autotune_worker.runners import Setup, runner_class
+
+
+def _setup(rank, job, model, config, **options):
+    runner_class(config.engine).prepare(config, rank)
+    return Setup(job, config, model, ENGINES[config.engine].file(config, job, model), join(rank), **options)
+
+
+def _step(runner, setup, step):
+    size, accum = setup.config.micro_batch, setup.config.grad_accum
+    for index in range(accum):
+        start = (dist.get_rank() * accum + index) * size
+        batch = make_batch(setup.job, setup.architecture, step, range(start, start + size))
+        runner.backward(runner.forward(batch, last=index == accum - 1))
+    return float(runner.step()[1])
+
+
+def _whole(parameter):
+    if hasattr(parameter, "ds_id"):
+        import deepspeed
+
+        with deepspeed.zero.GatheredParameters(parameter):
+            return parameter.detach().clone()
+    return (parameter.full_tensor() if isinstance(parameter, DTensor) else parameter).detach().clone()
+
+
+def _weights(model):
+    return {name: _whole(each).numpy() for name, each in model.named_parameters() if each.requires_grad}
+
+
+def _use_large_rate():
+    """At the trials' own tiny rate, an update would be lost in rounding."""
+    import autotune_worker.models
+    import autotune_worker.runners.deepspeed
+
+    autotune_worker.models.LEARNING_RATE = autotune_worker.runners.deepspeed.LEARNING_RATE = 1e-2
+
+
+def train(rank, argument):
+    """Weights before, each step's gradient norm, and weights after."""
+    job, model, config, steps = argument
+    _use_large_rate()
+    setup = _setup(rank, job, model, config)
+    runner = runner_class(config.engine)(setup)
+    before = _weights(runner.model)
+    return before, [_step(runner, setup, step) for step in range(steps)], _weights(runner.model)
+
+
+def train_alone(rank, argument):
+    """The reference: one process, no engine, the whole batch at once."""
+    job, architecture, steps = argument
+    _use_large_rate()
+    model = build_model(job, architecture)
+    before, optimizer, norms = _weights(model), make_optimizer(job, model), []
+    for step in range(steps):
+        model(**make_batch(job, architecture, step, range(job.training.global_batch))).loss.backward()
+        norms.append(float(torch.nn.utils.clip_grad_norm_(model.parameters(), job.training.gradient_clipping)))
+        optimizer.step()
+        optimizer.zero_grad()
+    return before, norms, _weights(model)
+
+
+class _LiveBytes(TorchDispatchMode):
+    """What a GPU's allocator would call allocated, for real tensors on the CPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.storages, self.peak = weakref.WeakValueDictionary(), 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        output = func(*args, **(kwargs or {}))
+        fresh = [each.untyped_storage() for each in tensors_in(output) if type(each) is torch.Tensor and each.is_cpu]
+        self.storages.update({id(storage): storage for storage in fresh})
+        if not func.is_view:
+            self.peak = max(self.peak, sum(storage.nbytes() for storage in list(self.storages.values())))
+        return output
+
+
+def peak_live_gib(rank, argument):
+    setup = _setup(rank, *argument)
+    with _LiveBytes() as live:
+        runner = runner_class(setup.config.engine)(setup)
+        _step(runner, setup, 0)
+        live.peak = 0
+        _step(runner, setup, 1)
+    return live.peak / 2**30
+
+
+def build_sharded(rank, argument):
+    """The most tensor bytes that building held at once, and the gradient norm of a first step."""
+    setup = _setup(rank, *argument, sharded_build=True)
+    with _LiveBytes() as live:
+        runner = runner_class(setup.config.engine)(setup)
+    return live.peak, _step(runner, setup, 0)
+
+
+def overflowing(rank, assignment):
+    """A real fp16 trial whose loss scale starts far too high."""
+    setup = _setup(rank, assignment.job, assignment.architecture, assignment.plan.config)
+    runner = runner_class("fsdp")(setup)
+    runner.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**28)
+    outcome = TrialLoop(runner, setup, assignment.plan, CpuMeter()).run()
+    return outcome, max(int(state["step"]) for state in runner.optimizer.state.values())
+
+
+def trial_with_mishap(rank, assignment):
+    """A real trial, in whose second rank something goes wrong. The job's name says what."""
+    mishap, folder = assignment.job.name.split(":")
+    Path(folder, f"pid-{rank.index}").write_text(str(os.getpid()))
+    signal.signal(signal.SIGTERM, signal.SIG_DFL if mishap == "preempted" else signal.SIG_IGN)
+    mishaps = {
+        "hang": lambda: time.sleep(1000),
+        "raise": lambda: 1 / 0,
+        "segfault": lambda: os.kill(os.getpid(), signal.SIGSEGV),
+        "killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
+        "preempted": lambda: os.kill(os.getpid(), signal.SIGTERM),
+        "full_disk": lambda: Path("/dev/full").write_text("x"),
+    }
+    if rank.index == 1:
+        torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: mishaps[mishap]())
+    return tasks.trial(rank, assignment)

@@ -1,0 +1,1 @@
+"""Runs trials on one node. Only its rank processes import transformers or DeepSpeed."""

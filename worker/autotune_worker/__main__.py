@@ -1,0 +1,3 @@
+from autotune_worker.cli import main
+
+main()

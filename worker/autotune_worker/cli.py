@@ -1,0 +1,86 @@
+"""The `autotune-worker` command."""
+
+import math
+import os
+import re
+import secrets
+import socket
+from pathlib import Path
+from typing import Annotated, Literal
+
+import httpx
+import typer
+
+from autotune import logs
+from autotune.client import DEFAULT_SERVER, Client
+from autotune.command import run_command
+from autotune.errors import BadInput
+from autotune.protocol import WORKER_ID
+from autotune_worker import cards, machine, work
+from autotune_worker.agent import Agent
+from autotune_worker.launcher import Launcher
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.command()
+def serve(
+    server: Annotated[str, typer.Option(envvar="AUTOTUNE_SERVER")] = DEFAULT_SERVER,
+    device: Annotated[Literal["cuda", "cpu"] | None, typer.Option(help="Default: cuda where there is one.")] = None,
+    name: Annotated[str | None, typer.Option(help="Default: the host's name.")] = None,
+    worker_id: Annotated[
+        str | None, typer.Option("--id", help="A fixed id lets a restarted worker free its trial at once.")
+    ] = None,
+    address: Annotated[
+        str | None, typer.Option(help="Where other nodes reach this one. Default: the address that faces the server.")
+    ] = None,
+    rendezvous_port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 0,
+    work_dir: Annotated[Path | None, typer.Option(help="For running trials' files. Default: TMPDIR.")] = None,
+    drain_seconds: Annotated[float, typer.Option(min=0, help="How long a trial may go on after a signal.")] = 25,
+    exit_when_idle: Annotated[
+        float | None, typer.Option(min=1, metavar="SECONDS", help="Exit after this long with no work.")
+    ] = None,
+    ranks_per_device: Annotated[int, typer.Option(min=1, max=16, help="Let ranks share a device, for testing.")] = 1,
+) -> None:
+    """Run trials on this node's devices. The token comes from AUTOTUNE_TOKEN."""
+    logs.configure()
+    if not (token := os.environ.get("AUTOTUNE_TOKEN")):
+        raise BadInput(
+            "AUTOTUNE_TOKEN", "AUTOTUNE_TOKEN is not set; make one: autotune token create NAME --role worker"
+        )
+    for flag, value in {"--id": worker_id, "--name": name}.items():
+        if value and not re.fullmatch(WORKER_ID, value):
+            raise BadInput(flag, f"{flag} is {value}, but may hold only letters, digits, '.', '_' and '-'")
+    client = Client(server, token)
+    here = machine.describe(device or machine.default_device(), ranks_per_device)
+    if here.device == "cuda":
+        cards.reserve(machine.visible_gpus())
+    if work_dir:
+        work_dir.mkdir(parents=True, exist_ok=True)
+    launcher = Launcher(here, work_dir)
+    rendezvous = f"{address or _address_facing(client.server)}:{rendezvous_port or _free_port()}"
+    registration = work.self_test(launcher, machine.registration(here, name, rendezvous))
+    worker_id = worker_id or secrets.token_hex(6)
+    Agent(client, launcher, registration, worker_id, drain_s=drain_seconds, idle_s=exit_when_idle or math.inf).run()
+
+
+def _address_facing(server: str) -> str:
+    """Connecting a datagram socket picks a route and sends nothing."""
+    try:
+        with socket.socket(type=socket.SOCK_DGRAM) as route:
+            route.connect((httpx.URL(server).host, 9))
+            address: str = route.getsockname()[0]
+    except OSError:
+        return socket.gethostname()
+    # Loopback would mean nothing to another node.
+    return socket.gethostname() if address.startswith("127.") else address
+
+
+def _free_port() -> int:
+    with socket.socket() as spare:
+        spare.bind(("", 0))
+        return int(spare.getsockname()[1])
+
+
+def main() -> None:
+    run_command(app)

@@ -1,0 +1,68 @@
+"""Settles which model a job means, and refuses one that cannot be trained as a language model."""
+
+import json
+from typing import Any
+
+import transformers
+from transformers.models.auto import modeling_auto
+
+from autotune.errors import BadInput, suggest
+from autotune.facts import Architecture, ModelKind
+from autotune.hub import fetch_config
+from autotune.spec import Job
+from autotune.spec.rules import check_config
+from autotune_worker.models import make_config
+
+# Keys that could name code or files to load. A job's config is data only.
+_DROPPED = ("auto_map", "name_or_path", "_implementation", "custom_pipelines", "kernel_config")
+
+
+def _data_only(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: _data_only(item) for key, item in value.items() if not any(word in key for word in _DROPPED)}
+
+
+def _kind(config: Any) -> ModelKind:
+    name, named = config.model_type, " ".join(config.architectures or ())
+    causal = name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if config.is_encoder_decoder and name in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES:
+        return "encoder_decoder"
+    decoder = getattr(config, "is_decoder", False) or "CausalLM" in named or "LMHead" in named
+    if name in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not (causal and decoder):
+        return "masked"
+    if causal and not config.is_encoder_decoder:
+        return "causal"
+    raise BadInput("model", f"model is a {name}, which is not a causal, masked or encoder-decoder language model")
+
+
+def resolve(job: Job) -> Architecture:
+    """Its blocks and size are still to be found."""
+    settings = _data_only(job.model.known_config or fetch_config(job.model.hf or ""))
+    name = settings.get("model_type")
+    if name not in transformers.CONFIG_MAPPING:
+        fix = suggest(str(name), transformers.CONFIG_MAPPING.keys())
+        raise BadInput(
+            "model.config.model_type",
+            f"model.config.model_type is {name}, which transformers {transformers.__version__} does not have; {fix}",
+        )
+    check_config(job, settings)
+    try:
+        config = make_config(settings)
+    except Exception as error:
+        raise BadInput("model.config", f"model.config is not a valid {name} config: {brief(error)}") from None
+    complete = _data_only(json.loads(config.to_json_string(use_diff=False)))
+    check_config(job, complete)
+    kind = _kind(config)
+    if job.training.target_seq_len and kind != "encoder_decoder":
+        raise BadInput("training.target_seq_len", f"training.target_seq_len is for encoder-decoders, not {name}")
+    # Trials get what the user gave. Some configs do not survive being written out and read again.
+    settings["vocab_size"] = config.get_text_config().vocab_size
+    if kind == "encoder_decoder":
+        for token in ("pad_token_id", "decoder_start_token_id"):
+            settings[token] = getattr(config, token, None) or 0
+    return Architecture(config=settings, kind=kind, block_classes=(), parameters=1)
+
+
+def brief(error: Exception) -> str:
+    return " ".join(str(error).split())[:300] or type(error).__name__

@@ -1,0 +1,101 @@
+"""Makes a trace on meta tensors keep what the target device's kernels would keep.
+
+Left alone, meta attention saves the whole score matrix, dropout saves a float mask, and autocast does nothing.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from autotune.spec import Job
+from autotune_worker.models import DTYPES
+
+_ATTENTION = "scaled_dot_product_attention"
+_AUTOCAST_DOWN = {"linear", "addmm", "mm", "bmm", "baddbmm", "matmul", "__matmul__", "einsum", "conv1d", _ATTENTION}
+_AUTOCAST_UP = {
+    "cpu": {"cross_entropy", "nll_loss"},
+    "cuda": {
+        *("layer_norm", "group_norm", "rms_norm", "softmax", "log_softmax", "softplus", "nll_loss"),
+        *("pow", "__pow__", "rsqrt", "exp", "log", "sum", "cumsum"),
+    },
+}
+
+
+class _FusedAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any) -> torch.Tensor:
+        batch, heads, length, _ = query.shape
+        output = query.new_empty(batch, length, heads, value.shape[-1]).transpose(1, 2)
+        ctx.save_for_backward(query, key, value, mask, output, query.new_empty(query.shape[:3], dtype=torch.float32))
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *_: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        query, key, value, mask, _output, _log_sum = ctx.saved_tensors
+        workspace = torch.empty_like(query, dtype=torch.float32)
+        gradients = [torch.empty_like(tensor) for tensor in (query, key, value)]
+        bias = None
+        if ctx.needs_input_grad[3]:
+            bias = query.new_empty(*query.shape[:3], key.shape[2]).sum_to_size(mask.shape)
+        del workspace
+        return *gradients, bias
+
+
+class TargetKernels(TorchFunctionMode):
+    def __init__(self, job: Job, *, autocast: bool) -> None:
+        super().__init__()
+        self.device = job.hardware.device
+        self.autocast_dtype = DTYPES[job.precision] if autocast else None
+        self.attention_flops = 0
+        self._cast_weights: dict[int, torch.Tensor] = {}
+        self._recomputing = False
+
+    @contextlib.contextmanager
+    def active(self, *, recomputing: bool = False) -> Iterator[None]:
+        self._recomputing = recomputing
+        try:
+            with self:
+                yield
+        finally:
+            # Autocast keeps its copies of the weights until its block ends.
+            self._cast_weights.clear()
+
+    def checkpoint_contexts(self) -> tuple[contextlib.AbstractContextManager[None], ...]:
+        """Backward runs outside this mode, so recomputation has to enter it again."""
+        return contextlib.nullcontext(), self.active(recomputing=True)
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if self.autocast_dtype and (name in _AUTOCAST_DOWN or name in _AUTOCAST_UP[self.device]):
+            dtype = self.autocast_dtype if name in _AUTOCAST_DOWN else torch.float32
+            args = [self._cast(value, dtype) for value in args]
+            kwargs = {key: self._cast(value, dtype) for key, value in kwargs.items()}
+        if name == _ATTENTION:
+            return self._attention(func, *args, **kwargs)
+        if name == "dropout" and self.device == "cuda" and kwargs.get("training") and 0 < kwargs["p"] < 1:
+            return torch.native_dropout(args[0], kwargs["p"], True)[0]
+        return func(*args, **kwargs)
+
+    def _cast(self, value: Any, dtype: torch.dtype) -> Any:
+        if not isinstance(value, torch.Tensor) or not value.is_floating_point():
+            return value
+        if isinstance(value, torch.nn.Parameter) and value.requires_grad:
+            if id(value) not in self._cast_weights:
+                self._cast_weights[id(value)] = value.to(dtype)
+            return self._cast_weights[id(value)]
+        return value.to(dtype)
+
+    def _attention(
+        self, func: Any, query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0, **options: Any
+    ) -> Any:
+        if self.device == "cpu" and dropout_p:
+            # The CPU's fused kernel has no dropout, so the unfused one really runs.
+            return func(query, key, value, attn_mask, dropout_p, **options)
+        # Two products in forward, four in backward.
+        self.attention_flops += (4 if self._recomputing else 12) * query.numel() * key.shape[-2]
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            attn_mask = torch.empty_like(attn_mask, dtype=query.dtype)
+        return _FusedAttention.apply(query, key, value, attn_mask)

@@ -1,0 +1,104 @@
+"""The life of one rank process: run a task, leave its result in a file, wait to be ended."""
+
+import errno
+import os
+import pickle
+import pkgutil
+import signal
+import sys
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from autotune.processes import die_with_parent
+from autotune.values import Device
+
+CANNOT_WRITE = 75
+
+
+class MachineFault(Exception):
+    """Trouble that any config would meet here."""
+
+
+@dataclass(frozen=True)
+class Raised:
+    """An exception that the task did not handle."""
+
+    summary: str
+    machine: bool
+
+
+@dataclass(frozen=True)
+class Rank:
+    index: int
+    world: int
+    local_index: int
+    local_world: int
+    device: Device
+    device_index: int
+    ranks_per_device: int
+    foreign_gib: float
+    """What other programs held of this rank's card before it started."""
+    threads: int
+    folder: Path
+    rendezvous: str | None
+    attempt: str
+
+    @property
+    def result_file(self) -> Path:
+        return self.folder / f"result-{self.local_index}"
+
+    @property
+    def compiling_file(self) -> Path:
+        """While it exists, the trial's clock stands still."""
+        return self.folder / f"compiling-{self.local_index}"
+
+    @property
+    def env(self) -> dict[str, str]:
+        env = {
+            "RANK": self.index,
+            "WORLD_SIZE": self.world,
+            # DeepSpeed takes this as the card's index.
+            "LOCAL_RANK": self.device_index,
+            "LOCAL_WORLD_SIZE": self.local_world,
+            "LOCAL_SIZE": self.local_world,
+            "OMP_NUM_THREADS": self.threads,
+            # DeepSpeed looks for MPI unless these are set. The ranks meet through a store.
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": 0,
+        }
+        if self.world == self.local_world:
+            env |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        if self.ranks_per_device > 1:
+            # NCCL refuses two ranks on one card unless it believes that they are on different hosts.
+            env["NCCL_HOSTID"] = f"autotune-rank-{self.index}"
+        return {name: str(value) for name, value in env.items()}
+
+
+def _is_machine_fault(error: BaseException) -> bool:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS):
+        return True
+    signs = ("No space left on device", "uncorrectable ECC", "busy or unavailable", "fallen off the bus")
+    return isinstance(error, MachineFault) or any(sign in str(error) for sign in signs)
+
+
+def main(task: str, rank: Rank, argument: Any) -> None:
+    die_with_parent()
+    # Out of reach of the terminal's Ctrl-C, which asks the worker to drain.
+    os.setsid()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    try:
+        try:
+            result = pkgutil.resolve_name(task)(rank, argument)
+        except Exception as error:
+            traceback.print_exc()
+            first_line = next(iter(str(error).strip().splitlines()), "")
+            result = Raised(f"{type(error).__name__}: {first_line}"[:500], _is_machine_fault(error))
+        sys.stdout.flush()
+        sys.stderr.flush()
+        draft = rank.result_file.with_suffix(".draft")
+        draft.write_bytes(pickle.dumps(result))
+        draft.rename(rank.result_file)
+    except OSError:
+        os._exit(CANNOT_WRITE)

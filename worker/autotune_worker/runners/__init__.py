@@ -1,0 +1,20 @@
+"""One runner for each engine: it shards a model and takes its training steps."""
+
+import pkgutil
+
+from autotune.values import EngineName
+from autotune_worker.runners.base import Runner, Setup
+
+# By name, so that one engine's broken install leaves the other usable.
+RUNNERS: dict[EngineName, str] = {
+    "deepspeed": "autotune_worker.runners.deepspeed:DeepSpeedRunner",
+    "fsdp": "autotune_worker.runners.fsdp:FsdpRunner",
+}
+
+
+def runner_class(engine: EngineName) -> type[Runner]:
+    found: type[Runner] = pkgutil.resolve_name(RUNNERS[engine])
+    return found
+
+
+__all__ = ["RUNNERS", "Runner", "Setup", "runner_class"]

@@ -1,0 +1,65 @@
+"""DeepSpeed ZeRO, trained from the very JSON that is later downloaded, and driven as accelerate drives it."""
+
+import copy
+from collections import defaultdict
+
+import deepspeed
+import torch
+from deepspeed.ops.adam import DeepSpeedCPUAdam
+from deepspeed.ops.op_builder import CPUAdamBuilder
+from transformers.integrations import HfDeepSpeedConfig
+
+from autotune.knobs import Config
+from autotune_worker.data import Batch
+from autotune_worker.models import LEARNING_RATE, build_model, enable_checkpointing, make_optimizer
+from autotune_worker.operators import load_operator
+from autotune_worker.rank import Rank
+from autotune_worker.runners.base import Runner, Setup
+
+
+class DeepSpeedRunner(Runner):
+    @classmethod
+    def prepare(cls, config: Config, rank: Rank) -> None:
+        if rank.device == "cpu":
+            # Or DeepSpeed would probe every operator, then spend a minute compiling collectives that only inference uses.
+            deepspeed.ops.__compatible_ops__ = defaultdict(bool)
+        if config.offload_optimizer:
+            load_operator(CPUAdamBuilder(), rank)
+
+    def __init__(self, setup: Setup) -> None:
+        job, config = setup.job, setup.config
+        deepspeed.init_distributed()
+        if config.stage == 3 and setup.sharded_build:
+            # While this object lives, transformers builds models under zero.Init.
+            self._zero_init = HfDeepSpeedConfig(copy.deepcopy(setup.engine_file))
+            self.model = build_model(job, setup.architecture)
+        else:
+            with setup.device:
+                self.model = build_model(job, setup.architecture)
+        if config.activation_checkpointing:
+            enable_checkpointing(self.model)
+        optimizer = make_optimizer(job, self.model)
+        if config.offload_optimizer:
+            # accelerate makes the same exchange for Trainer.
+            adamw = job.training.optimizer == "adamw"
+            optimizer = DeepSpeedCPUAdam(optimizer.param_groups[0]["params"], lr=LEARNING_RATE, adamw_mode=adamw)
+        file = copy.deepcopy(setup.engine_file)
+        self.engine, *_ = deepspeed.initialize(model=self.model, optimizer=optimizer, config=file)
+        # In fp32 at stage 0, DeepSpeed clips without keeping the norm.
+        self._keeps_norm = config.stage > 0 or job.precision != "fp32"
+
+    def forward(self, batch: Batch, *, last: bool) -> torch.Tensor:
+        self.engine.set_gradient_accumulation_boundary(last)
+        loss: torch.Tensor = self.engine(**batch).loss
+        return loss
+
+    def backward(self, loss: torch.Tensor) -> None:
+        self.engine.backward(loss)
+
+    def step(self) -> tuple[bool, torch.Tensor | float | None]:
+        if self._keeps_norm:
+            self.engine.step()
+            return self.engine.was_step_applied(), self.engine.get_global_grad_norm()
+        norm = torch.nn.utils.get_total_norm([each.grad for each in self.model.parameters() if each.grad is not None])
+        self.engine.step()
+        return True, norm

@@ -1,0 +1,110 @@
+"""PyTorch DDP and FSDP2, set up as Trainer sets them up from the download and the launch arguments."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from peft.tuners.lora import LoraLayer
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from autotune.engines.fsdp import bucket_cap_mb
+from autotune_worker.data import Batch
+from autotune_worker.models import DTYPES, blocks_of, build_model, enable_checkpointing, make_optimizer
+from autotune_worker.runners.base import Runner, Setup
+
+
+class FsdpRunner(Runner):
+    def __init__(self, setup: Setup) -> None:
+        job, config = setup.job, setup.config
+        self.setup = setup
+        on_meta = setup.sharded_build and config.stage > 0
+        with torch.device("meta") if on_meta else setup.device:
+            self.model = build_model(job, setup.architecture, fp32_trainable=True)
+        if config.activation_checkpointing:
+            enable_checkpointing(self.model)
+        if config.stage == 0:
+            self.wrapped: Any = DistributedDataParallel(self.model, bucket_cap_mb=bucket_cap_mb(config))
+        else:
+            self.wrapped = _shard(self.model, setup, on_meta)
+        # Sharding replaces the parameters, so the optimizer comes after it.
+        self.optimizer = make_optimizer(job, self.model)
+        self.scaler = torch.amp.GradScaler(setup.device.type, enabled=job.precision == "fp16")
+
+    def forward(self, batch: Batch, *, last: bool) -> torch.Tensor:
+        job, config = self.setup.job, self.setup.config
+        if config.stage == 0:
+            # What no_sync() sets; it has to hold from forward through backward.
+            self.wrapped.require_backward_grad_sync = last
+        else:
+            self.wrapped.set_requires_gradient_sync(last or bool(config.sync_each_micro_batch))
+            self.wrapped.set_reshard_after_backward(last or config.reshard_after_backward is not False)
+        autocast = config.stage == 0 and job.precision != "fp32"
+        with torch.autocast(self.setup.device.type, DTYPES[job.precision] if autocast else None, enabled=autocast):
+            loss: torch.Tensor = self.wrapped(**batch).loss
+        return loss
+
+    def backward(self, loss: torch.Tensor) -> None:
+        self.scaler.scale(loss / self.setup.config.grad_accum).backward()
+
+    def step(self) -> tuple[bool, torch.Tensor | float | None]:
+        self.scaler.unscale_(self.optimizer)
+        # Trainer takes the norm even when it does not clip.
+        limit = self.setup.job.training.gradient_clipping or float("inf")
+        norm = nn.utils.clip_grad_norm_(self.optimizer.param_groups[0]["params"], limit)
+        scale = self.scaler.get_scale()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        return self.scaler.get_scale() >= scale, norm.full_tensor() if isinstance(norm, DTensor) else norm
+
+
+def _shard(model: Any, setup: Setup, on_meta: bool) -> Any:
+    file, device = setup.engine_file, setup.device
+    dtype = DTYPES[setup.job.precision]
+    options: dict[str, Any] = {
+        "mesh": init_device_mesh(device.type, (dist.get_world_size(),)),
+        "mp_policy": MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=dtype),
+        "offload_policy": CPUOffloadPolicy(device.type == "cuda") if file["cpu_offload"] else OffloadPolicy(),
+    }
+    blocks: list[Any] = blocks_of(model, tuple(file.get("transformer_layer_cls_to_wrap", ())))
+    # Inner units first: the root takes whatever is left, and stays gathered from forward to backward.
+    for block in blocks:
+        if on_meta:
+            _materialise(block, model, device)
+        fully_shard(block, reshard_after_forward=file["reshard_after_forward"], **options)
+    if on_meta:
+        _materialise(model, model, device)
+        model.tie_weights()
+    embedding = model.get_input_embeddings()
+    if sum(each is embedding.weight for _, each in model.named_parameters(remove_duplicate=False)) == 1:
+        fully_shard(embedding, reshard_after_forward=file["reshard_after_forward"], **options)
+    fully_shard(model, **options)
+    if ahead := setup.config.prefetch_blocks:
+        for index, block in enumerate(blocks):
+            block.set_modules_to_forward_prefetch(blocks[index + 1 : index + 1 + ahead])
+            block.set_modules_to_backward_prefetch(blocks[max(index - ahead, 0) : index][::-1])
+    return model
+
+
+@torch.no_grad()
+def _materialise(part: nn.Module, model: Any, device: torch.device) -> None:
+    """Give real, initialised values to whatever in this part is still on the meta device."""
+    empty = [
+        module
+        for module in part.modules()
+        if any(tensor.is_meta for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)))
+    ]
+    for module in empty:
+        module.to_empty(device=device, recurse=False)
+        # Uninitialised memory may hold NaN, in a tensor that the model's own rule leaves alone.
+        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            tensor.zero_()
+    for module in empty:
+        model._init_weights(module)
+    for module in part.modules():
+        if isinstance(module, LoraLayer) and any(child in empty for child in module.lora_A.values()):
+            module.reset_lora_parameters("default", True)

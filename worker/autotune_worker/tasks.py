@@ -1,0 +1,66 @@
+"""What a rank process can be asked to do."""
+
+import traceback
+
+import torch
+import torch.distributed as dist
+
+from autotune.errors import BadInput
+from autotune.facts import ModelFacts
+from autotune.protocol import Assignment, JobError
+from autotune.spec import Job
+from autotune.trial import Outcome
+from autotune.values import EngineName
+from autotune_worker.group import join
+from autotune_worker.loop import TrialLoop
+from autotune_worker.meters import meter_for
+from autotune_worker.probe import probe_model
+from autotune_worker.rank import MachineFault, Rank
+from autotune_worker.runners import RUNNERS, Setup, runner_class
+
+
+def self_test(rank: Rank, devices: int) -> tuple[tuple[EngineName, ...], float]:
+    """The engines that load, and the memory that an idle rank holds outside the allocator."""
+    device = join(rank)
+    outside_gib = meter_for(device, rank).outside_gib()
+    ones = torch.ones(8, 8, device=device)
+    product = ones @ ones
+    dist.all_reduce(product)
+    others = range(1, devices // rank.ranks_per_device) if rank.device == "cuda" else ()
+    if product.sum().item() != 512 or any(torch.ones(8, device=f"cuda:{i}").sum().item() != 8 for i in others):
+        raise MachineFault("a device computed a wrong result")
+    engines = []
+    for engine in RUNNERS:
+        try:
+            runner_class(engine)
+            engines.append(engine)
+        except Exception:
+            traceback.print_exc()
+    return tuple(engines), round(outside_gib, 3)
+
+
+def probe(rank: Rank, job: Job) -> ModelFacts | JobError:
+    try:
+        return probe_model(job)
+    except BadInput as error:
+        return JobError(kind="bad_input", field=error.field, message=error.message)
+
+
+def trial(rank: Rank, assignment: Assignment) -> Outcome:
+    plan, architecture, job = assignment.plan, assignment.architecture, assignment.job
+    assert plan and architecture and assignment.engine_file is not None
+    runner_type = runner_class(plan.config.engine)
+    runner_type.prepare(plan.config, rank)
+    device = join(rank)
+    meter = meter_for(device, rank)
+    # A model that would take much of the limit before it is sharded is built already sharded.
+    large = 4 * architecture.parameters > 0.25 * plan.limit_gib * 2**30
+    setup = Setup(job, plan.config, architecture, assignment.engine_file, device, sharded_build=large)
+    try:
+        meter.cap(plan.limit_gib)
+        return TrialLoop(runner_type(setup), setup, plan, meter).run()
+    except (RuntimeError, MemoryError) as error:
+        if outcome := meter.explain_failure(error, plan.limit_gib):
+            traceback.print_exc()
+            return outcome
+        raise
