@@ -53,12 +53,16 @@ def _optimizer_sharded(config: Config, job: Job, model: ModelFacts) -> Footprint
             return {"gradients": held if accumulates else 0}
         if not reduces_in_backward:
             return {"gradients": low * trainable * (1 if accumulates else moment.gradients), "buckets": buffers}
+        if moment.gradients * trainable <= bucket:
+            # Nothing has been reduced in this micro-step yet.
+            return {"gradients": own * accumulates, "buckets": buffers}
         gradients = own * (2 if accumulates else 1)
         if config.stage == 1:
             gradients += low * _largest_trainable(model) * moment.gradients
         return {"gradients": gradients, "buckets": buffers + in_flight}
 
-    reducing = {"gradients": own + (0 if reduces_in_backward else low * trainable), "buckets": buffers + in_flight}
+    unreduced = own * accumulates if reduces_in_backward else low * trainable
+    reducing = {"gradients": own + unreduced, "buckets": buffers + in_flight}
     optimizer = (4 + optimizer_bytes(job)) * shard
     state: Terms = {"weights": low * model.parameters}
     if offload:

@@ -1,0 +1,110 @@
+"""The memory estimate, before any trial, against `allocated_gib` measured on the GPU.
+
+python -m benchmarks.estimate_error --record    # on a GPU: measure, then compare
+python -m benchmarks.estimate_error             # anywhere: compare today's estimate with the recording
+"""
+
+import argparse
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+from autotune.facts import Facts, Machine
+from autotune.knobs import Config
+from autotune.search.memory import estimate
+from autotune.spec import parse_job
+from benchmarks.rig import DATA, Rig, brief, choose, save
+
+CHECKPOINT = {"activation_checkpointing": True}
+OFFLOAD = {"offload_optimizer": True, "offload_param": True}
+MIXTRAL = {"model_type": "mixtral", "hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 6}
+MIXTRAL |= {"num_attention_heads": 16, "num_key_value_heads": 4}
+T5 = {"model_type": "t5", "d_model": 768, "d_ff": 3072, "num_layers": 6, "num_heads": 12}
+
+# name: (model, training, [(engine, stage, micro-batch, other knobs)])
+CASES: dict[str, tuple[dict[str, Any], dict[str, Any], list[tuple[str, int, int, dict[str, Any]]]]] = {
+    "gpt-345m": (
+        {"preset": "gpt-345m"},
+        {"seq_len": 1024, "global_batch": 8},
+        [("deepspeed", 0, 4, {}), ("deepspeed", 2, 4, CHECKPOINT), ("fsdp", 0, 4, {}), ("fsdp", 3, 4, {})],
+    ),
+    "llama-1b-lora": (
+        {"preset": "llama-1b", "lora": {"rank": 16}},
+        {"seq_len": 1024, "global_batch": 4},
+        [("deepspeed", 2, 2, {}), ("deepspeed", 3, 4, CHECKPOINT), ("fsdp", 0, 2, {}), ("fsdp", 3, 4, CHECKPOINT)],
+    ),
+    "bart-fp16": (
+        {"preset": "translation"},
+        {"seq_len": 32, "global_batch": 128, "precision": "fp16"},
+        [("deepspeed", 0, 128, {}), ("deepspeed", 1, 64, {}), ("fsdp", 0, 64, CHECKPOINT), ("fsdp", 2, 128, {})],
+    ),
+    "bert": (
+        {"config": {"model_type": "bert"}},
+        {"seq_len": 512, "global_batch": 32},
+        [("deepspeed", 1, 32, {}), ("deepspeed", 3, 16, {}), ("fsdp", 0, 16, {}), ("fsdp", 2, 32, CHECKPOINT)],
+    ),
+    "t5": (
+        {"config": T5},
+        {"seq_len": 512, "target_seq_len": 128, "global_batch": 32},
+        [("deepspeed", 2, 16, {}), ("fsdp", 3, 32, {})],
+    ),
+    "mixtral": (
+        {"config": MIXTRAL},
+        {"seq_len": 1024, "global_batch": 8},
+        [("deepspeed", 1, 8, {}), ("deepspeed", 3, 4, {}), ("fsdp", 0, 4, {}), ("fsdp", 3, 4, CHECKPOINT)],
+    ),
+    "opt-offload": (
+        {"config": {"model_type": "opt"}},
+        {"seq_len": 1024, "global_batch": 8},
+        [("fsdp", 3, 4, OFFLOAD), ("deepspeed", 2, 4, {"offload_optimizer": True}), ("deepspeed", 3, 4, OFFLOAD)],
+    ),
+}
+
+
+def _job(name: str) -> Any:
+    return parse_job({"model": CASES[name][0], "training": CASES[name][1]})
+
+
+def record(path: Path, names: list[str]) -> None:
+    rig = Rig()
+    runs: list[dict[str, Any]] = []
+    for name in names:
+        candidates = rig.probe(_job(name))
+        for engine, stage, micro_batch, knobs in CASES[name][2]:
+            config = choose(candidates, engine, stage, micro_batch, **knobs)
+            outcome = rig.run(candidates, config, min_steps=1, min_seconds=0)
+            runs.append({"case": name, "config": config.model_dump(), "outcome": brief(outcome)})
+            save(path, {"machine": rig.machine.model_dump(), "runs": runs})
+
+
+def compare(path: Path) -> None:
+    # Imported late: a recording process must not load torch's CUDA side before it forks.
+    from autotune_worker.probe import probe_model
+
+    recording = json.loads(path.read_text())
+    machine, errors = Machine(**recording["machine"]), []
+    models = {name: probe_model(_job(name)) for name in {run["case"] for run in recording["runs"]}}
+    for run in recording["runs"]:
+        name, config, measured = run["case"], Config(**run["config"]), run["outcome"].get("allocated_gib")
+        expected = estimate(config, _job(name), Facts(model=models[name], machine=machine)).allocated_gib
+        if run["outcome"]["state"] != "ok":
+            print(f"{name:15}{config.label:45}{run['outcome']['state']}")
+            continue
+        errors.append(abs(expected / measured - 1))
+        print(f"{name:15}{config.label:45}{expected:7.2f}{measured:7.2f} GiB{expected / measured - 1:+8.1%}")
+    print(f"{len(errors)} configs: median error {statistics.median(errors):.1%}, worst {max(errors):.1%}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--record", action="store_true")
+    parser.add_argument("--file", type=Path, default=DATA / "estimate.json")
+    arguments = parser.parse_args()
+    if arguments.record:
+        record(arguments.file, list(CASES))
+    compare(arguments.file)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""Runs chosen configs through the worker's own launcher and trial loop, with no server and no search."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from autotune.engines import ENGINES
+from autotune.facts import Facts
+from autotune.files import write_atomically
+from autotune.knobs import Config
+from autotune.protocol import Assignment
+from autotune.search.candidates import Candidates
+from autotune.spec import Job, parse_job, read_document
+from autotune.trial import Outcome, Plan
+from autotune.values import Device
+from autotune_worker import machine, work
+from autotune_worker.launcher import Launcher
+
+DATA = Path(__file__).parent / "data"
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def read_job(path: Path) -> Job:
+    return parse_job(read_document(path))
+
+
+def save(path: Path, data: Any) -> None:
+    """One line for each entry of a list, so that a diff shows what moved."""
+    parts = [
+        f"{json.dumps(key)}: "
+        + ("[\n" + ",\n".join(map(json.dumps, value)) + "\n]" if isinstance(value, list) else json.dumps(value))
+        for key, value in data.items()
+    ]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, "{\n" + ",\n".join(parts) + "\n}\n")
+
+
+def brief(outcome: Outcome) -> dict[str, Any]:
+    return outcome.model_dump(mode="json", exclude_none=True, exclude={"log_tail"})
+
+
+class Rig:
+    def __init__(self, device: Device = "cuda", ranks_per_device: int = 1) -> None:
+        self.machine = machine.describe(device, ranks_per_device)
+        self.launcher = Launcher(self.machine)
+
+    def probe(self, job: Job) -> Candidates:
+        finding = work.perform(self.launcher, Assignment(lease="", job_id="", job=job))
+        if not finding.model:
+            raise RuntimeError(f"the probe failed: {finding}")
+        return Candidates(job, Facts(model=finding.model, machine=self.machine))
+
+    def assignment(self, candidates: Candidates, config: Config, **plan: Any) -> Assignment:
+        job, model = candidates.job, candidates.facts.model
+        return Assignment(
+            lease="",
+            job_id="",
+            job=job,
+            plan=Plan(**{"config": config, "limit_gib": candidates.limit_gib, "timeout_s": 120, **plan}),
+            architecture=model,
+            engine_file=ENGINES[config.engine].file(config, job, model),
+        )
+
+    def run(self, candidates: Candidates, config: Config, **plan: Any) -> Outcome:
+        finding = work.perform(self.launcher, self.assignment(candidates, config, **plan))
+        if not (outcome := finding.outcome):
+            raise RuntimeError(f"{finding.fault}\n{finding.log}")
+        figures = f"{outcome.tokens_per_s or 0:,.0f} tokens/s, {outcome.allocated_gib} / {outcome.peak_memory_gib} GiB"
+        print(f"{config.label}: {outcome.state}, {figures}, {outcome.seconds} s", flush=True)
+        if outcome.state == "crashed":
+            print(outcome.log_tail)
+        return outcome
+
+
+def choose(candidates: Candidates, engine: Any, stage: int, micro_batch: int, **knobs: Any) -> Config:
+    """A config with these knobs, and the rest at their defaults."""
+    off = dict.fromkeys(("activation_checkpointing", "offload_optimizer", "offload_param"), False)
+    return candidates.space.make((engine, stage), {**off, "micro_batch": micro_batch, **knobs})

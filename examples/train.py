@@ -1,0 +1,59 @@
+"""An ordinary Hugging Face Trainer script, on random tokens, to try a download with its `launch` command.
+
+torchrun --nproc_per_node 1 train.py LAUNCH_ARGUMENTS --model_config config.json --seq_len 1024 --max_steps 20
+"""
+
+import json
+import statistics
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, HfArgumentParser, Trainer, TrainerCallback, TrainingArguments
+
+
+@dataclass
+class ModelArguments:
+    model_config: str
+    seq_len: int
+
+
+class Clock(TrainerCallback):
+    def __init__(self) -> None:
+        self.ends: list[float] = []
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self.ends.append(time.perf_counter())
+
+
+def main() -> None:
+    own, arguments = HfArgumentParser((ModelArguments, TrainingArguments)).parse_args_into_dataclasses()
+    if arguments.deepspeed and arguments.use_cpu:
+        # On a GPU, Trainer does this itself.
+        import deepspeed
+
+        deepspeed.init_distributed("gloo")
+    config = AutoConfig.from_pretrained(own.model_config)
+    batch = arguments.train_batch_size * arguments.gradient_accumulation_steps * arguments.world_size
+    tokens = torch.randint(config.vocab_size, (batch * 4, own.seq_len), generator=torch.Generator().manual_seed(0))
+    data, clock = [{"input_ids": row, "labels": row} for row in tokens], Clock()
+    trainer = Trainer(AutoModelForCausalLM.from_config(config), arguments, train_dataset=data, callbacks=[clock])
+    trained = trainer.train()
+    if trainer.is_world_process_zero():
+        step_s = statistics.median(end - start for start, end in zip(clock.ends[1:], clock.ends[2:], strict=False))
+        summary = {
+            "steps": trained.global_step,
+            "global_batch": batch,
+            "wrapper": type(trainer.model_wrapped).__name__,
+            "losses": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry],
+            "tokens_per_s": batch * own.seq_len / step_s,
+            "allocated_gib": torch.cuda.max_memory_allocated() / 2**30 if torch.cuda.is_available() else None,
+        }
+        print(f"\n{json.dumps(summary)}")
+
+
+if __name__ == "__main__":
+    main()
