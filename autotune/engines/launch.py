@@ -38,7 +38,8 @@ def launch_for(config: Config, job: Job, machine: Machine) -> Launch:
         words += ["--nnodes", str(hardware.nodes), "--rdzv_backend", "c10d", "--rdzv_endpoint", "FIRST_NODE:29400"]
     words.append("train.py")
     for name, value in arguments.items():
-        words += [f"--{name}", value if isinstance(value, str) else json.dumps(value)]
+        # A true flag stands alone: Trainer would read `--fsdp true` as the name of a strategy.
+        words += [f"--{name}", *([] if value is True else [value if isinstance(value, str) else json.dumps(value)])]
     return Launch(
         engine=config.engine,
         file=engine.file_name,

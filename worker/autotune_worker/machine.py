@@ -19,7 +19,7 @@ from autotune.values import GIB, Device, Precision
 _LIBRARIES = ("torch", "transformers", "deepspeed", "peft", "sharding-autotune")
 _SETTINGS = ("NCCL_", "TORCH_NCCL_", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 # These differ between alike nodes, or change only logging.
-_LOCAL_SETTINGS = ("NCCL_HOSTID", "NCCL_DEBUG", "NCCL_SOCKET_IFNAME")
+_LOCAL_SETTINGS = ("NCCL_HOSTID", "NCCL_DEBUG", "NCCL_SOCKET_IFNAME", "NCCL_VERSION")
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,9 @@ def build_model(job: Job, architecture: Architecture, *, fp32_trainable: bool = 
         targets = "all-linear" if lora.targets == ("all-linear",) else list(lora.targets)
         settings = peft.LoraConfig(r=lora.rank, lora_alpha=2 * lora.rank, target_modules=targets)
         with warnings.catch_warnings(action="ignore"):
-            model = peft.get_peft_model(model, settings, autocast_adapter_dtype=fp32_trainable)
+            model = peft.get_peft_model(model, settings)
+        for adapter in (parameter for parameter in model.parameters() if parameter.requires_grad):
+            adapter.data = adapter.data.to(torch.float32 if fp32_trainable else compute)
     return model.train()
 
 

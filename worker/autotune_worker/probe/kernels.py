@@ -73,6 +73,9 @@ class TargetKernels(TorchFunctionMode):
             dtype = self.autocast_dtype if name in _AUTOCAST_DOWN else torch.float32
             args = [self._cast(value, dtype) for value in args]
             kwargs = {key: self._cast(value, dtype) for key, value in kwargs.items()}
+        if name == "cross_entropy" and self.autocast_dtype and self.device == "cuda":
+            # Autocast reaches only its second half.
+            return torch.nn.functional.nll_loss(args[0].log_softmax(1).float(), args[1])
         if name == _ATTENTION:
             return self._attention(func, *args, **kwargs)
         if name == "dropout" and self.device == "cuda" and kwargs.get("training") and 0 < kwargs["p"] < 1:
@@ -91,8 +94,13 @@ class TargetKernels(TorchFunctionMode):
     def _attention(
         self, func: Any, query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0, **options: Any
     ) -> Any:
-        if self.device == "cpu" and dropout_p:
-            # The CPU's fused kernel has no dropout, so the unfused one really runs.
+        if self.device == "cpu":
+            unfused = dropout_p or (attn_mask is not None and attn_mask.requires_grad)
+        else:
+            strided_mask = attn_mask is not None and attn_mask.stride(-1) != 1
+            unfused = strided_mask or (options.get("enable_gqa") and query.dtype == torch.float32)
+        if unfused:
+            # No fused kernel takes these arguments, so the whole score matrix really is kept.
             return func(query, key, value, attn_mask, dropout_p, **options)
         # Two products in forward, four in backward.
         self.attention_flops += (4 if self._recomputing else 12) * query.numel() * key.shape[-2]
