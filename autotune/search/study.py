@@ -68,7 +68,9 @@ def refinements(study: optuna.Study, leader: Config, space: Space, seed: int, dr
     knobs = leader.knobs
     distributions = {knob: _distribution(knob, knobs[knob], space) for knob in allowed if len(allowed[knob]) > 1}
     # The seed follows the history, since a sampler rebuilt with the same seed would repeat itself.
-    sampler = optuna.samplers.TPESampler(seed=seed % 2**32, n_startup_trials=0, n_ei_candidates=4, multivariate=True, constant_liar=False)
+    sampler = optuna.samplers.TPESampler(
+        seed=seed % 2**32, n_startup_trials=0, n_ei_candidates=4, multivariate=True, constant_liar=False
+    )
     asking = optuna.trial.create_trial(state=TrialState.RUNNING)
     for _ in range(draws if distributions else 0):
         drawn = sampler.sample_relative(study, asking, distributions)

@@ -19,7 +19,6 @@ _MODULES = (
     "deepspeed.runtime.zero.muon.original_muon",
     "deepspeed.runtime.zero.stage3",
     "deepspeed.runtime.superoffload.superoffload_stage3",
-    "deepspeed.compile.backend",
     "deepspeed.module_inject.auto_ep_layer",
     "transformers.models.llama.modeling_llama",
     "transformers.models.gpt2.modeling_gpt2",

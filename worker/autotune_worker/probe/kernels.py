@@ -77,7 +77,7 @@ class TargetKernels(TorchFunctionMode):
             # Autocast reaches only its second half.
             return torch.nn.functional.nll_loss(args[0].log_softmax(1).float(), args[1])
         if name == _ATTENTION:
-            return self._attention(func, *args, **kwargs)
+            return self._attention(*args, **kwargs)
         if name == "dropout" and self.device == "cuda" and kwargs.get("training") and 0 < kwargs["p"] < 1:
             return torch.native_dropout(args[0], kwargs["p"], True)[0]
         return func(*args, **kwargs)
@@ -92,7 +92,7 @@ class TargetKernels(TorchFunctionMode):
         return value.to(dtype)
 
     def _attention(
-        self, func: Any, query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0, **options: Any
+        self, query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0, **options: Any
     ) -> Any:
         if self.device == "cpu":
             unfused = dropout_p or (attn_mask is not None and attn_mask.requires_grad)
@@ -101,9 +101,20 @@ class TargetKernels(TorchFunctionMode):
             unfused = strided_mask or (options.get("enable_gqa") and query.dtype == torch.float32)
         if unfused:
             # No fused kernel takes these arguments, so the whole score matrix really is kept.
-            return func(query, key, value, attn_mask, dropout_p, **options)
+            return self._unfused_attention(query, key, value, attn_mask, dropout_p)
         # Two products in forward, four in backward.
         self.attention_flops += (4 if self._recomputing else 12) * query.numel() * key.shape[-2]
         if attn_mask is not None and attn_mask.dtype == torch.bool:
             attn_mask = torch.empty_like(attn_mask, dtype=query.dtype)
         return _FusedAttention.apply(query, key, value, attn_mask)
+
+    def _unfused_attention(self, query: Any, key: Any, value: Any, mask: Any, dropout_p: float) -> Any:
+        key, value = (each.float().repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
+        weights = (query.float() * 1.0) @ key.transpose(-2, -1)
+        weights = (weights if mask is None else weights.add_(mask)).softmax(-1)
+        if dropout_p:
+            cuda = self.device == "cuda"
+            weights = (
+                torch.native_dropout(weights, dropout_p, True)[0] if cuda else weights.mul(torch.empty_like(weights))
+            )
+        return (weights @ value).to(query.dtype)
