@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field, model_validator
 
 from autotune.knobs import Config
-from autotune.values import Count, Frozen, Number, Positive, Whole
+from autotune.values import Count, Frozen, Label, Number, Positive, Whole
 
 TrialState = Literal[
     "queued",
@@ -86,6 +86,8 @@ class Outcome(Frozen):
     """The whole trial, compiling aside."""
     training_s: Number | None = None
     """The part of `seconds` spent in training steps, warm-up included."""
+    driver: Label | None = None
+    """The GPU driver of the worker that ran it."""
     log_tail: Annotated[str, Field(max_length=4000)] | None = None
 
     @model_validator(mode="after")

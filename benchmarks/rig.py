@@ -75,4 +75,5 @@ class Rig:
 def choose(candidates: Candidates, engine: Any, stage: int, micro_batch: int, **knobs: Any) -> Config:
     """A config with these knobs, and the rest at their defaults."""
     off = dict.fromkeys(("activation_checkpointing", "offload_optimizer", "offload_param"), False)
-    return candidates.space.make((engine, stage), {**off, "micro_batch": micro_batch, **knobs})
+    config = candidates.space.make((engine, stage), {**off, "micro_batch": micro_batch, **knobs})
+    return config.model_copy(update={knob: value for knob, value in knobs.items() if knob in config.knobs})

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 import weakref
 from pathlib import Path
@@ -112,9 +113,13 @@ def peak_live_gib(rank, argument):
 def build_sharded(rank, argument):
     """The most tensor bytes that building held at once, and the gradient norm of a first step."""
     setup = _setup(rank, *argument, sharded_build=True)
+    runner_type, peaks = runner_class(setup.config.engine), []
+    module = sys.modules[runner_type.__module__]
     with _LiveBytes() as live:
-        runner = runner_class(setup.config.engine)(setup)
-    return live.peak, _step(runner, setup, 0)
+        # Building has ended when the optimizer is made.
+        module.make_optimizer = lambda *given: peaks.append(live.peak) or make_optimizer(*given)
+        runner = runner_type(setup)
+    return peaks[0], _step(runner, setup, 0)
 
 
 def overflowing(rank, assignment):
@@ -142,3 +147,23 @@ def trial_with_mishap(rank, assignment):
     if rank.index == 1:
         torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: mishaps[mishap]())
     return tasks.trial(rank, assignment)
+
+
+def zero3_settings(rank, argument):
+    """Each knob, as the running engine holds it."""
+    from deepspeed.utils import z3_leaf_module
+
+    runner = runner_class("deepspeed")(_setup(rank, *argument))
+    engine = runner.engine
+    return {
+        "reduce_bucket_size": engine.optimizer.reduce_bucket_size,
+        "prefetch_bucket_size": engine.zero_prefetch_bucket_size(),
+        "param_persistence_threshold": engine.zero_param_persistence_threshold(),
+        "max_live_parameters": engine.zero_max_live_parameters(),
+        "max_reuse_distance": engine.zero_max_reuse_distance(),
+        "sub_group_size": engine.optimizer.sub_group_size,
+        "overlap_comm": engine.zero_overlap_comm(),
+        "leaf_blocks": all(map(z3_leaf_module, runner.model.model.layers)),
+        "offload_optimizer": engine.optimizer.offload_optimizer,
+        "offload_param": engine.optimizer.offload_param,
+    }

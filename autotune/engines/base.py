@@ -47,6 +47,10 @@ class Engine(ABC):
     def footprint(self, config: Config, job: Job, model: ModelFacts) -> Footprint:
         """The memory that the engine holds on one rank, activations aside."""
 
+    def forced(self, job: Job, *, checkpointing: bool) -> Choices:
+        """Knobs whose other values are known to crash here. `search.space` overrides this."""
+        return {}
+
     def uses_autocast(self, config: Config) -> bool:
         return False
 

@@ -59,6 +59,10 @@ class DeepSpeed(Engine):
             "sub_group_size": sizes(1e9, 1e8, most=trainable),
         }
 
+    def forced(self, job: Job, *, checkpointing: bool) -> Choices:
+        # A leaf's hook fires too early when its input needs no gradient. Checkpointing makes it need one.
+        return {"leaf_blocks": (False,)} if job.model.lora and not checkpointing else {}
+
     def file(self, config: Config, job: Job, model: Architecture) -> dict[str, Any]:
         # No optimizer or scheduler block: the trainer's own learning rate and schedule stay in charge.
         knobs = config.knobs

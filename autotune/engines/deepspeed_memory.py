@@ -99,7 +99,7 @@ def _parameters_sharded(config: Config, job: Job, model: ModelFacts) -> Footprin
     place["optimizer_state"] = (4 + optimizer_bytes(job)) * shard
     place["gradients"] = (low + 4 * config.offload_optimizer) * shard
     if config.offload_optimizer:
-        return Footprint(state, during, ({"gathered_parameters": copies * persistent},), host)
+        return Footprint(state, during, ({"gathered_parameters": copies * persistent},), host, communicators=2)
     sub_group = min(_DEFAULT_SUB_GROUP + _largest_trainable(model) / ranks / 2, shard)
     flattening = {"gradients": (low + (4 if low < 4 else 0)) * sub_group}
-    return Footprint(state, during, (flattening,))
+    return Footprint(state, during, (flattening,), communicators=2)

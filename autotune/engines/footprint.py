@@ -8,6 +8,9 @@ from autotune.spec.job import Job
 
 Terms = dict[str, float]
 
+# Reserved over allocated memory, once a cap has made the allocator give back what it can.
+FRAGMENTATION = 1.06
+
 
 @dataclass(frozen=True)
 class Footprint:
@@ -18,6 +21,9 @@ class Footprint:
     updating: tuple[Terms, ...]
     """Added at each stage of reducing and updating, when activations are gone."""
     host: Terms = field(default_factory=dict)
+    communicators: int = 1
+    """NCCL holds memory for each, outside the allocator."""
+    fragmentation: float = FRAGMENTATION
 
 
 def optimizer_bytes(job: Job) -> int:

@@ -1,6 +1,6 @@
 """What DDP and FSDP2 hold on one rank."""
 
-from autotune.engines.footprint import Footprint, Terms, optimizer_bytes
+from autotune.engines.footprint import FRAGMENTATION, Footprint, Terms, optimizer_bytes
 from autotune.facts import ModelFacts, Moment
 from autotune.knobs import Config
 from autotune.spec.job import Job
@@ -62,6 +62,12 @@ def fsdp_footprint(config: Config, job: Job, model: ModelFacts) -> Footprint:
         "weights": _weight_bytes(job, model) / ranks,
         "optimizer_state": optimizer_bytes(job) * trainable / ranks,
     }
-    if offload:
-        return Footprint({}, during, (ending,), shards | {"gradients": 4 * trainable / ranks})
-    return Footprint(shards, during, (ending,))
+    return Footprint(
+        state={} if offload else shards,
+        during=during,
+        updating=(ending,),
+        host=shards | {"gradients": 4 * trainable / ranks} if offload else {},
+        communicators=int(ranks > 1),
+        # The shards are made on another stream, whose cache cannot reuse what the whole gradients free.
+        fragmentation=1.16 if config.sync_each_micro_batch is False else FRAGMENTATION,
+    )

@@ -19,6 +19,9 @@ class Candidate:
     tokens_per_s: float
     """By the rough model."""
     features: Features
+    ceiling: float
+    """Tokens a second if only the device's own work took time."""
+    ceiling_features: Features
 
 
 class Candidates:
@@ -32,11 +35,14 @@ class Candidates:
     def __getitem__(self, config: Config) -> Candidate:
         if not (candidate := self._known.get(config)):
             speed = forecast(config, self.job, self.facts)
+            tokens = self.job.sample_tokens(self.facts.model.kind == "encoder_decoder")
             candidate = self._known[config] = Candidate(
                 config,
                 estimate(config, self.job, self.facts),
-                speed.samples_per_s * self.job.sample_tokens(self.facts.model.kind == "encoder_decoder"),
+                speed.samples_per_s * tokens,
                 features(config, speed.shares),
+                speed.ceiling * tokens,
+                features(config, {"device": 1, "host": 0}),
             )
         return candidate
 

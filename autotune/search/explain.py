@@ -122,6 +122,8 @@ def warnings(best: Standing | None, trials: Sequence[Trial], candidates: Candida
     for trial in trials:
         if trial.state in BROKEN:
             yield f"Trial {trial.number} ({trial.config.label}) ended as {trial.state}: {trial.reason}"
+    if len(drivers := {trial.driver or "unknown" for trial in trials if trial.tokens_per_s}) > 1:
+        yield f"The trials ran under different GPU drivers ({', '.join(sorted(drivers))}), which can change speed."
     if best and not best.reruns:
         yield "The best config has not been re-run, so its lead may be noise."
     if best and (best.spread or 0) > 0.05:

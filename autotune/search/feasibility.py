@@ -8,7 +8,6 @@ from typing import Any
 
 from autotune.knobs import Config
 from autotune.search.candidates import Candidate, Candidates
-from autotune.search.memory import FRAGMENTATION
 from autotune.trial import BROKEN, Trial
 
 # How sharply the chance falls around the limit, before and after a like config has been measured.
@@ -31,7 +30,8 @@ class Feasibility:
             self._errors[_kin(trial.config)].append((expected, trial.allocated_gib or 0))
         ratios = [real / expected for pairs in self._errors.values() for expected, real in pairs]
         self._usual_ratio = statistics.median(ratios) if ratios else 1.0
-        self._outside_gib = max((trial.outside_gib or 0 for trial in ran), default=0)
+        misses = [t.outside_gib - candidates[t.config].memory.outside_gib for t in ran if t.outside_gib]
+        self._outside_miss_gib = statistics.median(misses) if misses else 0
         self._too_large: dict[Any, float] = {}
         self._host_too_large = math.inf
         for trial in trials:
@@ -51,19 +51,19 @@ class Feasibility:
         return expected * self._usual_ratio
 
     def fill(self, candidate: Candidate) -> float:
-        """Live tensors as a share of the room that the allocator has."""
-        room = self.candidates.limit_gib - (self._outside_gib or candidate.memory.outside_gib)
-        return self.allocated_gib(candidate) / max(room, 1e-6)
+        """What the allocator will reserve, as a share of the room that it has."""
+        room = self.candidates.limit_gib - candidate.memory.outside_gib - self._outside_miss_gib
+        return self.allocated_gib(candidate) * candidate.memory.fragmentation / max(room, 1e-6)
 
     def _find_edge(self, trials: Sequence[Trial]) -> float:
-        """The fill at which fragmentation makes this job's configs stop fitting."""
+        """The fill at which this job's configs really stop fitting."""
         fills = defaultdict(list)
         for trial in trials:
             fills[trial.state].append(self.fill(self.candidates[trial.config]))
         fitted = max(fills["ok"] + fills["pruned"], default=0)
         # One failure far below the usual edge is more likely that config's own trait.
-        failed = min((fill for fill in fills["out_of_memory"] if fill > max(fitted, 0.75)), default=math.inf)
-        return max(min(1 / FRAGMENTATION, failed - 2 * _BLUR), fitted)
+        failed = min((fill for fill in fills["out_of_memory"] if fill > max(fitted, 0.8)), default=math.inf)
+        return max(min(1, failed - 2 * _BLUR), fitted)
 
     def ruled_out(self, candidate: Candidate) -> bool:
         memory, config = candidate.memory, candidate.config

@@ -10,11 +10,9 @@ from autotune.knobs import Config
 from autotune.spec import Job
 from autotune.values import GIB
 
-# Reserved over allocated memory, once a cap has made the allocator give back what it can.
-FRAGMENTATION = 1.06
-# The CUDA context with its loaded kernels, and what NCCL adds once it has peers.
-_OUTSIDE_GIB = {"cpu": 0.5, "cuda": 0.85}
-_NCCL_GIB = 0.7
+# The CUDA context with its loaded kernels; then each NCCL communicator, and its buffers for peers.
+_OUTSIDE_GIB = {"cpu": 0.5, "cuda": 0.8}
+_COMMUNICATOR_GIB, _PEERS_GIB = 0.48, 0.15
 # cuBLAS keeps a workspace for the forward thread and one for the backward thread.
 _WORKSPACE_BYTES = 64 * 2**20
 _HOST_BASE_GIB = 2.5
@@ -29,6 +27,7 @@ class Estimate:
     allocated_gib: float
     state_gib: float
     """The part that is held whatever the batch."""
+    fragmentation: float
     outside_gib: float
     host_state_gib: float
     host_memory_gib: float
@@ -36,7 +35,7 @@ class Estimate:
 
     @property
     def peak_memory_gib(self) -> float:
-        return self.allocated_gib * FRAGMENTATION + self.outside_gib
+        return self.allocated_gib * self.fragmentation + self.outside_gib
 
 
 def limit_gib(job: Job, machine: Machine) -> float:
@@ -76,7 +75,9 @@ def estimate(config: Config, job: Job, facts: Facts, length_share: float = 1) ->
     terms.update(weights=model.buffer_bytes, temporaries=_WORKSPACE_BYTES * cuda)
     allocated = terms.total() / GIB
     if cuda:
-        outside = _OUTSIDE_GIB["cuda"] + _NCCL_GIB * (job.hardware.ranks > 1)
+        outside = _OUTSIDE_GIB["cuda"] + footprint.communicators * (
+            _COMMUNICATOR_GIB + _PEERS_GIB * (job.hardware.ranks > 1)
+        )
         host_state = sum(footprint.host.values()) / GIB
         host = _HOST_BASE_GIB + _HOST_WASTE * host_state
     else:
@@ -87,6 +88,7 @@ def estimate(config: Config, job: Job, facts: Facts, length_share: float = 1) ->
         terms={name: size / GIB for name, size in terms.items() if size},
         allocated_gib=allocated,
         state_gib=state.total() / GIB,
+        fragmentation=footprint.fragmentation,
         outside_gib=outside,
         host_state_gib=host_state * ranks,
         host_memory_gib=host * ranks,

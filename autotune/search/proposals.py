@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import optuna
 
 from autotune.knobs import Config
@@ -20,6 +21,7 @@ _OPENING_REACH = math.log(0.85)
 _WORTHWHILE_GAIN = 0.002
 # Gains that only improve one engine's own file count for this much.
 _ENGINE_WEIGHT = 0.4
+_LEAST_DOUBT = 0.02
 _LEADERS = 4
 _OPTUNA_PATIENCE = 2
 _OPTUNA_DRAWS = 6
@@ -86,8 +88,13 @@ class Proposer:
         chances = {each: self.feasibility.chance(each) for each in candidates if each.config not in self.tried}
         possible = [each for each, chance in chances.items() if chance > 0.05]
         means, deviations = self.surrogate.predict([each.features for each in possible])
+        ceilings, _ = self.surrogate.predict([each.ceiling_features for each in possible])
+        means += np.log([each.tokens_per_s for each in possible])
+        ceilings += np.log([each.ceiling for each in possible])
+        # Doubt about the host or the network is one-sided: at best they cost nothing.
+        deviations = np.minimum(deviations, np.maximum((ceilings - means) / 3, _LEAST_DOUBT))
         return [
-            Prospect(each, chances[each], math.log(each.tokens_per_s) + mean, deviation, self.feasibility.fill(each))
+            Prospect(each, chances[each], mean, deviation, self.feasibility.fill(each))
             for each, mean, deviation in zip(possible, means.tolist(), deviations.tolist(), strict=True)
         ]
 

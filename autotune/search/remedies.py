@@ -6,7 +6,7 @@ from autotune.facts import Facts
 from autotune.knobs import Config
 from autotune.search.candidates import Candidates
 from autotune.search.feasibility import Feasibility
-from autotune.search.memory import FRAGMENTATION, estimate, host_limit_gib, limit_gib
+from autotune.search.memory import estimate, host_limit_gib, limit_gib
 from autotune.search.space import Space
 from autotune.spec import Job
 from autotune.spec.job import Listed
@@ -23,7 +23,7 @@ def explain_infeasible(candidates: Candidates, trials: Sequence[Trial] = ()) -> 
     memory = smallest.memory
     terms = sorted(memory.terms.items(), key=lambda term: -term[1])
     parts = [f"{name.replace('_', ' ')} {size:.2f}" for name, size in terms if size >= 0.005]
-    parts += [f"fragmentation {memory.allocated_gib * (FRAGMENTATION - 1):.2f}"]
+    parts += [f"fragmentation {memory.allocated_gib * (memory.fragmentation - 1):.2f}"]
     parts += [f"outside the allocator {memory.outside_gib:.2f}"]
     lines = [
         f"Nothing fits in {limit:.2f} GiB a device. The smallest config ({smallest.config.label}) is estimated at "
@@ -43,7 +43,7 @@ def explain_infeasible(candidates: Candidates, trials: Sequence[Trial] = ()) -> 
     doubt = max(1.1 / min(fills), 1) if fills and min(fills) < 1 else 1
     changes = list(_changes(job, candidates.facts, doubt))
     if host_fits:
-        needed = (memory.allocated_gib * doubt * FRAGMENTATION + memory.outside_gib) / (1 - job.search.headroom)
+        needed = (memory.allocated_gib * doubt * memory.fragmentation + memory.outside_gib) / (1 - job.search.headroom)
         changes.append(f"devices with at least {needed + 0.05:.1f} GiB")
     else:
         changes.append(f"at least {memory.host_memory_gib + 0.05:.1f} GiB of host memory a node")
@@ -60,7 +60,7 @@ def _fitting(job: Job, facts: Facts, doubt: float, length_share: float = 1) -> C
         if shape["micro_batch"] == micro_batch:
             config = space.make(family, shape, lean=True)
             found = estimate(config, job, facts, length_share)
-            peak = found.allocated_gib * doubt * FRAGMENTATION + found.outside_gib
+            peak = found.allocated_gib * doubt * found.fragmentation + found.outside_gib
             if peak <= limit_gib(job, facts.machine) and found.host_memory_gib <= host_limit_gib(job, facts.machine):
                 return config
     return None

@@ -119,25 +119,30 @@ class Space:
                 choices[knob] = listed or usual
         return choices
 
-    def acting(self, family: Family, micro_batch: int, offload: bool) -> Choices:
-        accumulates = self.accumulations[micro_batch] > 1
-        knobs = ENGINES[family[0]].acting_knobs(family[1], offload=offload, accumulates=accumulates)
-        return {knob: self.choices[family][knob] for knob in knobs if knob in self.choices[family]}
+    def acting(self, family: Family, shape: Mapping[str, KnobValue]) -> Choices:
+        engine, listed = ENGINES[family[0]], self.job.search.space
+        accumulates = self.accumulations[shape["micro_batch"]] > 1
+        knobs = engine.acting_knobs(family[1], offload=bool(shape["offload_optimizer"]), accumulates=accumulates)
+        forced = engine.forced(self.job, checkpointing=bool(shape["activation_checkpointing"]))
+        choices = self.choices[family] | {knob: values for knob, values in forced.items() if not listed.values(knob)}
+        return {knob: choices[knob] for knob in knobs if knob in choices}
 
     def tunable(self, config: Config) -> Choices:
-        return self.acting(config.family, config.micro_batch, config.offload_optimizer)
+        return self.acting(config.family, config.knobs)
 
     def make(self, family: Family, values: Mapping[str, KnobValue], *, lean: bool = False) -> Config:
-        """A config from these values. Knobs that do not act are dropped; missing ones get their default."""
-        micro_batch = values["micro_batch"]
-        acting = self.acting(family, micro_batch, bool(values["offload_optimizer"]))
+        """A config from these values. Knobs that do not act are dropped; those with no valid value get a default."""
+        acting = self.acting(family, values)
         return Config.model_validate(
             {
                 "engine": family[0],
                 "stage": family[1],
-                "grad_accum": self.accumulations[micro_batch],
+                "grad_accum": self.accumulations[values["micro_batch"]],
                 **{knob: values[knob] for knob in _SHAPE},
-                **{knob: values.get(knob, choices[-lean]) for knob, choices in acting.items()},
+                **{
+                    knob: values[knob] if values.get(knob) in choices else choices[-lean]
+                    for knob, choices in acting.items()
+                },
             }
         )
 
@@ -161,7 +166,7 @@ class Space:
     def everything(self) -> Iterator[Config]:
         for family in self.families:
             for shape in self.shapes(family):
-                acting = self.acting(family, shape["micro_batch"], bool(shape["offload_optimizer"]))
+                acting = self.acting(family, shape)
                 for values in itertools.product(*acting.values()):
                     yield self.make(family, shape | dict(zip(acting, values, strict=True)))
 

@@ -9,8 +9,8 @@ from autotune.knobs import Config
 from autotune.spec import Job
 
 _MATMUL_EFFICIENCY = 0.6
-_MEMORY_EFFICIENCY = 0.65
-_LAUNCH_S = 14e-6
+_MEMORY_EFFICIENCY = 0.52
+_LAUNCH_S = 25e-6
 _KERNEL_TAIL_S = 3e-6
 _COLLECTIVE_S = 60e-6
 _PCIE_BYTES_PER_S = 15e9
@@ -23,6 +23,8 @@ _OVERLAP = {"cuda": 3, "cpu": 1}
 @dataclass(frozen=True)
 class Forecast:
     samples_per_s: float
+    ceiling: float
+    """Samples a second if nothing but the device's forward and backward took time."""
     shares: dict[str, float]
     """How much of the step each kind of work accounts for. They add up to 1."""
 
@@ -42,7 +44,7 @@ def forecast(config: Config, job: Job, facts: Facts) -> Forecast:
     overlapped, exposed = _network_s(config, job, model, card)
     together = {
         "device": samples * sample_s + fixed_s + trace.operations * _KERNEL_TAIL_S,
-        "host": trace.operations * _LAUNCH_S + _hooks_s(config, model),
+        "host": trace.operations * _LAUNCH_S * (1 + 0.4 * config.activation_checkpointing) + _hooks_s(config, model),
         "network": overlapped,
     }
     order = _OVERLAP[facts.machine.device]
@@ -55,9 +57,17 @@ def forecast(config: Config, job: Job, facts: Facts) -> Forecast:
         parts["offload"] = cpu_s + config.grad_accum * moved / _PCIE_BYTES_PER_S
     else:
         parts["optimizer"] = (60 if config.engine == "deepspeed" else 40) * shard / memory_rate
+    if config.engine == "deepspeed":
+        # It checks and norms each gradient by itself.
+        tensors = sum(group.count for group in model.tensors if group.trainable)
+        parts["optimizer"] = parts.get("optimizer", 0) + tensors * (80e-6 if config.stage else 160e-6)
     step_s = sum(parts.values())
     batch = config.micro_batch * config.grad_accum * ranks
-    return Forecast(batch / step_s, {name: part / step_s for name, part in parts.items()})
+    return Forecast(
+        batch / step_s,
+        batch / (config.grad_accum * together["device"]),
+        {name: part / step_s for name, part in parts.items()},
+    )
 
 
 def _hooks_s(config: Config, model: ModelFacts) -> float:
@@ -71,7 +81,7 @@ def _hooks_s(config: Config, model: ModelFacts) -> float:
     loose = sum(group.count for group in model.tensors if group.elements > (config.param_persistence_threshold or 0))
     hooked = model.blocks + 5 if config.leaf_blocks else model.modules
     passes = 1.4 if config.activation_checkpointing else 1
-    return passes * (hooked * 0.8e-3 + loose * 0.25e-3) + trainable * 0.2e-3
+    return passes * (hooked * 0.45e-3 + loose * 0.25e-3) + trainable * 0.2e-3
 
 
 def _network_s(config: Config, job: Job, model: ModelFacts, card: Card) -> tuple[float, float]:

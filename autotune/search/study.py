@@ -7,7 +7,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.trial import TrialState
 
-from autotune.knobs import COMMON_KNOBS, Config
+from autotune.knobs import Config
 from autotune.search.candidates import Candidates
 from autotune.search.space import Space
 from autotune.trial import MEMORY_FAILURES, PENDING, Trial
@@ -75,4 +75,6 @@ def refinements(study: optuna.Study, leader: Config, space: Space, seed: int, dr
     for _ in range(draws if distributions else 0):
         drawn = sampler.sample_relative(study, asking, distributions)
         snapped = {knob: min(allowed[knob], key=lambda value: abs(value - drawn[knob])) for knob in drawn}
-        yield space.make(leader.family, {knob: knobs[knob] for knob in (*COMMON_KNOBS, *allowed)} | snapped)
+        yield space.make(leader.family, knobs | snapped)
+        # A poor micro-batch should not cost the other knobs their trial.
+        yield space.make(leader.family, knobs | snapped | {"micro_batch": leader.micro_batch})

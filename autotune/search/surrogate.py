@@ -16,8 +16,8 @@ Array = NDArray[np.float64]
 
 # How far off the model may be about each kind of work: for every config alike, and for one engine and stage.
 _DOUBT = {
-    "device": (0.2, 0.015),
-    "host": (0.5, 0.4),
+    "device": (0.2, 0.025),
+    "host": (0.4, 0.2),
     "network": (0.7, 0.3),
     "optimizer": (0.4, 0.3),
     "offload": (0.6, 0.3),
@@ -29,13 +29,13 @@ def features(config: Config, shares: dict[str, float]) -> Features:
     found: Features = {"all": 0.3, config.engine: 0.02, "checkpointing": 0.05 * config.activation_checkpointing}
     for work, share in shares.items():
         found[work], found[work, family] = (doubt * share for doubt in _DOUBT[work])
-    found["hooks", family, config.leaf_blocks] = 0.3 * shares["host"]
+    found["hooks", family, config.leaf_blocks] = 0.15 * shares["host"]
     # Nearby micro-batches share a feature, so that the effect is smooth.
     doublings = math.log2(config.micro_batch)
     for centre in range(math.floor(doublings) - 1, math.ceil(doublings) + 2):
         found["micro_batch", centre] = 0.015 * math.exp(-((doublings - centre) ** 2))
-    # The small knobs matter as far as the device is not the limit.
-    leverage = 0.004 + 0.08 * (1 - shares["device"])
+    # The small knobs matter as far as something other than the device is the limit.
+    leverage = 0.004 + 0.03 * shares["host"] + 0.15 * (shares.get("network", 0) + shares.get("offload", 0))
     for knob, value in config.knobs.items():
         if knob not in COMMON_KNOBS:
             found[family, knob, value] = leverage

@@ -75,7 +75,7 @@ class TrialLoop:
 
     def _time(self) -> None:
         plan = self.plan
-        for number in range(_MAX_TIMED_STEPS):
+        for number in range(max(_MAX_TIMED_STEPS, plan.min_steps + 2)):
             step = self._applied_step(self.micro_steps, number, typical=True)
             if number == 0 and self.micro_steps == self.accum:
                 self.first_norm = step.grad_norm

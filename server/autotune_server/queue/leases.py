@@ -39,6 +39,9 @@ def report(session: Session, settings: Settings, worker: WorkerRow, message: Rep
             worker.set_aside_until = time.time() + settings.set_aside_s
     elif worker.faults and not finding.handed_back:
         worker.faults, worker.last_fault = 0, None
+    if finding.outcome:
+        stamped = finding.outcome.model_copy(update={"driver": registration_of(worker).machine.driver})
+        finding = finding.model_copy(update={"outcome": stamped})
     if finding.model:
         machine = registration_of(worker).machine
         machine = machine.model_copy(update={"free_gib": min(worker.free_gib or machine.free_gib, machine.free_gib)})

@@ -21,7 +21,7 @@ class DeepSpeedRunner(Runner):
     @classmethod
     def prepare(cls, config: Config, rank: Rank) -> None:
         if rank.device == "cpu":
-            # Or DeepSpeed would probe every operator, then spend a minute compiling collectives that only inference uses.
+            # Or DeepSpeed would spend a minute compiling collectives that only inference uses.
             deepspeed.ops.__compatible_ops__ = defaultdict(bool)
         if config.offload_optimizer:
             load_operator(CPUAdamBuilder(), rank)

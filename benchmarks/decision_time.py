@@ -1,0 +1,54 @@
+"""The time to choose the next trial when 200 have finished, with the study in SQLite as the server keeps it.
+
+python -m benchmarks.decision_time
+"""
+
+import random
+import statistics
+import tempfile
+import time
+
+import optuna
+
+from autotune.search.candidates import Candidates
+from autotune.search.planner import plan_next
+from autotune.search.study import record
+from autotune.spec import parse_job
+from autotune.trial import Outcome, Plan, Trial
+from benchmarks.replay import Sweep
+from benchmarks.rig import DATA
+
+FINISHED = 200
+DECISIONS = 20
+
+
+def main() -> None:
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    facts, chance = Sweep(DATA / "sweep-capped.json").facts, random.Random(0)
+    # Every knob is free, so that the space is far larger than the history.
+    sections = {"training": {"seq_len": 1024, "global_batch": 512}, "hardware": {"devices_per_node": 8}}
+    job = parse_job({"model": {"preset": "llama-1b"}, **sections, "search": {"max_trials": 1000, "max_minutes": 600}})
+    scratch = Candidates(job, facts)
+    configs = [chance.choice(scratch.space.neighbours(chance.choice(scratch.starts).config)) for _ in range(1000)]
+    trials = []
+    for number, config in enumerate(list(dict.fromkeys(configs))[: FINISHED + DECISIONS]):
+        known = scratch[config]
+        memory = {"allocated_gib": known.memory.allocated_gib, "peak_memory_gib": known.memory.peak_memory_gib}
+        figures = {"state": "ok", "tokens_per_s": known.tokens_per_s * chance.uniform(0.98, 1.02), **memory}
+        plan = Plan(config=config, limit_gib=scratch.limit_gib, timeout_s=600)
+        trials.append(Trial.of(number, plan, Outcome.model_validate(figures)))
+    with tempfile.TemporaryDirectory() as folder:
+        study = optuna.create_study(storage=f"sqlite:///{folder}/optuna.db", direction="maximize")
+        record(study, trials[: FINISHED - 1], scratch)
+        candidates, times = Candidates(job, facts), []
+        for count in range(FINISHED, FINISHED + DECISIONS):
+            started = time.perf_counter()
+            record(study, trials[:count], candidates)
+            plan_next(candidates, trials[:count], study)
+            times.append((time.perf_counter() - started) * 1000)
+    print(f"Recording a result and choosing the next trial: median {statistics.median(times[1:]):.0f} ms, ", end="")
+    print(f"worst {max(times[1:]):.0f} ms; {times[0]:.0f} ms with cold caches, as after a restart")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""What needs a real card. Each test starts its own processes."""
+
+import json
+
+import pytest
+
+from autotune.engines import ENGINES
+from autotune.engines.launch import launch_for
+from autotune.facts import Facts
+from autotune.knobs import Config
+from autotune.search.memory import estimate
+from autotune.spec import parse_job
+from autotune.spec.presets import PRESETS
+from autotune_worker import machine
+from autotune_worker.probe import probe_model
+from tests.conftest import autotune, write_job
+from tests.test_run import read_result, train_with
+
+pytestmark = pytest.mark.skipif(not machine.visible_gpus(), reason="there is no GPU")
+
+
+def test_two_nccl_ranks_share_the_card_in_fp16_with_offload(tmp_path):
+    job = {
+        "model": {"preset": "small"},
+        "training": {"seq_len": 512, "global_batch": 16, "precision": "fp16"},
+        "hardware": {"device": "cuda", "devices_per_node": 2},
+        "search": {"max_trials": 2, "space": {"stage": 2, "micro_batch": 4, "offload_optimizer": True}},
+    }
+    done = autotune("run", write_job(tmp_path, job), "--out", tmp_path / "out", "--ranks-per-device", 2)
+    print(done.stdout, done.stderr)
+    result = read_result(tmp_path / "out")
+    assert result["best_by_engine"].keys() == {"deepspeed", "fsdp"}, [t["log_tail"] for t in result["trials"]]
+    assert all(trial["state"] == "ok" and trial["config"]["offload_optimizer"] for trial in result["trials"])
+
+
+@pytest.mark.parametrize(
+    "knobs",
+    [
+        {"stage": 2, "sync_each_micro_batch": False},
+        {"stage": 3, "sync_each_micro_batch": True, "activation_checkpointing": True},
+    ],
+    ids=lambda knobs: f"stage{knobs['stage']}",
+)
+def test_trainer_trains_with_the_fsdp_download(tmp_path, knobs):
+    job = parse_job({"model": {"preset": "small"}, "training": {"seq_len": 1024, "global_batch": 16}})
+    config, model = Config(engine="fsdp", micro_batch=8, grad_accum=2, **knobs), probe_model(job)
+    (tmp_path / "fsdp_config.json").write_text(json.dumps(ENGINES["fsdp"].file(config, job, model)))
+    here = machine.describe("cuda")
+    summary = train_with(tmp_path, launch_for(config, job, here).model_dump(), PRESETS["small"], 1024, steps=12)
+    expected = estimate(config, job, Facts(model=model, machine=here)).allocated_gib
+    print(summary, expected)
+    assert summary["wrapper"].startswith("FSDP")
+    assert summary["losses"][-1] < summary["losses"][0]
+    assert summary["allocated_gib"] == pytest.approx(expected, rel=0.1)
