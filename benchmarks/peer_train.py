@@ -12,14 +12,14 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--deepspeed_config")
 parser.add_argument("--model_config", type=Path)
 parser.add_argument("--seq_len", type=int)
-arguments, _ = parser.parse_known_args()
+arguments = parser.parse_known_args()[0]
 
 config = AutoConfig.for_model(**json.loads(arguments.model_config.read_text()), use_cache=False)
 deepspeed.init_distributed()
 with torch.device(deepspeed.get_accelerator().device_name()):
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, weight_decay=0, fused=True)
-engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=arguments.deepspeed_config)
+engine = deepspeed.initialize(model=model, optimizer=optimizer, config=arguments.deepspeed_config)[0]
 # The autotuner ends the process when it has timed its steps.
 for _ in range(20 * engine.gradient_accumulation_steps()):
     shape = engine.train_micro_batch_size_per_gpu(), arguments.seq_len

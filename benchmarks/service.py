@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import httpx
-import psycopg
+from sqlalchemy import NullPool, create_engine
 
 from autotune.client import Client
 from autotune.facts import Machine, ModelFacts
@@ -72,10 +72,11 @@ class Postgres:
 
     def new_database(self) -> str:
         self.made += 1
-        server = f"postgresql://postgres@127.0.0.1:{self.port}"
-        with psycopg.connect(f"{server}/postgres", autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE d{self.made}")
-        return f"{server}/d{self.made}"
+        server = f"//postgres@127.0.0.1:{self.port}"
+        engine = create_engine(f"postgresql+psycopg:{server}", isolation_level="AUTOCOMMIT", poolclass=NullPool)
+        with engine.connect() as connection:
+            connection.exec_driver_sql(f"CREATE DATABASE d{self.made}")
+        return f"postgresql:{server}/d{self.made}"
 
     def remove(self) -> None:
         self.crash()
@@ -174,6 +175,11 @@ class ProtocolWorker:
 
     def next_trial(self) -> Assignment:
         """Wait for a trial, answering probes on the way."""
-        while not (assignment := wait_until(lambda: self.heartbeat() and self.claim())).plan:
+
+        def poll() -> Assignment | None:
+            self.heartbeat()
+            return self.claim()
+
+        while not (assignment := wait_until(poll)).plan:
             self.report(assignment)
         return assignment

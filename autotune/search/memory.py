@@ -68,9 +68,9 @@ def estimate(config: Config, job: Job, facts: Facts, length_share: float = 1) ->
         }
 
     cuda = machine.device == "cuda"
-    state: Counter[str] = Counter(footprint.state)  # type: ignore[arg-type]
+    state: Counter[str] = Counter(footprint.state)
     if not cuda:
-        state.update(footprint.host)  # type: ignore[arg-type]
+        state.update(footprint.host)
     terms = state + Counter(max((*map(at, trace.moments), *footprint.updating), key=lambda part: sum(part.values())))
     terms.update(weights=model.buffer_bytes, temporaries=_WORKSPACE_BYTES * cuda)
     allocated = terms.total() / GIB

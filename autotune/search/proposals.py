@@ -24,7 +24,8 @@ _ENGINE_WEIGHT = 0.4
 _LEAST_DOUBT = 0.02
 _LEADERS = 4
 _OPTUNA_PATIENCE = 2
-_OPTUNA_DRAWS = 6
+_OPTUNA_DRAWS = 3
+_REFINED_LEADERS = 3
 _LAST_RESORTS = 2
 _NOISE = {"cuda": 0.005, "cpu": 0.03}
 
@@ -138,11 +139,11 @@ class Proposer:
         if spent >= _OPTUNA_PATIENCE:
             return None
         seed = self.job.search.seed * 10_007 + len(self.trials)
-        leader = next((each for each in leaders if self.space.tunable(each)), leaders[0])
-        for config in refinements(self.study, leader, self.space, seed, _OPTUNA_DRAWS):
-            for each in self._prospects([self.candidates[config]]):
-                if each.chance > 0.7 and each.mean + 3 * each.deviation > self.best[leader.engine]:
-                    return Proposal(config, "optuna")
+        for leader in [each for each in leaders if self.space.tunable(each)][:_REFINED_LEADERS]:
+            for config in refinements(self.study, leader, self.space, seed, _OPTUNA_DRAWS):
+                for each in self._prospects([self.candidates[config]]):
+                    if each.chance > 0.6 and each.mean + 3 * each.deviation > self.best[leader.engine]:
+                        return Proposal(config, "optuna")
         return None
 
     def _last_resort(self, starts: list[Prospect]) -> Proposal | None:

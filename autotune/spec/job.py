@@ -203,7 +203,7 @@ class Job(Section):
     def assumed(self, default_device: Device) -> dict[str, Any]:
         """Every default that this job leaves to Autotune, by its path."""
         resolved = self.on_default_device(default_device)
-        defaults = {"training.precision": resolved.precision} if self.training.precision is None else {}
+        defaults: dict[str, Any] = {"training.precision": resolved.precision} if self.training.precision is None else {}
         sections: dict[str, BaseModel | None] = {
             "model.lora": self.model.lora,
             "training": self.training,

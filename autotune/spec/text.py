@@ -20,7 +20,7 @@ class _Loader(yaml.SafeLoader):
         _refuse_repeats([(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
         return super().construct_mapping(node, deep)
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: Any, index: Any) -> Any:
         # Merge keys copy what an alias names, so a few nested aliases can take hours to expand.
         if self.check_event(yaml.AliasEvent):
             self.aliases += 1

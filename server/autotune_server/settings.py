@@ -24,4 +24,4 @@ class Settings(BaseSettings):
 
     @property
     def heartbeat_s(self) -> float:
-        return min(self.lease_s / 6, 2)
+        return self.lease_s / 6

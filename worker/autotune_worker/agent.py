@@ -8,6 +8,7 @@ import signal
 import tempfile
 import threading
 import time
+from pathlib import Path
 from typing import Any
 
 from autotune.client import Client, Refused, Unreachable
@@ -36,7 +37,9 @@ class Agent:
         *,
         drain_s: float,
         idle_s: float = math.inf,
+        alive_file: Path | None = None,
     ) -> None:
+        self.alive_file = alive_file
         self.client, self.launcher, self.registration = client, launcher, registration
         self.path, self.drain_s, self.idle_s = f"/workers/{worker_id}", drain_s, idle_s
         self.gpus = visible_gpus() if registration.machine.device == "cuda" else ()
@@ -62,7 +65,7 @@ class Agent:
                 idle_since, pause = time.monotonic(), _POLL_S[0]
             else:
                 time.sleep(pause)
-                pause = min(pause * 1.3, _POLL_S[1])
+                pause = min(pause * 2, _POLL_S[1])
         with contextlib.suppress(Failure):
             self.client.request("DELETE", self.path, timeout=2)
         log.info("left", extra={"cause": "signal" if self.draining else "idle"})
@@ -146,6 +149,8 @@ class Agent:
                 response = self.client.request("POST", f"{self.path}/heartbeat", beat, timeout=5)
                 pulse = Pulse.model_validate(response.json())
                 self.heartbeat_s, stop = pulse.heartbeat_s, pulse.stop
+                if self.alive_file:
+                    self.alive_file.touch()
             except Refused:
                 stop = True
             except Exception:

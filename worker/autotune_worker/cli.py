@@ -4,11 +4,9 @@ import math
 import os
 import re
 import secrets
-import socket
 from pathlib import Path
 from typing import Annotated, Literal
 
-import httpx
 import typer
 
 from autotune import logs
@@ -16,7 +14,7 @@ from autotune.client import DEFAULT_SERVER, Client
 from autotune.command import run_command
 from autotune.errors import BadInput
 from autotune.protocol import WORKER_ID
-from autotune_worker import cards, machine, work
+from autotune_worker import cards, machine, network, work
 from autotune_worker.agent import Agent
 from autotune_worker.launcher import Launcher
 
@@ -40,6 +38,7 @@ def serve(
     exit_when_idle: Annotated[
         float | None, typer.Option(min=1, metavar="SECONDS", help="Exit after this long with no work.")
     ] = None,
+    alive_file: Annotated[Path | None, typer.Option(help="Touched whenever the server answers a heartbeat.")] = None,
     ranks_per_device: Annotated[int, typer.Option(min=1, max=16, help="Let ranks share a device, for testing.")] = 1,
 ) -> None:
     """Run trials on this node's devices. The token comes from AUTOTUNE_TOKEN."""
@@ -57,29 +56,16 @@ def serve(
         cards.reserve(machine.visible_gpus())
     if work_dir:
         work_dir.mkdir(parents=True, exist_ok=True)
+    address = address or network.address_facing(client.server)
+    if interface := network.interface_of(address):
+        # gloo would go by the host's name, which often resolves to loopback.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     launcher = Launcher(here, work_dir)
-    rendezvous = f"{address or _address_facing(client.server)}:{rendezvous_port or _free_port()}"
+    rendezvous = f"{address}:{rendezvous_port or network.free_port()}"
     registration = work.self_test(launcher, machine.registration(here, name, rendezvous))
     worker_id = worker_id or secrets.token_hex(6)
-    Agent(client, launcher, registration, worker_id, drain_s=drain_seconds, idle_s=exit_when_idle or math.inf).run()
-
-
-def _address_facing(server: str) -> str:
-    """Connecting a datagram socket picks a route and sends nothing."""
-    try:
-        with socket.socket(type=socket.SOCK_DGRAM) as route:
-            route.connect((httpx.URL(server).host, 9))
-            address: str = route.getsockname()[0]
-    except OSError:
-        return socket.gethostname()
-    # Loopback would mean nothing to another node.
-    return socket.gethostname() if address.startswith("127.") else address
-
-
-def _free_port() -> int:
-    with socket.socket() as spare:
-        spare.bind(("", 0))
-        return int(spare.getsockname()[1])
+    idle_s = exit_when_idle or math.inf
+    Agent(client, launcher, registration, worker_id, drain_s=drain_seconds, idle_s=idle_s, alive_file=alive_file).run()
 
 
 def main() -> None:

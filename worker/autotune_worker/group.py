@@ -1,6 +1,7 @@
 """Joins a rank to its peers."""
 
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,10 +13,10 @@ from autotune_worker.rank import MachineFault, Rank
 _JOIN_S = 120
 
 
-def _store(rank: Rank) -> dist.Store:
+def _store(rank: Rank) -> Any:
     if rank.world == rank.local_world:
         # One node needs no port.
-        return dist.FileStore(str(rank.folder / "store"), rank.world)
+        return dist.FileStore(str(rank.folder / "store"), rank.world)  # type: ignore[attr-defined]
     # The server has already numbered the nodes, which is what elastic's static rendezvous expects.
     parameters = RendezvousParameters(
         "static", rank.rendezvous or "", rank.attempt, rank.world, rank.world, rank=rank.index, timeout=_JOIN_S

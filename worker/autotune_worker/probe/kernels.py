@@ -106,7 +106,7 @@ class TargetKernels(TorchFunctionMode):
         self.attention_flops += (4 if self._recomputing else 12) * query.numel() * key.shape[-2]
         if attn_mask is not None and attn_mask.dtype == torch.bool:
             attn_mask = torch.empty_like(attn_mask, dtype=query.dtype)
-        return _FusedAttention.apply(query, key, value, attn_mask)
+        return _FusedAttention.apply(query, key, value, attn_mask)  # type: ignore[no-untyped-call]
 
     def _unfused_attention(self, query: Any, key: Any, value: Any, mask: Any, dropout_p: float) -> Any:
         key, value = (each.float().repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))

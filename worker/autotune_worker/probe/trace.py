@@ -22,7 +22,7 @@ _PRIMES = (3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53, 59, 61)
 
 class _Ledger(TorchDispatchMode):
     def __init__(self, model: torch.nn.Module, batch: int, vocab: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.batch, self.vocab = batch, vocab
         self.runner = MetaRunner()
         self.held = [each.untyped_storage() for each in (*model.parameters(), *model.buffers())]

@@ -1,0 +1,23 @@
+PYTHON ?= python3
+BIN := .venv/bin
+JOB ?= $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo examples/demo-gpu.yaml || echo examples/demo.yaml)
+
+.PHONY: install demo test lint
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+demo: install
+	$(BIN)/autotune run $(JOB) --out out/demo --fresh
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy

@@ -1,0 +1,163 @@
+"""200 protocol-level workers and 50 jobs on PostgreSQL, on loopback: first undisturbed, then under random kills.
+
+python -m benchmarks.fleet
+"""
+
+import argparse
+import json
+import multiprocessing
+import random
+import statistics
+import tempfile
+import time
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any
+
+import optuna
+
+from autotune.client import Client, Refused
+from autotune.protocol import ENDED
+from benchmarks.service import Postgres, ProtocolWorker, Server, gpt2_job, made_up_finding, wait_until
+
+TRIAL_S = 5
+HEARTBEAT_S = 5
+SERVER_KILL_SHARE = 0.15
+
+
+def work(url: str, token: str, name: str, journal: Path) -> None:
+    """Polls as the real agent does, and notes each request's time and each acknowledged result."""
+    client = Client(url, token, patience_s=600)
+    time.sleep(random.Random(name).uniform(0, TRIAL_S))
+    worker, beat_at, pause = ProtocolWorker(client, name, "fleet"), 0.0, 0.03
+    with journal.open("a", buffering=1) as notes:
+
+        def note(kind: str, since: float, **more: Any) -> None:
+            notes.write(json.dumps({"kind": kind, "at": time.time(), "s": time.time() - since, **more}) + "\n")
+
+        while True:
+            started = time.time()
+            assignment = worker.claim()
+            note("claim" if assignment else "poll", started)
+            try:
+                if time.time() > beat_at:
+                    worker.heartbeat(assignment)
+                    beat_at = time.time() + HEARTBEAT_S - 0.5
+                if not assignment:
+                    time.sleep(pause)
+                    pause = min(pause * 2, 1)
+                    continue
+                time.sleep(TRIAL_S if assignment.plan else 0)
+                finding, started, pause = made_up_finding(assignment), time.time(), 0.03
+                worker.report(assignment, finding)
+            except Refused:
+                note("stale", started)
+            else:
+                mark = finding.outcome.loss if finding.outcome else None
+                note("report", started, job=assignment.job_id, number=assignment.number, mark=mark)
+
+
+class Fleet:
+    def __init__(self, server: Server, workers: int, jobs: int) -> None:
+        self.server, self.job_count, self.journal = server, jobs, server.folder.with_suffix(".journal")
+        self.token, self.started = server.token("fleet", "worker"), 0
+        server.client.patience_s = 60
+        self.owners = [Client(server.url, server.token(f"owner{i}", "user"), patience_s=60) for i in range(5)]
+        self.submitted: list[str] = []
+        self.top_up()
+        self.workers = [self.spawn() for _ in range(workers)]
+
+    def spawn(self) -> Any:
+        self.started += 1
+        arguments = self.server.url, self.token, f"w{self.started}", self.journal
+        process = multiprocessing.get_context("fork").Process(target=work, args=arguments, daemon=True)
+        process.start()
+        return process
+
+    def unfinished(self) -> int:
+        return sum(job["state"] not in ENDED for job in self.server.client.pages("/jobs"))
+
+    def top_up(self) -> None:
+        """Jobs end as their searches do; new ones keep the number steady."""
+        for _ in range(self.job_count - self.unfinished()):
+            owner = self.owners[len(self.submitted) % len(self.owners)]
+            self.submitted.append(owner.submit(gpt2_job("fleet", seed=len(self.submitted))).id)
+
+    def notes(self) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in self.journal.read_text().splitlines()]
+
+
+def undisturbed(fleet: Fleet, seconds: float) -> None:
+    since = time.time() + 3 * TRIAL_S
+    while time.time() < since + seconds:
+        time.sleep(2)
+        fleet.top_up()
+    times = defaultdict(list)
+    for note in fleet.notes():
+        if since <= note["at"] < since + seconds:
+            times[note["kind"]].append(note["s"] * 1000)
+    print(f"{len(times['report']) / seconds:.1f} results a second, of at most {len(fleet.workers) / TRIAL_S:.0f}")
+    for kind in ("claim", "poll", "report"):
+        cuts = statistics.quantiles(times[kind], n=100)
+        print(f"{kind}: {len(times[kind])} requests, median {cuts[49]:.0f} ms, 99th percentile {cuts[98]:.0f} ms")
+
+
+def under_kills(fleet: Fleet, kills: int) -> None:
+    chance, killed = random.Random(0), Counter[str]()
+    for _ in range(kills):
+        time.sleep(chance.uniform(0, 1.5))
+        if chance.random() < SERVER_KILL_SHARE:
+            fleet.server.kill()
+            fleet.server.start()
+            fleet.top_up()
+            killed["server"] += 1
+        else:
+            victim = fleet.workers.pop(chance.randrange(len(fleet.workers)))
+            victim.kill()
+            victim.join()
+            fleet.workers.append(fleet.spawn())
+            killed["worker"] += 1
+    wait_until(lambda: time.sleep(2) or not fleet.unfinished(), 900)  # type: ignore[func-returns-value]
+    print(f"killed: {dict(killed)}")
+
+
+def audit(fleet: Fleet) -> bool:
+    client, acknowledged = fleet.server.client, defaultdict(set)
+    for note in fleet.notes():
+        if note["kind"] == "report" and note["mark"] is not None:
+            acknowledged[note["job"], note["number"]].add(note["mark"])
+    storage, stored, disagreeing = optuna.storages.RDBStorage(fleet.server.study_url()), {}, 0
+    for job_id in fleet.submitted:
+        trials = [trial for trial in client.trials(job_id) if trial.state == "ok"]
+        stored |= {(job_id, trial.number): trial.loss for trial in trials}
+        study = optuna.load_study(study_name=job_id, storage=storage)
+        recorded = sorted((each.user_attrs["number"], each.value) for each in study.trials)
+        disagreeing += recorded != [(trial.number, trial.tokens_per_s) for trial in trials]
+    lost = sum(stored.get(key) not in marks for key, marks in acknowledged.items())
+    doubled = sum(len(marks) > 1 for marks in acknowledged.values())
+    states = Counter(job["state"] for job in client.pages("/jobs"))
+    print(f"{len(fleet.submitted)} jobs submitted, ending as {dict(states)}; {len(acknowledged)} results acknowledged")
+    print(f"lost {lost}, doubled {doubled}, studies that disagree with their trials {disagreeing}")
+    return not (lost or doubled or disagreeing) and states.total() == len(fleet.submitted)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, default in {"workers": 200, "jobs": 50, "seconds": 60, "kills": 100}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    arguments, postgres = parser.parse_args(), Postgres()
+    with tempfile.TemporaryDirectory() as folder:
+        server = Server(Path(folder, "data"), postgres.new_database())
+        try:
+            fleet = Fleet(server, arguments.workers, arguments.jobs)
+            undisturbed(fleet, arguments.seconds)
+            if arguments.kills:
+                under_kills(fleet, arguments.kills)
+                raise SystemExit(0 if audit(fleet) else 1)
+        finally:
+            server.kill()
+            postgres.remove()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+"""How other nodes reach this one."""
+
+import socket
+
+import httpx
+import psutil
+
+
+def address_facing(server: str) -> str:
+    """Connecting a datagram socket picks a route and sends nothing."""
+    try:
+        with socket.socket(type=socket.SOCK_DGRAM) as route:
+            route.connect((httpx.URL(server).host, 9))
+            address: str = route.getsockname()[0]
+    except OSError:
+        return socket.gethostname()
+    # Loopback would mean nothing to another node.
+    return socket.gethostname() if address.startswith("127.") else address
+
+
+def free_port() -> int:
+    with socket.socket() as spare:
+        spare.bind(("", 0))
+        return int(spare.getsockname()[1])
+
+
+def interface_of(address: str) -> str | None:
+    named = psutil.net_if_addrs().items()
+    return next((name for name, addresses in named if any(each.address == address for each in addresses)), None)
