@@ -14,6 +14,7 @@ class Config(Frozen):
     """Knobs that do not act at this engine and stage are None, so configs that would run alike are equal."""
 
     engine: EngineName
+    """`deepspeed` or `fsdp`."""
     stage: Stage
     """ZeRO stage. Under fsdp: 0 is DDP, 2 keeps parameters gathered from forward to backward, 3 reshards them."""
     micro_batch: Count

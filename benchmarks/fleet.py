@@ -5,12 +5,15 @@ python -m benchmarks.fleet
 
 import argparse
 import json
+import math
 import multiprocessing
 import random
 import statistics
 import tempfile
 import time
 from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +21,11 @@ import optuna
 
 from autotune.client import Client, Refused
 from autotune.protocol import ENDED
+from autotune.trial import Plan
+from autotune_server.database import Database
+from autotune_server.queue.jobs import enqueue
+from autotune_server.records import candidates_of, find_job
+from autotune_server.settings import Settings
 from benchmarks.service import Postgres, ProtocolWorker, Server, gpt2_job, made_up_finding, wait_until
 
 TRIAL_S = 5
@@ -29,7 +37,7 @@ def work(url: str, token: str, name: str, journal: Path) -> None:
     """Polls as the real agent does, and notes each request's time and each acknowledged result."""
     client = Client(url, token, patience_s=600)
     time.sleep(random.Random(name).uniform(0, TRIAL_S))
-    worker, beat_at, pause = ProtocolWorker(client, name, "fleet"), 0.0, 0.03
+    worker, beat_at, pause = ProtocolWorker(client, name, "fleet"), 0.0, 0.04
     with journal.open("a", buffering=1) as notes:
 
         def note(kind: str, since: float, **more: Any) -> None:
@@ -45,10 +53,10 @@ def work(url: str, token: str, name: str, journal: Path) -> None:
                     beat_at = time.time() + HEARTBEAT_S - 0.5
                 if not assignment:
                     time.sleep(pause)
-                    pause = min(pause * 2, 1)
+                    pause = min(pause * 1.5, 2)
                     continue
                 time.sleep(TRIAL_S if assignment.plan else 0)
-                finding, started, pause = made_up_finding(assignment), time.time(), 0.03
+                finding, started, pause = made_up_finding(assignment), time.time(), 0.04
                 worker.report(assignment, finding)
             except Refused:
                 note("stale", started)
@@ -83,6 +91,24 @@ class Fleet:
             owner = self.owners[len(self.submitted) % len(self.owners)]
             self.submitted.append(owner.submit(gpt2_job("fleet", seed=len(self.submitted))).id)
 
+    def fill_queue(self, trials_each: int) -> None:
+        """Queue trials directly, so that the offered load does not depend on the planner's speed."""
+        wait_until(lambda: all(self.server.client.trials(job_id) for job_id in self.submitted), 120)
+        database = Database(Settings(database=self.server.database))
+        for job_id in self.submitted:
+            with database.write() as session:
+                job = find_job(session, job_id)
+                candidates = candidates_of(job)
+                assert candidates
+                configs = [each.config for each in candidates.starts[:trials_each]]
+                settings = {"limit_gib": job.limit_gib, "timeout_s": 600, "estimated_allocated_gib": 1}
+                enqueue(session, job, [Plan.model_validate({"config": config, **settings}) for config in configs])
+        database.close()
+
+    def close(self) -> None:
+        for process in self.workers:
+            process.kill()
+
     def notes(self) -> list[dict[str, Any]]:
         return [json.loads(line) for line in self.journal.read_text().splitlines()]
 
@@ -98,7 +124,9 @@ def undisturbed(fleet: Fleet, seconds: float) -> None:
             times[note["kind"]].append(note["s"] * 1000)
     print(f"{len(times['report']) / seconds:.1f} results a second, of at most {len(fleet.workers) / TRIAL_S:.0f}")
     for kind in ("claim", "poll", "report"):
-        cuts = statistics.quantiles(times[kind], n=100)
+        if len(times[kind]) < 2:
+            continue
+        cuts = statistics.quantiles(times[kind], n=100, method="inclusive")
         print(f"{kind}: {len(times[kind])} requests, median {cuts[49]:.0f} ms, 99th percentile {cuts[98]:.0f} ms")
 
 
@@ -126,7 +154,8 @@ def audit(fleet: Fleet) -> bool:
     for note in fleet.notes():
         if note["kind"] == "report" and note["mark"] is not None:
             acknowledged[note["job"], note["number"]].add(note["mark"])
-    storage, stored, disagreeing = optuna.storages.RDBStorage(fleet.server.study_url()), {}, 0
+    storage, disagreeing = optuna.storages.RDBStorage(fleet.server.study_url()), 0
+    stored: dict[tuple[str, int], float | None] = {}
     for job_id in fleet.submitted:
         trials = [trial for trial in client.trials(job_id) if trial.state == "ok"]
         stored |= {(job_id, trial.number): trial.loss for trial in trials}
@@ -141,22 +170,32 @@ def audit(fleet: Fleet) -> bool:
     return not (lost or doubled or disagreeing) and states.total() == len(fleet.submitted)
 
 
+@contextmanager
+def new_fleet(postgres: Postgres, workers: int, jobs: int) -> Iterator[Fleet]:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        server = Server(Path(folder, "data"), postgres.new_database())
+        stack.callback(server.kill)
+        yield stack.enter_context(closing(Fleet(server, workers, jobs)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in {"workers": 200, "jobs": 50, "seconds": 60, "kills": 100}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     arguments, postgres = parser.parse_args(), Postgres()
-    with tempfile.TemporaryDirectory() as folder:
-        server = Server(Path(folder, "data"), postgres.new_database())
-        try:
-            fleet = Fleet(server, arguments.workers, arguments.jobs)
+    try:
+        print("With the queue filled beforehand, so that every worker is always busy:")
+        with new_fleet(postgres, arguments.workers, arguments.jobs) as fleet:
+            fleet.fill_queue(math.ceil((arguments.seconds + 40) / TRIAL_S * arguments.workers / arguments.jobs))
+            undisturbed(fleet, arguments.seconds)
+        print("With the planner choosing every trial:")
+        with new_fleet(postgres, arguments.workers, arguments.jobs) as fleet:
             undisturbed(fleet, arguments.seconds)
             if arguments.kills:
                 under_kills(fleet, arguments.kills)
                 raise SystemExit(0 if audit(fleet) else 1)
-        finally:
-            server.kill()
-            postgres.remove()
+    finally:
+        postgres.remove()
 
 
 if __name__ == "__main__":

@@ -24,6 +24,8 @@ def run_job(path: Path, data: Path) -> None:
         started = time.time()
         subprocess.run([sys.executable, "-m", "autotune", "run", str(path), "--out", out], check=True)
         seconds, result = time.time() - started, json.loads(Path(out, "result.json").read_text())
+    for trial in result["trials"]:
+        del trial["log_tail"]
     save(data / f"job-{path.stem}.json", {"started_at": started, "seconds": round(seconds, 1), "result": result})
 
 

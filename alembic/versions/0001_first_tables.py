@@ -20,6 +20,7 @@ def upgrade() -> None:
         sa.Column("request_digest", sa.String(), nullable=False),
         sa.Column("facts", sa.Text(), nullable=True),
         sa.Column("pool", sa.String(), nullable=True),
+        sa.Column("limit_gib", sa.Double(), nullable=False),
         sa.Column("probe_seconds", sa.Double(), nullable=False),
         sa.Column("resumed_at_number", sa.Integer(), nullable=False),
         sa.Column("stop_reason", sa.String(), nullable=True),
@@ -81,7 +82,7 @@ def upgrade() -> None:
         sa.UniqueConstraint("job_id", "number", name=op.f("uq_trials_job_id_number")),
     )
     with op.batch_alter_table("trials", schema=None) as batch_op:
-        batch_op.create_index(batch_op.f("ix_trials_state_job_id"), ["state", "job_id"], unique=False)
+        batch_op.create_index(batch_op.f("ix_trials_state_job_id_number"), ["state", "job_id", "number"], unique=False)
 
     op.create_table(
         "leases",

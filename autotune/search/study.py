@@ -13,7 +13,7 @@ from autotune.search.space import Space
 from autotune.trial import MEMORY_FAILURES, PENDING, Trial
 
 _SWITCH = CategoricalDistribution([False, True])
-_ATTRIBUTES = ("number", "state", "reason", "fidelity", "purpose", "allocated_gib", "peak_memory_gib", "seconds")
+_ATTRIBUTES = ("state", "reason", "fidelity", "purpose", "allocated_gib", "peak_memory_gib", "seconds")
 
 
 def _distribution(knob: str, value: Any, space: Space) -> BaseDistribution:
@@ -57,7 +57,7 @@ def _frozen(trial: Trial, candidates: Candidates) -> optuna.trial.FrozenTrial:
     return optuna.trial.create_trial(
         params=knobs,
         distributions={knob: _distribution(knob, value, candidates.space) for knob, value in knobs.items()},
-        user_attrs={name: getattr(trial, name) for name in _ATTRIBUTES},
+        user_attrs={"number": trial.number, "outcome": {name: getattr(trial, name) for name in _ATTRIBUTES}},
         **finish,
     )
 

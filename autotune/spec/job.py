@@ -54,7 +54,9 @@ class Model(Section):
 
 class BatchRange(Section):
     min: Batch
+    """The smallest batch that you accept."""
     max: Batch
+    """The largest. Each micro-batch gets the deepest accumulation that stays within it."""
 
 
 def _batch_form(value: Any) -> str:
@@ -73,9 +75,9 @@ class Training(Section):
     ]
     """Samples per optimizer step over all ranks, held exactly; or `{min: 96, max: 160}`."""
     precision: Precision | None = None
-    """Default: `bf16` on cuda, `fp32` on cpu. Master weights are always fp32."""
+    """`bf16`, `fp16` or `fp32`. Default: `bf16` on cuda, `fp32` on cpu. Master weights are always fp32."""
     optimizer: Literal["adamw", "adam", "sgd", "adafactor"] = "adamw"
-    """Offload needs `adamw` or `adam`. `adafactor` runs only unsharded, at stage 0."""
+    """`adamw`, `adam`, `sgd` or `adafactor`. Offload needs an Adam; `adafactor` runs only at stage 0."""
     gradient_clipping: Number = 1.0
     """The largest gradient norm; 0 turns clipping off."""
 
@@ -87,7 +89,7 @@ class Training(Section):
 
 class Hardware(Section):
     device: Device = "cuda"
-    """`autotune run` defaults to `cpu` on a machine with no GPU."""
+    """`cuda` or `cpu`. `autotune run` defaults to `cpu` on a machine with no GPU."""
     nodes: Annotated[Count, Field(le=1024)] = 1
     """Each node is one worker."""
     devices_per_node: Annotated[Count, Field(le=256)] = 1
@@ -153,7 +155,7 @@ class Search(Budget):
     engines: Engines = ("deepspeed", "fsdp")
     """`fsdp` covers DDP and FSDP2."""
     launcher: Literal["trainer", "accelerate", "torch"] = "trainer"
-    """Only knobs that it can express are searched."""
+    """`trainer`, `accelerate` or `torch`. Only knobs that it can express are searched."""
     space: Listed = Listed()
     """Any knob's values, wherever that knob acts. One value pins it."""
     headroom: Annotated[Number, Field(le=0.9)] = 0.05

@@ -17,7 +17,7 @@ from autotune.values import Device
 MAX_DEPTH = 16
 MAX_VALUES = 50_000
 
-_SECTIONS: dict[str, type[fields.Section]] = {
+SECTIONS: dict[str, type[fields.Section]] = {
     "": Job,
     "model": fields.Model,
     "model.lora": fields.Lora,
@@ -65,9 +65,9 @@ def _without_blanks(data: dict[str, Any], path: str = "") -> dict[str, Any]:
     kept = {}
     for key, value in data.items():
         inner = f"{path}.{key}".lstrip(".")
-        if isinstance(value, dict) and inner in _SECTIONS:
+        if isinstance(value, dict) and inner in SECTIONS:
             kept[key] = _without_blanks(value, inner)
-        elif value is not None or key not in _SECTIONS[path].model_fields:
+        elif value is not None or key not in SECTIONS[path].model_fields:
             kept[key] = value
     return kept
 
@@ -103,7 +103,7 @@ def _explain(error: ErrorDetails) -> BadInput:
     if given == "colossalai" and error["type"] == "literal_error":
         rule = "this release does not support that engine; use deepspeed or fsdp"
     elif error["type"] in ("model_type", "dict_type"):
-        keys = _SECTIONS[field].model_fields if field in _SECTIONS else ["model_type"]
+        keys = SECTIONS[field].model_fields if field in SECTIONS else ["model_type"]
         rule = f"it must be a mapping, with keys such as {next(iter(keys))}"
     elif error["type"] == "too_short":
         rule = "it needs at least one value; add one, or remove the key"
@@ -124,7 +124,7 @@ def _unknown_key(field: str, section: str, key: str) -> str:
     for feature, words in _CHANGES_MEMORY.items():
         if any(word in key.lower() for word in words):
             return f"asks for {feature}, {OWN_CODE}"
-    for path, model in _SECTIONS.items():
+    for path, model in SECTIONS.items():
         if key in model.model_fields:
             return f"is in the wrong place; move it to {f'{path}.{key}'.lstrip('.')}"
-    return f"is not a known key; {suggest(key, _SECTIONS[section].model_fields)}"
+    return f"is not a known key; {suggest(key, SECTIONS[section].model_fields)}"

@@ -10,11 +10,14 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from autotune.protocol import IssuedToken, Role, TokenRequest, TokenStatus
+from autotune_server.database import Database
 from autotune_server.refusals import Forbidden, NotFound, Unauthenticated
 from autotune_server.settings import Settings
 from autotune_server.tables import JobRow, TokenRow
 
 TOKEN_FILE = "admin-token"
+# How long another server on the same database may still accept a revoked token.
+_REMEMBER_S = 1
 
 
 @dataclass(frozen=True)
@@ -49,11 +52,32 @@ def first_admin_token(settings: Settings) -> tuple[str, bool]:
     return token, True
 
 
-def identify(session: Session, token: str) -> Caller:
-    row = session.scalar(select(TokenRow).where(TokenRow.digest == digest(token), TokenRow.revoked_at.is_(None)))
-    if not row:
-        raise Unauthenticated("the token is unknown or revoked; check AUTOTUNE_TOKEN")
-    return Caller(row.id, row.name, row.role)
+class Gate:
+    """Identifies callers, remembering each for a moment so that a poll needs no query."""
+
+    def __init__(self, database: Database, admin_token: str) -> None:
+        self.database, self._admin_digest = database, digest(admin_token)
+        self._known: dict[str, tuple[Caller, float]] = {}
+
+    def remembered(self, token: str) -> Caller | None:
+        hashed = digest(token)
+        if secrets.compare_digest(hashed, self._admin_digest):
+            return FIRST_ADMIN
+        caller, until = self._known.get(hashed, (None, 0))
+        return caller if time.monotonic() < until else None
+
+    def look_up(self, token: str) -> Caller:
+        known = self._known
+        with self.database.read() as session:
+            row = session.scalar(select(TokenRow).filter_by(digest=digest(token), revoked_at=None))
+        if not row:
+            raise Unauthenticated("the token is unknown or revoked; check AUTOTUNE_TOKEN")
+        caller = Caller(row.id, row.name, row.role)
+        known[row.digest] = caller, time.monotonic() + _REMEMBER_S
+        return caller
+
+    def forget(self) -> None:
+        self._known = {}
 
 
 def status_of(row: TokenRow) -> TokenStatus:

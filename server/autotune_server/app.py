@@ -1,20 +1,31 @@
 """Assembles the FastAPI application."""
 
+import asyncio
+import logging
+import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import optuna
 from fastapi import FastAPI
 
+from autotune.command import FAILED
 from autotune.protocol import API
 from autotune_server import access, errors
 from autotune_server.database import Database
+from autotune_server.desk import Desk
 from autotune_server.metrics import Metrics
 from autotune_server.middleware import Guard
 from autotune_server.routes import jobs, operation, results, tokens, workers
 from autotune_server.routes.context import Parts
 from autotune_server.scheduler import Scheduler
 from autotune_server.settings import Settings
+
+
+def _exit_without_scheduler() -> None:
+    """A server that plans nothing would look healthy. Exiting lets its supervisor start a whole one."""
+    logging.getLogger(__name__).critical("the scheduler process has died")
+    os._exit(FAILED)
 
 
 def create_app(settings: Settings, admin_token: str) -> FastAPI:
@@ -26,15 +37,20 @@ def create_app(settings: Settings, admin_token: str) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         scheduler.start()
+        loop = asyncio.get_running_loop()
+        loop.add_reader(scheduler.sentinel, _exit_without_scheduler)
         yield
+        loop.remove_reader(scheduler.sentinel)
         scheduler.stop()
         database.close()
 
     app = FastAPI(title="Autotune", version="1", lifespan=lifespan, redoc_url=None, separate_input_output_schemas=False)
-    app.state.parts = Parts(settings, database, scheduler, metrics, access.digest(admin_token))
+    app.state.parts = Parts(
+        settings, database, scheduler, metrics, Desk(database, settings), access.Gate(database, admin_token)
+    )
     app.add_middleware(Guard, requests=metrics.requests)
     errors.install(app)
-    for module in (jobs, results, workers, tokens):
+    for module in (workers, jobs, results, tokens):
         app.include_router(module.router, prefix=API)
     app.include_router(operation.router)
     return app

@@ -2,6 +2,7 @@
 
 import logging
 import socket
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -49,6 +50,8 @@ def serve(
         application = create_app(settings, token)
     except DBAPIError as error:
         raise Failure(f"cannot open the database: {' '.join(str(error.orig).split())}") from None
+    # A request thread gives up the interpreter at every query. By default it may wait 5 ms to get it back.
+    sys.setswitchinterval(0.0005)
     log.info("listening", extra={"url": "http://{}:{}".format(*listener.getsockname())})
     config = uvicorn.Config(
         application, log_config=None, access_log=False, timeout_keep_alive=75, timeout_graceful_shutdown=5

@@ -56,7 +56,8 @@ class Database:
         self.sqlite = self.url.get_backend_name() == "sqlite"
         # Threads queue here, in order, and not in SQLite's sleeping retry loop or on pooled connections.
         self._writing = threading.Lock()
-        self._planning = threading.Lock()
+        self.commits = 0
+        """By this process."""
         if self.sqlite:
             self._only_server = _lock_file(Path(f"{self.url.database}.lock"))
             self.engine = create_engine(self.url, connect_args={"timeout": 30}, max_overflow=-1)
@@ -67,6 +68,7 @@ class Database:
             arguments = {"connect_timeout": 5, "options": "-c idle_in_transaction_session_timeout=60s"}
             self.engine = create_engine(self.url, connect_args=arguments, pool_size=10, max_overflow=10)
         self._writer = self.engine.execution_options(writes=True)
+        self._autocommit = self.engine.execution_options(isolation_level="AUTOCOMMIT")
         self.studies = self._migrate()
 
     @contextmanager
@@ -78,8 +80,9 @@ class Database:
     def write(self) -> Iterator[Session]:
         with self._writing, Session(self._writer, expire_on_commit=False) as session, session.begin():
             if not self.sqlite:
-                session.execute(text("SELECT pg_advisory_xact_lock(:lock, 0)"), {"lock": _QUEUE_LOCK})
+                session.connection().exec_driver_sql(f"SELECT pg_advisory_xact_lock({_QUEUE_LOCK}, 0)")
             yield session
+        self.commits += 1
 
     @contextmanager
     def write_blindly(self) -> Iterator[Session]:
@@ -88,14 +91,15 @@ class Database:
             with self.write() as session:
                 yield session
         else:
-            with Session(self.engine) as session, session.begin():
+            with Session(self._autocommit) as session:
                 yield session
 
     @contextmanager
     def planner_lock(self, job_id: str, *, wait: bool = False) -> Iterator[bool]:
         """Whether this thread is now the job's only planner. The lock dies with its holder."""
         if self.sqlite:
-            with self._planning:
+            with Path(f"{self.url.database}.planner.lock").open("a") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
                 yield True
             return
         keys = {"lock": _JOB_LOCKS, "job": zlib.crc32(job_id.encode()) >> 1}
@@ -120,9 +124,13 @@ class Database:
                 url, arguments = self.url, {"connect_timeout": 5, "options": f"-c search_path={OPTUNA_SCHEMA}"}
             return optuna.storages.RDBStorage(url.render_as_string(hide_password=False), {"connect_args": arguments})
 
-    def close(self) -> None:
+    def disconnect(self) -> None:
+        """Close the pooled connections, which must not cross a fork. New ones open as needed."""
         self.engine.dispose()
         self.studies.engine.dispose()
+
+    def close(self) -> None:
+        self.disconnect()
         if self.sqlite:
             self._only_server.close()
 

@@ -6,7 +6,7 @@ import time
 from functools import lru_cache
 
 import optuna
-from sqlalchemy import delete, func, select
+from sqlalchemy import delete, func, select, update
 from sqlalchemy.exc import SQLAlchemyError
 
 from autotune.errors import BadInput
@@ -75,6 +75,12 @@ class Planning:
                 share = math.ceil(worker_count // parse_spec(seen.spec).hardware.nodes / max(job_count, 1))
                 plans, done = _decide(candidates, trials, study, seen, min(max(share, 1), _MAX_SIDE_BY_SIDE))
 
+        if not (plans or done):
+            with self.database.write_blindly() as session:
+                session.execute(
+                    update(JobRow).filter_by(id=job_id, revision=seen.revision).values(needs_planning=False)
+                )
+            return
         with self.database.write() as session:
             job = find_job(session, job_id)
             unchanged = job.revision == seen.revision

@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 from sqlalchemy import JSON, Double, ForeignKey, Index, MetaData, String, Text, UniqueConstraint
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+from sqlalchemy.orm.attributes import flag_modified
 
 from autotune.protocol import JobState, Role
 from autotune.trial import TrialState
@@ -52,6 +53,8 @@ class JobRow(Base):
     request_digest: Mapped[str]
     facts: Mapped[str | None] = mapped_column(Text, deferred=True)
     pool: Mapped[str | None]
+    limit_gib: Mapped[float] = mapped_column(default=0)
+    """The device memory that its trials count on; 0 until the probe."""
     probe_seconds: Mapped[float] = mapped_column(default=0)
     resumed_at_number: Mapped[int] = mapped_column(default=0)
     """Configs of cancelled trials before this number may be tried again."""
@@ -66,11 +69,13 @@ class JobRow(Base):
         """Tell the planner that something has changed."""
         self.revision += 1
         self.needs_planning = True
+        # Written even if it was already set: the planner clears it without the write lock.
+        flag_modified(self, "needs_planning")
 
 
 class TrialRow(Base):
     __tablename__ = "trials"
-    __table_args__ = (UniqueConstraint("job_id", "number"), Index(None, "state", "job_id"))
+    __table_args__ = (UniqueConstraint("job_id", "number"), Index(None, "state", "job_id", "number"))
 
     id: Mapped[int] = mapped_column(primary_key=True)
     job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id", ondelete="CASCADE"))

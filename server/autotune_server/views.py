@@ -19,7 +19,7 @@ def statuses(session: Session, settings: Settings, rows: Sequence[JobRow]) -> li
     workers = live_workers(session, settings) if any(row.state in ACTIVE for row in rows) else ()
     return [
         JobStatus.model_validate(row, from_attributes=True).model_copy(
-            update={"waiting_for": waiting_for(session, row, workers)}
+            update={"waiting_for": waiting_for(row, workers)}
         )
         for row in rows
     ]

@@ -21,7 +21,7 @@ from autotune_worker.machine import visible_gpus
 
 log = logging.getLogger(__name__)
 
-_POLL_S = (0.03, 1.0)
+_POLL_S = (0.04, 2.0)
 _MIN_DISK_BYTES = 32 * 2**20
 # A card's load is averaged over about a second, so just after a trial it still shows our own.
 _SETTLE_S = 3
@@ -47,6 +47,7 @@ class Agent:
         """When a signal has come: the moment at which a running trial is handed back."""
         self.beat = Heartbeat()
         self.heartbeat_s = 1.0
+        self.forgotten = False
         self.stopped_lease: str | None = None
 
     @property
@@ -65,7 +66,7 @@ class Agent:
                 idle_since, pause = time.monotonic(), _POLL_S[0]
             else:
                 time.sleep(pause)
-                pause = min(pause * 2, _POLL_S[1])
+                pause = min(pause * 1.5, _POLL_S[1])
         with contextlib.suppress(Failure):
             self.client.request("DELETE", self.path, timeout=2)
         log.info("left", extra={"cause": "signal" if self.draining else "idle"})
@@ -105,13 +106,14 @@ class Agent:
             if not before.declining:
                 log.warning("declining work", extra={"cause": self.beat.declining})
             return None
+        if self.forgotten:
+            self.forgotten = False
+            self._register()
         try:
             response = self._insist("POST", "/claim")
         except Refused as error:
             if error.status != 404:
                 raise
-            # The server has forgotten this worker, as after a restore from backup.
-            self._register()
             return None
         return Assignment.model_validate(found) if response and (found := response.json()) else None
 
@@ -151,8 +153,9 @@ class Agent:
                 self.heartbeat_s, stop = pulse.heartbeat_s, pulse.stop
                 if self.alive_file:
                     self.alive_file.touch()
-            except Refused:
-                stop = True
+            except Refused as error:
+                # 404: the server has forgotten this worker, as after a restore from backup.
+                stop, self.forgotten = True, error.status == 404
             except Exception:
                 # The trial goes on, and its result waits for the server.
                 stop = False

@@ -3,10 +3,10 @@
 import secrets
 import time
 from collections import Counter, defaultdict
-from typing import Any
+from dataclasses import dataclass
 
-from sqlalchemy import exists, func, or_, select
-from sqlalchemy.orm import Session
+from sqlalchemy import bindparam, func, or_, select
+from sqlalchemy.orm import Session, joinedload
 
 from autotune.engines import ENGINES
 from autotune.facts import Architecture
@@ -18,67 +18,104 @@ from autotune_server.records import facts_of, parse_spec, registration_of
 from autotune_server.settings import Settings
 from autotune_server.tables import PROBE, JobRow, LeaseRow, TrialRow, WorkerRow
 
-
-def _claimable(worker: WorkerRow) -> tuple[Any, ...]:
-    in_pool = or_(JobRow.pool.is_(None), JobRow.pool == worker.pool)
-    return TrialRow.state == "queued", TrialRow.job_id == JobRow.id, JobRow.state.in_(ACTIVE), in_pool
-
-
-def may_have_work(session: Session, worker: WorkerRow) -> bool:
-    """Spares an idle worker's polls the write lock."""
-    holds = exists().where(LeaseRow.state == "held", LeaseRow.worker_id == worker.id)
-    return bool(session.scalar(select(or_(holds, exists().where(*_claimable(worker))))))
-
-
-def claim(session: Session, settings: Settings, worker: WorkerRow) -> Assignment | None:
-    """A worker that already holds a lease gets that one again: its reply was lost, or a peer reserved it."""
-    lease = session.scalar(select(LeaseRow).filter_by(state="held", worker_id=worker.id))
-    lease = lease or _lease_next(session, settings, worker)
-    if not lease:
-        return None
-    lease.expires_at = time.time() + settings.lease_s
-    return _assignment(lease)
-
-
-def _in_fair_order(session: Session, worker: WorkerRow) -> list[Any]:
-    """First the owner who holds the fewest workers, then whoever was served longest ago."""
-    first = select(func.min(TrialRow.id)).where(*_claimable(worker)).group_by(TrialRow.job_id).correlate(None)
-    columns = (TrialRow.id, TrialRow.number, TrialRow.plan, JobRow.owner, JobRow.spec, JobRow.served_at)
-    rows = session.execute(select(*columns).join(JobRow).where(TrialRow.id.in_(first))).all()
-    held: Counter[str] = Counter()
-    served: dict[str, float] = defaultdict(float)
-    if len({row.owner for row in rows}) > 1:
-        holdings = select(JobRow.owner, func.count()).select_from(LeaseRow).join(TrialRow).join(JobRow)
-        held.update(dict(session.execute(holdings.where(LeaseRow.state == "held").group_by(JobRow.owner)).all()))
-        for row in rows:
-            served[row.owner] = max(served[row.owner], row.served_at)
-    return sorted(rows, key=lambda row: (held[row.owner], served[row.owner], row.served_at, row.id))
+# Built once: these run in every claim.
+_HELD = select(LeaseRow).where(LeaseRow.state == "held", LeaseRow.worker_id.in_(bindparam("workers")))
+_FIRST_QUEUED = select(func.min(TrialRow.number)).where(TrialRow.job_id == JobRow.id, TrialRow.state == "queued")
+_JOBS = (
+    select(JobRow.id, JobRow.owner, JobRow.pool, JobRow.served_at, JobRow.created_at)
+    .where(or_(*(JobRow.state == state for state in ACTIVE)))
+    .where(_FIRST_QUEUED.scalar_subquery().is_not(None))
+)
+_HELD_BY_OWNER = (
+    select(JobRow.owner, func.count())
+    .select_from(LeaseRow)
+    .join(TrialRow)
+    .join(JobRow)
+    .where(LeaseRow.state == "held")
+    .group_by(JobRow.owner)
+)
+_NEXT_TRIAL = (
+    select(TrialRow)
+    .options(joinedload(TrialRow.job).undefer(JobRow.facts))
+    .filter_by(job_id=bindparam("job"), state="queued")
+    .order_by(TrialRow.number)
+    .offset(bindparam("taken"))
+    .limit(1)
+)
 
 
-def _lease_next(session: Session, settings: Settings, worker: WorkerRow) -> LeaseRow | None:
-    for row in _in_fair_order(session, worker):
-        job = parse_spec(row.spec)
-        limit_gib = row.plan["limit_gib"] if row.plan else 0
-        if obstacle(worker, job, limit_gib):
-            continue
-        members, nodes = [worker], job.hardware.nodes
-        if nodes > 1:
-            pool = live_workers(session, settings, worker.pool)
-            peers = [each for each in pool if each is not worker and not obstacle(each, job, limit_gib)]
-            if len(peers) < nodes - 1:
+@dataclass
+class _Waiting:
+    """A job with queued trials."""
+
+    id: str
+    owner: str
+    pool: str | None
+    served_at: float
+    created_at: float
+    taken: int = 0
+    """By this dispatch, whose changes the database has not seen yet."""
+
+
+class Dispatch:
+    """Hands work to these workers in one transaction. It reads once, and needs a session that does not autoflush."""
+
+    def __init__(self, session: Session, settings: Settings, workers: list[WorkerRow]) -> None:
+        self.session, self.settings, self.workers = session, settings, workers
+        held = session.scalars(_HELD, {"workers": [worker.id for worker in workers]})
+        self.leases = {lease.worker_id: lease for lease in held}
+        self.jobs = [_Waiting(*row) for row in session.connection().execute(_JOBS)]
+        self.holdings: Counter[str] = Counter()
+        if len({job.owner for job in self.jobs}) > 1:
+            self.holdings.update(dict(session.connection().execute(_HELD_BY_OWNER).all()))
+
+    def claim(self, worker: WorkerRow) -> Assignment | None:
+        """A worker that already holds a lease gets that one again: its reply was lost, or a peer reserved it."""
+        if not (lease := self.leases.get(worker.id) or self._lease_next(worker)):
+            return None
+        lease.expires_at = time.time() + self.settings.lease_s
+        return _assignment(lease)
+
+    def _in_fair_order(self, worker: WorkerRow) -> list[_Waiting]:
+        """First the owner who holds the fewest workers, then whoever was served longest ago."""
+        served: dict[str, float] = defaultdict(float)
+        for job in self.jobs:
+            served[job.owner] = max(served[job.owner], job.served_at)
+        return sorted(
+            (job for job in self.jobs if job.pool in (None, worker.pool)),
+            key=lambda job: (self.holdings[job.owner], served[job.owner], job.served_at, job.created_at),
+        )
+
+    def _lease_next(self, worker: WorkerRow) -> LeaseRow | None:
+        for waiting in self._in_fair_order(worker):
+            if not (trial := self.session.scalar(_NEXT_TRIAL, {"job": waiting.id, "taken": waiting.taken})):
+                self.jobs.remove(waiting)
                 continue
-            if row.number != PROBE:
-                busy = set(session.scalars(select(LeaseRow.worker_id).filter_by(state="held")))
-                idle = sorted((each for each in peers if each.id not in busy), key=lambda each: -each.last_seen_at)
-                members += idle[: nodes - 1]
-                if len(members) < nodes:
+            job, limit_gib = parse_spec(trial.job.spec), trial.job.limit_gib
+            if obstacle(worker, job, limit_gib):
+                continue
+            members, nodes = [worker], job.hardware.nodes
+            if nodes > 1:
+                pool = live_workers(self.session, self.settings, worker.pool)
+                peers = [each for each in pool if each is not worker and not obstacle(each, job, limit_gib)]
+                if len(peers) < nodes - 1:
+                    continue
+                if trial.number != PROBE and len(members := [worker, *self._idle(peers)][:nodes]) < nodes:
                     # Stay idle, so that smaller jobs cannot starve this one. Nothing is held, so nothing deadlocks.
                     return None
-        return _lease(session, settings, session.get_one(TrialRow, row.id), members)
-    return None
+            self.leases |= {lease.worker_id: lease for lease in _lease(self.session, self.settings, trial, members)}
+            waiting.taken, waiting.served_at = waiting.taken + 1, trial.job.served_at
+            self.holdings[waiting.owner] += len(members)
+            return self.leases[worker.id]
+        return None
+
+    def _idle(self, workers: list[WorkerRow]) -> list[WorkerRow]:
+        """The most recently heard from first."""
+        busy = {*self.leases, *self.session.scalars(select(LeaseRow.worker_id).filter_by(state="held"))}
+        return sorted((each for each in workers if each.id not in busy), key=lambda each: -each.last_seen_at)
 
 
-def _lease(session: Session, settings: Settings, trial: TrialRow, members: list[WorkerRow]) -> LeaseRow:
+def _lease(session: Session, settings: Settings, trial: TrialRow, members: list[WorkerRow]) -> list[LeaseRow]:
     now, attempt = time.time(), secrets.token_hex(8)
     # The worker enforces the timeout. This is for a worker that hangs, yet still sends heartbeats.
     allowed_s = (trial.plan["timeout_s"] if trial.plan else PROBE_TIMEOUT_S) + 2 * settings.lease_s
@@ -99,7 +136,7 @@ def _lease(session: Session, settings: Settings, trial: TrialRow, members: list[
     session.add_all(made)
     trial.state, trial.worker = "running", ", ".join(registration_of(member).name for member in members)
     trial.job.state, trial.job.served_at = "running", now
-    return made[0]
+    return made
 
 
 def _assignment(lease: LeaseRow) -> Assignment:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from sqlalchemy import select, update
+from sqlalchemy import bindparam, select, update
 from sqlalchemy.orm import Session
 
 from autotune.protocol import Heartbeat, Pulse, Registration, WorkerStatus
@@ -17,6 +17,13 @@ from autotune_server.settings import Settings
 from autotune_server.tables import PROBE, JobRow, LeaseRow, TrialRow, WorkerRow
 
 _UNKNOWN = "this worker is not registered under this token; register it again"
+_RENEW = (
+    update(LeaseRow)
+    .filter_by(token=bindparam("lease"), worker_id=bindparam("worker"), state="held")
+    .values(expires_at=bindparam("until"))
+    .returning(LeaseRow.must_stop)
+)
+_SEEN = update(WorkerRow).filter_by(id=bindparam("worker"), token_id=bindparam("caller"))
 
 
 def register(session: Session, settings: Settings, caller: Caller, worker_id: str, given: Registration) -> None:
@@ -31,7 +38,9 @@ def register(session: Session, settings: Settings, caller: Caller, worker_id: st
     leases.take_back(session, LeaseRow.worker_id == worker_id, "its worker restarted")
     # More workers can run more trials side by side.
     session.execute(
-        update(JobRow).where(JobRow.state == "running", JobRow.pool == row.pool).values(needs_planning=True)
+        update(JobRow)
+        .filter_by(state="running", pool=row.pool)
+        .values(needs_planning=True, revision=JobRow.revision + 1)
     )
 
 
@@ -50,16 +59,16 @@ def find_worker(session: Session, caller: Caller, worker_id: str) -> WorkerRow:
 
 def heartbeat(session: Session, settings: Settings, caller: Caller, worker_id: str, beat: Heartbeat) -> Pulse | None:
     """None if the lease that it names is stale. It reads nothing first, so it needs no lock."""
-    now, stop = time.time(), False
+    connection, now, stop = session.connection(), time.time(), False
     if beat.lease:
-        moved = {"deadline_at": now + LeaseRow.allowed_s} if beat.compiling else {}
-        renew = update(LeaseRow).filter_by(token=beat.lease, worker_id=worker_id, state="held")
-        renewed = session.scalar(renew.values(expires_at=now + settings.lease_s, **moved).returning(LeaseRow.must_stop))
+        values = {"lease": beat.lease, "worker": worker_id, "until": now + settings.lease_s}
+        renew = _RENEW.values(deadline_at=LeaseRow.allowed_s + now) if beat.compiling else _RENEW
+        renewed = connection.scalar(renew, values)
         if renewed is None:
             return None
         stop = renewed
-    seen = update(WorkerRow).filter_by(id=worker_id, token_id=caller.token_id).returning(WorkerRow.id)
-    if not session.scalar(seen.values(last_seen_at=now, declining=beat.declining, free_gib=beat.free_gib)):
+    seen = {"last_seen_at": now, "declining": beat.declining, "free_gib": beat.free_gib}
+    if not connection.execute(_SEEN, {"worker": worker_id, "caller": caller.token_id, **seen}).rowcount:
         raise NotFound(_UNKNOWN)
     return Pulse(stop=stop, heartbeat_s=settings.heartbeat_s)
 
@@ -69,7 +78,7 @@ def live_workers(session: Session, settings: Settings, pool: str | None = None) 
     return session.scalars(query.filter_by(pool=pool) if pool else query).all()
 
 
-def obstacle(worker: WorkerRow, job: Job, limit_gib: float = 0) -> str | None:
+def obstacle(worker: WorkerRow, job: Job, limit_gib: float) -> str | None:
     """Why this worker cannot take this job's trials now, its pool aside."""
     registration = registration_of(worker)
     if mismatch := registration.mismatch(job):
@@ -85,24 +94,24 @@ def obstacle(worker: WorkerRow, job: Job, limit_gib: float = 0) -> str | None:
     return None
 
 
-def waiting_for(session: Session, row: JobRow, workers: Sequence[WorkerRow]) -> str | None:
+def waiting_for(row: JobRow, workers: Sequence[WorkerRow]) -> str | None:
     """What an unfinished job lacks, if none of these live workers could run it."""
     if row.state not in ACTIVE:
         return None
     job = parse_spec(row.spec)
     hardware = job.hardware
-    plan = session.scalar(select(TrialRow.plan).filter_by(job_id=row.id, state="queued").limit(1))
     reasons, able = [], dict[str, int]()
     for worker in workers:
-        reason = obstacle(worker, job, plan["limit_gib"] if plan else 0)
+        reason = obstacle(worker, job, row.limit_gib)
         if not reason and row.pool not in (None, worker.pool):
             reason = f"{registration_of(worker).name} differs in card, versions or settings from the job's first worker"
         if reason:
             reasons.append(reason)
         else:
             able[worker.pool] = able.get(worker.pool, 0) + 1
-    if (most := max(able.values(), default=0)) >= hardware.nodes:
-        return None
+            if able[worker.pool] >= hardware.nodes:
+                return None
+    most = max(able.values(), default=0)
     wanted = "a worker" if hardware.nodes == 1 else f"{hardware.nodes} alike workers ({most} so far)"
     devices = (
         f"{hardware.devices_per_node} {hardware.gpu or hardware.device} device{'s' * (hardware.devices_per_node > 1)}"

@@ -3,14 +3,15 @@
 import logging
 import time
 
-from sqlalchemy import ColumnElement, delete, func, select
-from sqlalchemy.orm import Session
+from sqlalchemy import ColumnElement, bindparam, delete, func, select
+from sqlalchemy.orm import Session, joinedload
 
 from autotune.facts import Facts
 from autotune.protocol import MAX_LOG_CHARS, Finding, JobError, Report
+from autotune.search.memory import limit_gib
 from autotune.trial import Outcome, merge
 from autotune_server.queue import jobs
-from autotune_server.records import registration_of
+from autotune_server.records import parse_spec, registration_of
 from autotune_server.refusals import Conflict, Refusal
 from autotune_server.settings import Settings
 from autotune_server.tables import PROBE, LeaseRow, TrialRow, WorkerRow
@@ -23,8 +24,17 @@ FAULTS_TO_SET_ASIDE = 3
 _FORGET_WORKERS_S = 7 * 86400
 STALE = "this lease is stale: its trial was cancelled, timed out or given to another worker"
 
+_LEASES = select(LeaseRow).where(LeaseRow.token.in_(bindparam("tokens")))
+_LEASES = _LEASES.options(joinedload(LeaseRow.trial).joinedload(TrialRow.job))
+_ATTEMPT = select(LeaseRow).filter_by(trial_id=bindparam("trial_id"), attempt=bindparam("attempt"))
 
-def report(session: Session, settings: Settings, worker: WorkerRow, message: Report) -> None:
+
+def load(session: Session, messages: list[Report]) -> list[LeaseRow]:
+    """All that these reports will need, in one query."""
+    return list(session.scalars(_LEASES, {"tokens": [message.lease for message in messages]}))
+
+
+def report(session: Session, settings: Settings, message: Report, worker: WorkerRow) -> None:
     lease, finding = session.get(LeaseRow, message.lease), message.finding
     if not lease or lease.worker_id != worker.id or lease.state == "void":
         raise Conflict(STALE)
@@ -48,6 +58,7 @@ def report(session: Session, settings: Settings, worker: WorkerRow, message: Rep
         job = lease.trial.job
         job.facts = Facts(model=finding.model, machine=machine).model_dump_json()
         job.pool, job.probe_seconds = worker.pool, finding.seconds
+        job.limit_gib = limit_gib(parse_spec(job.spec), machine)
     _release(session, lease, "reported", finding)
 
 
@@ -72,8 +83,9 @@ def reap(session: Session) -> None:
 
 def _release(session: Session, lease: LeaseRow, state: str, finding: Finding) -> None:
     lease.state = state
-    together = select(LeaseRow).filter_by(trial_id=lease.trial_id, attempt=lease.attempt).order_by(LeaseRow.node_rank)
-    members = session.scalars(together).all()
+    together = {"trial_id": lease.trial_id, "attempt": lease.attempt}
+    alone = parse_spec(lease.trial.job.spec).hardware.nodes == 1
+    members = [lease] if alone else session.scalars(_ATTEMPT.order_by(LeaseRow.node_rank), together).all()
     if held := [member for member in members if member.state == "held"]:
         if finding.outcome:
             # Wait for the others: the first node to report a failure may only have seen its echo.

@@ -1,6 +1,5 @@
 """What routes depend on: the server's parts, the caller, and paging."""
 
-import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, TypeVar
@@ -12,9 +11,9 @@ from sqlalchemy import Select
 from sqlalchemy.orm import Session
 
 from autotune.protocol import MAX_PAGE, Role
-from autotune_server import access
-from autotune_server.access import Caller
+from autotune_server.access import Caller, Gate
 from autotune_server.database import Database
+from autotune_server.desk import Desk
 from autotune_server.metrics import Metrics
 from autotune_server.refusals import Forbidden, Unauthenticated
 from autotune_server.scheduler import Scheduler
@@ -29,11 +28,8 @@ class Parts:
     database: Database
     scheduler: Scheduler
     metrics: Metrics
-    admin_digest: str
-
-    def identify(self, token: str) -> Caller:
-        with self.database.read() as session:
-            return access.identify(session, token)
+    desk: Desk
+    gate: Gate
 
 
 async def _parts(request: Request) -> Parts:
@@ -49,9 +45,8 @@ def _allow(*roles: Role) -> Callable[..., Awaitable[Caller]]:
     async def check(server: Server, bearer: _Bearer) -> Caller:
         if not bearer:
             raise Unauthenticated("a token is required; send Authorization: Bearer TOKEN, or set AUTOTUNE_TOKEN")
-        if secrets.compare_digest(access.digest(bearer.credentials), server.admin_digest):
-            return access.FIRST_ADMIN
-        caller = await run_in_threadpool(server.identify, bearer.credentials)
+        token = bearer.credentials
+        caller = server.gate.remembered(token) or await run_in_threadpool(server.gate.look_up, token)
         if caller.role not in roles:
             raise Forbidden(f"this needs the role {' or '.join(roles)}, and the token has the role {caller.role}")
         return caller

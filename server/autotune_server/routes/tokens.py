@@ -26,4 +26,6 @@ def list_tokens(server: Server, _: Admin, page: Page) -> list[TokenStatus]:
 @router.delete("/{token_id}")
 def revoke_token(server: Server, _: Admin, token_id: str) -> TokenStatus:
     with server.database.write() as session:
-        return access.revoke(session, token_id)
+        revoked = access.revoke(session, token_id)
+    server.gate.forget()
+    return revoked

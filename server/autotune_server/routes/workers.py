@@ -6,7 +6,8 @@ from fastapi import APIRouter, Path
 from sqlalchemy import select
 
 from autotune.protocol import WORKER_ID, Assignment, Heartbeat, Pulse, Registration, Report, WorkerStatus
-from autotune_server.queue import claims, fleet, leases
+from autotune_server.desk import Visitor
+from autotune_server.queue import fleet, leases
 from autotune_server.refusals import Conflict
 from autotune_server.routes.context import Page, Server, User, Worker
 from autotune_server.tables import WorkerRow
@@ -47,18 +48,13 @@ def heartbeat(server: Server, caller: Worker, worker_id: WorkerId, beat: Heartbe
 
 
 @router.post("/{worker_id}/claim")
-def claim(server: Server, caller: Worker, worker_id: WorkerId) -> Assignment | None:
+async def claim(server: Server, caller: Worker, worker_id: WorkerId) -> Assignment | None:
     """Null if there is no work. Safe to repeat: a worker that holds a lease gets the same one again."""
-    with server.database.read() as session:
-        if not claims.may_have_work(session, fleet.find_worker(session, caller, worker_id)):
-            return None
-    with server.database.write() as session:
-        return claims.claim(session, server.settings, fleet.find_worker(session, caller, worker_id))
+    return await server.desk.claim(Visitor(caller, worker_id))
 
 
 @router.post("/{worker_id}/report", status_code=204)
-def report(server: Server, caller: Worker, worker_id: WorkerId, message: Report) -> None:
+async def report(server: Server, caller: Worker, worker_id: WorkerId, message: Report) -> None:
     """Safe to repeat. 409 if the lease is stale."""
-    with server.database.write() as session:
-        leases.report(session, server.settings, fleet.find_worker(session, caller, worker_id), message)
+    await server.desk.reports.ask((Visitor(caller, worker_id), message))
     server.scheduler.wake()
