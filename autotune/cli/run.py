@@ -103,9 +103,11 @@ class _Watch:
         if not worker or worker.state == "running":
             self.working_at = time.time()
         elif time.time() > self.working_at + (_REFUSING_S if status.waiting_for else _STALLED_S):
-            if worker.state == "idle" and status.waiting_for:
-                raise BadInput("--out", f"{status.waiting_for} If {self.out} was begun elsewhere, add --fresh")
-            cause = worker.note or f"see the logs in {self.service.folder}"
+            begun_on = self.service.client.result(status.id).environment
+            if begun_on and begun_on.pool != worker.pool:
+                problem = f"{self.out} was begun with another card, other library versions or other settings"
+                raise BadInput("--out", f"{problem}; add --fresh to discard its trials, or use another --out")
+            cause = worker.note or status.waiting_for or f"see the logs in {self.service.folder}"
             raise Failure(f"this machine cannot run trials: {cause}. Run again to resume")
 
 
