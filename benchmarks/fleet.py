@@ -8,6 +8,7 @@ import json
 import math
 import multiprocessing
 import random
+import signal
 import statistics
 import tempfile
 import time
@@ -182,6 +183,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in {"workers": 200, "jobs": 50, "seconds": 60, "kills": 100}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    # So that the database is removed on SIGTERM too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     arguments, postgres = parser.parse_args(), Postgres()
     try:
         print("With the queue filled beforehand, so that every worker is always busy:")

@@ -143,3 +143,12 @@ def test_a_card_serves_one_worker(tmp_path):
     cards.reserve(GPUS[2:], tmp_path)
     with pytest.raises(Failure, match="another Autotune worker holds"):
         cards.reserve(GPUS[1:2], tmp_path)
+
+
+@pytest.mark.parametrize(("used_gib", "load", "words"), [(0.4, 3, None), (30, 0, "holds 30 GiB"), (1, 95, "95% busy")])
+def test_a_desktop_is_subtracted_and_a_busy_card_is_declined(monkeypatch, used_gib, load, words):
+    monkeypatch.setattr(Gpu, "used_gib", lambda _: used_gib)
+    monkeypatch.setattr(Gpu, "load_percent", lambda _: load)
+    reason = cards.busy(GPUS, by_load=True)
+    assert words in reason if words else reason is None
+    assert cards.free_gib(GPUS, ranks_per_device=1) == 79 - used_gib

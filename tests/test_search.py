@@ -58,8 +58,8 @@ def world(candidates, speed=lambda config: 1, memory=1.0, seconds=4, **more):
     return run
 
 
-def play(candidates, run):
-    study, trials, clock = optuna.create_study(direction="maximize"), [], 0
+def play(candidates, run, earlier=()):
+    study, trials, clock = optuna.create_study(direction="maximize"), list(earlier), 0
     while not isinstance(decision := plan_next(candidates, trials, study), Done):
         outcome = run(decision)
         clock += outcome.seconds + 100
@@ -199,6 +199,14 @@ def test_running_out_of_time_with_no_winner_is_a_failure():
     result, _ = play(candidates, world(candidates, seconds=60))
     assert result.state == "failed"
     assert "max_minutes" in result.error.message
+
+
+def test_raising_the_timeout_tries_timed_out_configs_again():
+    pinned = {"engines": "deepspeed", "space": {"stage": 0, "micro_batch": 8, "activation_checkpointing": False}}
+    short, long = (candidates_for(trial_timeout_s=seconds, **pinned) for seconds in (2, 20))
+    failed, _ = play(short, world(short))
+    assert [trial.state for trial in failed.trials] == ["timeout"]
+    assert play(long, world(long), failed.trials)[0].best.config == failed.trials[0].config
 
 
 def test_state_that_cannot_fit_needs_no_trial_and_gets_the_arithmetic():

@@ -44,6 +44,8 @@ def plan_next(
 ) -> Plan | Done | None:
     """None means: wait for the trials that are under way."""
     search = candidates.job.search
+    # A timeout under a shorter limit than today's no longer rules its config out.
+    trials = [t for t in trials if not (t.state == "timeout" and 0 < (t.seconds or 0) < search.trial_timeout_s)]
     searched = [trial for trial in trials if trial.purpose == "search"]
     left_s = search.max_minutes * 60 - probe_seconds - busy_seconds(trials) - _MARGIN_S
     search_left_s = left_s - _kept_for_finals(searched, search.max_minutes * 60)

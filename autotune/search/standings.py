@@ -52,10 +52,11 @@ class Standing:
 
 def standings(trials: Sequence[Trial]) -> list[Standing]:
     """Fastest first. One failure disqualifies a config, however its other runs went."""
-    by_config = defaultdict(list)
+    by_config: dict[Config, list[Trial]] = defaultdict(list)
     for trial in trials:
         if trial.state not in (*PENDING, "cancelled"):
-            by_config[trial.config].append(trial)
+            # A config runs again after a timeout only if the limit was raised.
+            by_config[trial.config] = [*(run for run in by_config[trial.config] if run.state != "timeout"), trial]
     sound = [Standing.of(runs) for runs in by_config.values() if all(run.state == "ok" for run in runs)]
     return sorted(sound, key=lambda standing: -standing.tokens_per_s)
 

@@ -67,6 +67,8 @@ def _without_blanks(data: dict[str, Any], path: str = "") -> dict[str, Any]:
         inner = f"{path}.{key}".lstrip(".")
         if isinstance(value, dict) and inner in SECTIONS:
             kept[key] = _without_blanks(value, inner)
+        elif inner in _NOT_IN_THIS_RELEASE and (value is None or value is False):
+            continue
         elif value is not None or key not in SECTIONS[path].model_fields:
             kept[key] = value
     return kept

@@ -1,5 +1,6 @@
 """The `autotune-server` command."""
 
+import gc
 import logging
 import socket
 import sys
@@ -52,6 +53,8 @@ def serve(
         raise Failure(f"cannot open the database: {' '.join(str(error.orig).split())}") from None
     # A request thread gives up the interpreter at every query. By default it may wait 5 ms to get it back.
     sys.setswitchinterval(0.0005)
+    # A full collection over the libraries' objects would stall every request for a tenth of a second.
+    gc.freeze()
     log.info("listening", extra={"url": "http://{}:{}".format(*listener.getsockname())})
     config = uvicorn.Config(
         application, log_config=None, access_log=False, timeout_keep_alive=75, timeout_graceful_shutdown=5

@@ -40,7 +40,7 @@ class TokenRow(Base):
 
 class JobRow(Base):
     __tablename__ = "jobs"
-    __table_args__ = (UniqueConstraint("owner", "idempotency_key"),)
+    __table_args__ = (UniqueConstraint("owner", "idempotency_key"), Index(None, "created_at", "id"))
 
     id: Mapped[str] = mapped_column(primary_key=True)
     name: Mapped[str]
@@ -62,7 +62,7 @@ class JobRow(Base):
     error: Mapped[Document | None]
     revision: Mapped[int] = mapped_column(default=0)
     needs_planning: Mapped[bool] = mapped_column(default=True, index=True)
-    created_at: Mapped[float] = mapped_column(index=True)
+    created_at: Mapped[float]
     served_at: Mapped[float] = mapped_column(default=0)
 
     def touch(self) -> None:
