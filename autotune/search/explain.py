@@ -128,5 +128,7 @@ def warnings(best: Standing | None, trials: Sequence[Trial], candidates: Candida
         yield "The best config has not been re-run, so its lead may be noise."
     if best and (best.spread or 0) > 0.05:
         yield f"The best config's steps vary by {best.spread:.0%}; smaller differences between configs are noise."
+    if best and best.config.engine == "fsdp" and best.config.stage and candidates.job.hardware.device == "cpu":
+        yield "Trainer runs FSDP only on GPUs. On CPU ranks, call fully_shard yourself or use ds_config.json."
     if not candidates.facts.model.traced:
         yield "This model cannot be traced, so its memory estimates are those of a typical transformer."
