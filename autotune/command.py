@@ -1,5 +1,6 @@
 """What the three commands share: their exit statuses, and errors without tracebacks."""
 
+import io
 import sys
 
 import typer
@@ -15,6 +16,9 @@ def plain(text: str) -> str:
 
 
 def run_command(app: typer.Typer) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A job's name may not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except (BadInput, Failure, OSError) as error:

@@ -7,6 +7,7 @@ python -m benchmarks.estimate_error             # anywhere: compare today's esti
 import argparse
 import json
 import statistics
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from autotune.facts import Facts, Machine
 from autotune.knobs import Config
 from autotune.search.memory import estimate
 from autotune.spec import parse_job
+from autotune_worker.probe import probe_model
+from benchmarks.replay import Sweep
 from benchmarks.rig import DATA, Rig, brief, choose, save
 
 CHECKPOINT = {"activation_checkpointing": True}
@@ -79,9 +82,6 @@ def record(path: Path, names: list[str]) -> None:
 
 
 def compare(path: Path) -> None:
-    # Imported late: a recording process must not load torch's CUDA side before it forks.
-    from autotune_worker.probe import probe_model
-
     recording = json.loads(path.read_text())
     machine, errors = Machine(**recording["machine"]), []
     models = {name: probe_model(_job(name)) for name in {run["case"] for run in recording["runs"]}}
@@ -93,7 +93,19 @@ def compare(path: Path) -> None:
             continue
         errors.append(abs(expected / measured - 1))
         print(f"{name:15}{config.label:45}{expected:7.2f}{measured:7.2f} GiB{expected / measured - 1:+8.1%}")
-    print(f"{len(errors)} configs: median error {statistics.median(errors):.1%}, worst {max(errors):.1%}")
+    print(f"Recorded with transformers {machine.versions['transformers']}, traced with {version('transformers')}")
+    _summarise("These cases", errors)
+    errors = [
+        abs(estimate(config, sweep.job, sweep.facts).allocated_gib / outcome.allocated_gib - 1)
+        for sweep in map(Sweep, DATA.glob("sweep-*.json"))
+        for config, outcome in sweep.first.items()
+        if outcome.state == "ok" and outcome.allocated_gib
+    ]
+    _summarise("The sweeps", errors)
+
+
+def _summarise(name: str, errors: list[float]) -> None:
+    print(f"{name}: {len(errors)} configs, median error {statistics.median(errors):.1%}, worst {max(errors):.1%}")
 
 
 def main() -> None:

@@ -45,9 +45,12 @@ def explain_infeasible(candidates: Candidates, trials: Sequence[Trial] = ()) -> 
     if host_fits:
         needed = (memory.allocated_gib * doubt * memory.fragmentation + memory.outside_gib) / (1 - job.search.headroom)
         changes.append(f"devices with at least {needed + 0.05:.1f} GiB")
-    else:
-        changes.append(f"at least {memory.host_memory_gib + 0.05:.1f} GiB of host memory a node")
-    lines.append(f"By the estimate, any one of these would fit: {'; '.join(changes)}.")
+    on_device = [each for each in candidates.starts if each.memory.peak_memory_gib * doubt <= limit]
+    on_device = [each for each in on_device if each not in host_fits]
+    if hosted := min(on_device, key=lambda each: each.memory.host_memory_gib, default=None):
+        changes.append(f"{hosted.memory.host_memory_gib + 0.05:.1f} GiB of host memory a node ({hosted.config.label})")
+    fixes = "; ".join(changes) or "more device memory and more host memory together"
+    lines.append(f"By the estimate, any one of these would fit: {fixes}.")
     return "\n".join(lines)
 
 

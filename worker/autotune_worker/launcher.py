@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing.forkserver
 import os
 import pickle
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -73,6 +74,8 @@ class Launcher:
             # Elastic would replace the worker's handlers for SIGINT and SIGTERM.
             TORCHELASTIC_SIGNALS_TO_HANDLE="SIGQUIT",
         )
+        # torch looks for ninja on PATH, and this environment may not be activated.
+        os.environ["PATH"] = f"{os.environ.get('PATH', os.defpath)}:{Path(sys.executable).parent}"
         os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(_operator_cache(machine)))
         multiprocessing.set_forkserver_preload(["autotune_worker.preload"])
         multiprocessing.forkserver.ensure_running()
