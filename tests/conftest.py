@@ -79,7 +79,7 @@ def new_database(request):
 @pytest.fixture(scope="module")
 def server(new_database, tmp_path_factory):
     """Shared by a module's tests, which keep apart by naming different cards."""
-    running = Server(tmp_path_factory.mktemp("server") / "data", new_database(), lease_s=3)
+    running = Server(tmp_path_factory.mktemp("server") / "data", new_database())
     yield running
     running.kill()
 
@@ -95,6 +95,12 @@ def start_server(tmp_path):
     yield start
     for each in started:
         each.kill()
+
+
+@pytest.fixture
+def hasty(start_server, new_database):
+    """A server whose leases end within a test."""
+    return start_server(new_database(), lease_s=4)
 
 
 @pytest.fixture
@@ -117,4 +123,4 @@ def start_worker(tmp_path):
 
 @pytest.fixture
 def card():
-    return uuid.uuid4().hex[:8]
+    return f"card{uuid.uuid4().hex[:8]}"

@@ -9,6 +9,7 @@ import optuna
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
+from sqlalchemy.exc import IntegrityError
 
 from autotune.client import Client, Refused
 from autotune.protocol import ENDED, Finding, JobError
@@ -212,3 +213,13 @@ def test_the_client_commands(server, card, tmp_path):
     assert autotune("cancel", job_id, server=server).returncode == 3
     assert autotune("status", "nothing", server=server).returncode == 3
     assert autotune("delete", job_id, server=server).returncode == 0
+
+
+def test_the_database_refuses_a_second_copy_of_a_trial_in_the_study(server, card):
+    job_id = server.client.submit(gpt2_job(card, max_trials=1)).id
+    drive(server, ProtocolWorker(server.client, card, card), job_id)
+    study = optuna.load_study(study_name=job_id, storage=server.study_url())
+    before = study.trials
+    with pytest.raises(IntegrityError):
+        study.add_trial(before[0])
+    assert study.trials == before

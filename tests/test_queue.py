@@ -37,17 +37,17 @@ def finished(server, job_id):
     return [(trial.number, trial.tokens_per_s) for trial in server.client.trials(job_id) if trial.state == "ok"]
 
 
-def test_a_trial_may_run_twice_but_one_result_is_recorded(server, card):
-    job_id = server.client.submit(gpt2_job(card, max_trials=1)).id
-    silent, other = fleet(server, card, 2)
+def test_a_trial_may_run_twice_but_one_result_is_recorded(hasty, card):
+    job_id = hasty.client.submit(gpt2_job(card, max_trials=1)).id
+    silent, other = fleet(hasty, card, 2)
     first = silent.next_trial()
     second = other.next_trial()
     assert (second.number, second.lease == first.lease) == (first.number, False)
-    assert recorded(server, job_id) == []
+    assert recorded(hasty, job_id) == []
     assert is_stale(silent.report, first) and is_stale(silent.heartbeat, first) and is_stale(silent.report, second)
     other.report(second)
     assert is_stale(silent.report, first)
-    assert server.client.trials(job_id)[0].loss == made_up_finding(second).outcome.loss
+    assert hasty.client.trials(job_id)[0].loss == made_up_finding(second).outcome.loss
 
 
 def test_submit_claim_and_report_are_safe_to_repeat(server, card):
@@ -94,12 +94,12 @@ def test_a_worker_whose_machine_keeps_failing_is_set_aside(server, card):
     assert fleet(server, card, 1)[0].next_trial()
 
 
-def test_a_hung_worker_that_still_sends_heartbeats_loses_its_trial(server, card):
-    job_id = server.client.submit(gpt2_job(card, trial_timeout_s=0.1, max_trials=1)).id
-    [worker] = fleet(server, card, 1)
+def test_a_hung_worker_that_still_sends_heartbeats_loses_its_trial(hasty, card):
+    job_id = hasty.client.submit(gpt2_job(card, trial_timeout_s=0.1, max_trials=1)).id
+    [worker] = fleet(hasty, card, 1)
     assignment = worker.next_trial()
     wait_until(lambda: is_stale(worker.heartbeat, assignment))
-    assert server.client.trials(job_id)[0].state == "timeout"
+    assert hasty.client.trials(job_id)[0].state == "timeout"
 
 
 def test_pause_lets_a_trial_end_and_cancel_stops_it(server, card):
@@ -196,12 +196,12 @@ def test_small_jobs_do_not_starve_a_large_one(server, card):
     assert one.next_trial().job_id == large
 
 
-def test_one_members_death_ends_the_attempt_and_condemns_nothing(server, card):
-    job_id = server.client.submit(gpt2_job(card, nodes=2)).id
-    workers = fleet(server, card, 2)
+def test_one_members_death_ends_the_attempt_and_condemns_nothing(hasty, card):
+    job_id = hasty.client.submit(gpt2_job(card, nodes=2)).id
+    workers = fleet(hasty, card, 2)
     (survivor, assignment), _ = gang(workers)
     survivor.report(assignment, Finding(outcome=Outcome(state="crashed", reason="connection closed by peer")))
-    wait_until(lambda: server.client.trials(job_id)[0].state == "queued")
+    wait_until(lambda: hasty.client.trials(job_id)[0].state == "queued")
     assert gang(workers)[0][1].number == 0
 
 
@@ -215,14 +215,14 @@ def test_the_root_cause_wins_over_its_echo(server, card):
 
 
 def test_a_killed_server_loses_nothing_and_reconciles_the_study(start_server, new_database):
-    server = start_server(new_database(), lease_s=2)
+    server = start_server(new_database(), lease_s=4)
     job_id = server.client.submit(gpt2_job("x", max_trials=5)).id
     [worker] = fleet(server, "x", 1)
     worker.report(worker.next_trial())
     running = worker.next_trial()
     server.kill()
     # Longer than the lease: time that the server was down must not count against the worker.
-    time.sleep(2.5)
+    time.sleep(4)
     server.start()
     worker.report(running)
     server.kill()

@@ -12,6 +12,8 @@ from autotune.search.candidates import Candidates
 from autotune.search.space import Space
 from autotune.trial import MEMORY_FAILURES, PENDING, Trial
 
+IDENTITY = "autotune_id"
+"""A user attribute that is unique over all studies, so that a database can refuse a second copy of a trial."""
 _SWITCH = CategoricalDistribution([False, True])
 _ATTRIBUTES = ("state", "reason", "fidelity", "purpose", "allocated_gib", "peak_memory_gib", "seconds")
 
@@ -38,10 +40,10 @@ def record(study: optuna.Study, trials: Sequence[Trial], candidates: Candidates)
     for trial in trials:
         # A cancelled trial says nothing of its config.
         if trial.number not in recorded and trial.state not in (*PENDING, "cancelled"):
-            study.add_trial(_frozen(trial, candidates))
+            study.add_trial(_frozen(trial, candidates, f"{study.study_name}/{trial.number}"))
 
 
-def _frozen(trial: Trial, candidates: Candidates) -> optuna.trial.FrozenTrial:
+def _frozen(trial: Trial, candidates: Candidates, identity: str) -> optuna.trial.FrozenTrial:
     knobs = trial.config.knobs
     finish: dict[str, Any] = {"state": TrialState.FAIL}
     # Optuna's samplers ignore failed trials, so running out of memory is a result that breaks a constraint.
@@ -57,7 +59,11 @@ def _frozen(trial: Trial, candidates: Candidates) -> optuna.trial.FrozenTrial:
     return optuna.trial.create_trial(
         params=knobs,
         distributions={knob: _distribution(knob, value, candidates.space) for knob, value in knobs.items()},
-        user_attrs={"number": trial.number, "outcome": {name: getattr(trial, name) for name in _ATTRIBUTES}},
+        user_attrs={
+            IDENTITY: identity,
+            "number": trial.number,
+            "outcome": {name: getattr(trial, name) for name in _ATTRIBUTES},
+        },
         **finish,
     )
 

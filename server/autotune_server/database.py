@@ -21,6 +21,7 @@ from sqlalchemy.exc import ArgumentError
 from sqlalchemy.orm import Session
 
 from autotune.errors import BadInput, Failure
+from autotune.search.study import IDENTITY
 from autotune_server.settings import Settings
 
 OPTUNA_SCHEMA = "optuna"
@@ -122,7 +123,15 @@ class Database:
                 arguments: dict[str, Any] = {"timeout": 30}
             else:
                 url, arguments = self.url, {"connect_timeout": 5, "options": f"-c search_path={OPTUNA_SCHEMA}"}
-            return optuna.storages.RDBStorage(url.render_as_string(hide_password=False), {"connect_args": arguments})
+            address = url.render_as_string(hide_password=False)
+            storage = optuna.storages.RDBStorage(address, {"connect_args": arguments})
+            # A database restart takes a planner's lock away without stopping it, and Optuna retries lost commits.
+            with storage.engine.begin() as connection:
+                connection.exec_driver_sql(
+                    "CREATE UNIQUE INDEX IF NOT EXISTS autotune_trial_once "
+                    f"ON trial_user_attributes (value_json) WHERE key = '{IDENTITY}'"
+                )
+        return storage
 
     def disconnect(self) -> None:
         """Close the pooled connections, which must not cross a fork. New ones open as needed."""

@@ -47,6 +47,8 @@ class Planning:
             try:
                 self._plan(job_id)
             except STORAGE_ERRORS:
+                # Another planner may have written to the study behind this one's cache.
+                self._study.cache_clear()
                 raise
             except BadInput as error:
                 self._fail(job_id, JobError(kind="bad_input", field=error.field, message=error.message))
@@ -84,13 +86,14 @@ class Planning:
         with self.database.write() as session:
             job = find_job(session, job_id)
             unchanged = job.revision == seen.revision
-            # New results leave the plans valid, since nobody else plans this job. They do put its end in doubt.
-            if plans and (job.state, job.spec) == ("running", seen.spec):
+            # New results leave the plans valid, but put the end in doubt. New trials mean that our lock was lost.
+            alone = jobs.next_number(session, job) == len(trials)
+            if plans and alone and (job.state, job.spec) == ("running", seen.spec):
                 jobs.enqueue(session, job, plans)
-            if done and unchanged:
+            if done and unchanged and alone:
                 jobs.end(session, job, done.state, done.stop_reason, done.error)
                 log.info("job ended", extra={"job": job_id, "state": done.state})
-            job.needs_planning = not unchanged
+            job.needs_planning = not (unchanged and alone)
 
     def _fail(self, job_id: str, error: JobError) -> None:
         with self.database.write() as session:
