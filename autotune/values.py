@@ -32,8 +32,15 @@ def _whole_number(value: Any) -> Any:
     return _number(value)
 
 
+def _text(value: Any) -> Any:
+    """A whole number such as 4090 reads back as it was typed; 1.10 and 1e5 do not."""
+    if isinstance(value, float):
+        raise ValueError("it must be text; put it in quotes")
+    return value
+
+
 Whole = Annotated[int, Field(ge=0, le=10**15), BeforeValidator(_whole_number)]
 Count = Annotated[int, Field(ge=1, le=10**15), BeforeValidator(_whole_number)]
 Number = Annotated[float, Field(ge=0, le=1e9), BeforeValidator(_number)]
 Positive = Annotated[float, Field(gt=0, le=1e9), BeforeValidator(_number)]
-Label = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")]
+Label = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$"), BeforeValidator(_text)]

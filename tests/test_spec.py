@@ -48,6 +48,7 @@ def load(tmp_path, content, name="job.yaml"):
         ({"search": {"engines": ["fsdp"], "space": {"stage": 1}}}, "search.space", "leaves no config"),
         ({"search": {"space": {"prefetch_blocks": 1}}}, "search.space.prefetch_blocks", "launcher: torch"),
         ({"search": {"space": {"grad_accum": 2}}}, "search.space.grad_accum", "derived"),
+        ({"name": 1.10}, "name", "put it in quotes"),
         ({"name": "two\nlines"}, "name", "one line"),
     ],
 )
