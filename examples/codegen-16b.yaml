@@ -13,6 +13,6 @@ hardware:
 search:
   engines: [deepspeed, fsdp]
   max_trials: 4
-  max_minutes: 6
+  max_minutes: 8
 baseline:
   config: {engine: deepspeed, stage: 3, micro_batch: 1, offload_optimizer: true, activation_checkpointing: true}

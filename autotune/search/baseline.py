@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from autotune.search.candidates import Candidates
 from autotune.search.communication import where_it_loses
+from autotune.search.finals import rerun_seconds
 from autotune.search.standings import Standing
 from autotune.trial import PENDING, Trial
 
@@ -13,6 +14,9 @@ FIRST, RERUN = "baseline", "baseline re-run"
 """The origins of its trials."""
 # A smaller gain than this, or than the spread, is no reason to change a config that works.
 _WORTH_CHANGING = 0.01
+# No drift of a machine explains such a gap.
+_FAR_BEHIND = 1.5
+_DEAR_RERUN_S = 30
 
 
 def runs_of(trials: Sequence[Trial]) -> list[Trial]:
@@ -25,6 +29,12 @@ def standing_of(trials: Sequence[Trial]) -> Standing | None:
     if not runs or any(run.state != "ok" for run in runs):
         return None
     return Standing.of([run for run in runs if run.origin == RERUN] or runs)
+
+
+def settled(baseline: Standing, ranked: Sequence[Standing]) -> bool:
+    """Whether a re-run would take long, and could not change the advice."""
+    behind = bool(ranked) and ranked[0].tokens_per_s >= _FAR_BEHIND * baseline.tokens_per_s
+    return behind and baseline.trial.fidelity != "estimated" and rerun_seconds(baseline) > _DEAR_RERUN_S
 
 
 @dataclass(frozen=True)

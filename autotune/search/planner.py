@@ -85,13 +85,17 @@ def _baseline_is_due(trials: Sequence[Trial], left_s: float, screened: bool) -> 
     runs, standing = baseline.runs_of(trials), baseline.standing_of(trials)
     if any(run.origin == baseline.RERUN for run in runs) or not any(trial.purpose == "final" for trial in trials):
         return False
-    return left_s > finals.rerun_seconds(standing) if standing else screened and left_s > 0
+    if not standing:
+        return screened and left_s > 0
+    return left_s > finals.rerun_seconds(standing) and not baseline.settled(standing, standings(trials))
 
 
 def _kept_for_finals(trials: Sequence[Trial], budget_s: float, screened: bool) -> float:
     first_runs = [trial for trial in trials if trial.purpose == "search" or trial.origin == baseline.FIRST]
     ranked = standings(first_runs)
-    field = [*finals.finalists(ranked, screened=screened), *filter(None, [baseline.standing_of(first_runs)])]
+    field = finals.finalists(ranked, screened=screened)
+    if (own := baseline.standing_of(first_runs)) and not baseline.settled(own, ranked):
+        field.append(own)
     costs = [finals.rerun_seconds(each) for each in field]
     # An extrapolated or screened leader needs its whole, real steps, whatever they cost.
     needed = costs[0] if ranked and (screened or ranked[0].trial.fidelity == "estimated") else 0
