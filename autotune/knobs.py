@@ -100,6 +100,12 @@ class Config(Frozen):
         return {name: value for name, value in self.__dict__.items() if value is not None}
 
     @property
+    def kept_for_reuse(self) -> float:
+        """The last elements of forward, which ZeRO-3 leaves gathered since backward soon comes back to them."""
+        # For a leaf, DeepSpeed counts only the way to the start of backward, and not the way back.
+        return (self.max_reuse_distance or 0) / (1 if self.leaf_blocks else 2)
+
+    @property
     def partly_offloaded(self) -> bool:
         return self.offload_optimizer and self._offload_fraction < 1
 

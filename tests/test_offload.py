@@ -36,8 +36,8 @@ def drive(tmp_path):
     return tmp_path / "drive"
 
 
-def on_drive(rig, drive, **sections):
-    return probe(rig, hardware={"nvme_path": str(drive)}, search={"space": ASKED}, **sections)
+def on_drive(rig, drive, hardware=(), **sections):
+    return probe(rig, hardware=dict(hardware, nvme_path=str(drive)), search={"space": ASKED}, **sections)
 
 
 @pytest.mark.parametrize(
@@ -62,6 +62,20 @@ def test_state_on_a_drive_trains_the_same_and_leaves_nothing(rig, drive, knobs):
     assert (outcome.state, list(drive.iterdir())) == ("ok", [])
     assert outcome.grad_norm == pytest.approx(rig.run(candidates, in_memory, **plan).grad_norm, rel=1e-5)
     assert 0.4 < most[0] / 2**30 / candidates[config].memory.nvme_gib < 1.05
+
+
+@pytest.mark.parametrize(
+    ("leaf_blocks", "max_reuse_distance", "param_persistence_threshold"),
+    [(True, 3 * 10**7, 0), (False, 3 * 10**7, 0), (False, 0, 10**8)],
+)
+def test_a_deep_model_on_a_drive_has_a_buffer_for_all_that_stays_gathered(
+    rig, drive, leaf_blocks, max_reuse_distance, param_persistence_threshold
+):
+    shape = {"model_type": "gpt2", "n_layer": 12, "n_embd": 512, "n_head": 4, "vocab_size": 2048}
+    candidates = on_drive(rig, drive, model={"config": shape}, hardware={"devices_per_node": 1})
+    knobs = {"max_reuse_distance": max_reuse_distance, "param_persistence_threshold": param_persistence_threshold}
+    config = choose(candidates, "deepspeed", 3, 2, **OFFLOAD, nvme_param=True, leaf_blocks=leaf_blocks, **knobs)
+    assert rig.run(candidates, config, min_seconds=0).state == "ok"
 
 
 def test_a_trial_that_is_killed_leaves_nothing_on_the_drive(rig, drive):

@@ -83,11 +83,9 @@ def _parameters_sharded(config: Config, job: Job, model: ModelFacts) -> Footprin
     copies = low if ranks > 1 or config.offload_param else 0
     in_use = max([*loose, model.block_parameters if config.leaf_blocks else 0]) if loose else 0
     ahead = min(config.prefetch_bucket_size or 0, config.max_live_parameters or 0)
-    # A parameter stays gathered after forward if backward comes back to it within the reuse distance.
-    kept = (config.max_reuse_distance or 0) / 2
 
     def during(moment: Moment) -> Terms:
-        still_kept = max(kept - moment.gradients * model.parameters, 0)
+        still_kept = max(min(config.kept_for_reuse, model.parameters) - moment.gradients * model.parameters, 0)
         gathered = min(persistent + max(still_kept, ahead) + in_use, model.parameters)
         in_flight = low * min(bucket, trainable) if moment.gradients else 0
         return {"gathered_parameters": copies * gathered, "buckets": in_flight}

@@ -12,6 +12,10 @@ from autotune.spec.job import Job
 DEFAULT_SUB_GROUP = 10**9
 # DeepSpeed's default number of sub-group buffers for an optimizer on NVMe.
 _OPTIMIZER_BUFFERS = 4
+# A smaller shard stays in host memory.
+_LEAST_SWAPPED_BYTES = 2**20
+# For the embeddings, and a layer that is in use.
+_SPARE_BUFFERS = 8
 
 
 @dataclass(frozen=True)
@@ -45,12 +49,19 @@ def sub_groups(config: Config, job: Job, model: ModelFacts) -> SubGroups:
 
 
 def parameter_buffers(config: Config, job: Job, model: Architecture) -> dict[str, int]:
-    """For parameters on NVMe. DeepSpeed's defaults fail on a larger tensor, or on a leaf with more than five."""
+    """For parameters on NVMe. Each tensor holds a buffer while it is gathered, and DeepSpeed stops if none is left."""
     if not isinstance(model, ModelFacts):
         return {}
+    ranks, blocks = job.hardware.ranks, model.blocks or 1
+    swapped = [group for group in model.tensors if group.elements / ranks * job.compute_bytes >= _LEAST_SWAPPED_BYTES]
+    tensors = sum(group.count for group in swapped)
+    kept = math.ceil(config.kept_for_reuse * blocks / (model.parameters - model.root_parameters or model.parameters))
+    in_use = 2 if config.leaf_blocks else bool(kept)
+    # These are all fetched at once, after each update.
+    persistent = sum(group.count for group in swapped if group.elements <= (config.param_persistence_threshold or 0))
+    held = min(max(math.ceil((kept + in_use) * tensors / blocks), persistent), tensors)
     largest = max(group.elements for group in model.tensors)
-    at_once = sum(group.count for group in model.tensors) // model.blocks if config.leaf_blocks and model.blocks else 2
-    return {"buffer_size": math.ceil(largest / job.hardware.ranks), "buffer_count": 2 * at_once + 4, "max_in_cpu": 0}
+    return {"buffer_size": math.ceil(largest / ranks), "buffer_count": held + _SPARE_BUFFERS, "max_in_cpu": 0}
 
 
 def offload_blocks(config: Config, job: Job, model: Architecture) -> dict[str, dict[str, Any]]:

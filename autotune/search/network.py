@@ -58,7 +58,7 @@ def network_s(config: Config, job: Job, model: ModelFacts, links: Links | None) 
     if config.stage == 0:
         return 0, 2 * scatter
     if config.stage == 3:
-        kept = min((config.max_reuse_distance or 0) / 2 / model.parameters, 1)
+        kept = min(config.kept_for_reuse / model.parameters, 1)
         ahead = min(config.prefetch_bucket_size or 0, config.max_live_parameters or 0)
         hidden = ahead / (ahead + (model.block_parameters or model.parameters) / 2)
         # With hpZ, only a step's first gather crosses the whole cluster.

@@ -95,6 +95,11 @@ class Overlay:
         self._folder, self._server = folder, forkserver.ForkServer()
         self._server.set_forkserver_preload(preload)
 
+    def start(self) -> None:
+        """Begin its imports now, rather than when its first trial is due."""
+        with self.in_use():
+            self._server.ensure_running()
+
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """multiprocessing knows of one fork server only, and hands each child this process's search path."""

@@ -27,6 +27,8 @@ _BRIEF_LINK_TEST_S = (0.01, 0.02)
 
 def self_test(launcher: Launcher, registration: Registration) -> Registration:
     """Compute and communicate once. Returns the registration with what that showed."""
+    if launcher.overlay and "colossalai" in registration.engines:
+        launcher.overlay.start()
     ending = launcher.run(Order("autotune_worker.tasks:self_test", launcher.machine.devices, timeout_s=300))
     if problem := trouble(ending):
         raise Failure(f"the worker's self-test failed: {problem}\n{ending.log[-2000:]}")
