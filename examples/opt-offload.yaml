@@ -8,7 +8,7 @@ training:
   global_batch: 32
   precision: fp16
 hardware:
-  memory_gib: 24
+  memory_gib: 40
 search:
   engines: [deepspeed, colossalai]
   max_minutes: 8

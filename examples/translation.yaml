@@ -13,6 +13,6 @@ hardware:
 search:
   engines: [deepspeed, fsdp]
   space: {stage: [0, 1, 2, 3]}      # listed, so that each is measured
-  max_minutes: 3
+  max_trials: 8
 baseline:
   config: {engine: fsdp, stage: 3, micro_batch: 128}

@@ -62,7 +62,8 @@ def where_it_loses(best: Trial, other: Trial) -> str:
     least_s = _MINOR * abs(network_s + rest_s)
     if network_s <= least_s:
         phase = max(extra, key=lambda name: extra[name])
-        return f"; its {phase.removesuffix('_s')} takes {_ms(extra[phase])} longer a step{_other_work(best, other)}"
+        causes = _other_work(best, other, phase)
+        return f"; its {phase.removesuffix('_s')} takes {_ms(extra[phase])} longer a step{causes}"
     words = f"; a step waits {_ms(network_s)} longer for the network ({_traffic(other)})"
     if rest_s > least_s:
         words += f", and takes {_ms(rest_s)} longer even with free communication{_other_work(best, other)}"
@@ -73,18 +74,24 @@ def _ms(seconds: float) -> str:
     return f"{seconds * 1000:,.0f} ms"
 
 
-def _other_work(best: Trial, other: Trial) -> str:
-    """The ways in which it does more than the best, the network aside."""
+def _other_work(best: Trial, other: Trial, phase: str | None = None) -> str:
+    """The ways in which it does more than the best, the network aside: in this phase of a step, or in any."""
     ours, theirs = best.config, other.config
     hooked = [config.family == ("deepspeed", 3) and not config.leaf_blocks for config in (ours, theirs)]
-    causes = {
+    passes = {
         "ZeRO-3's hooks on the host, around every layer": hooked == [False, True],
         "the host's work to gather each block": not hooked[1] and theirs.stage == 3 > ours.stage,
         "recomputing activations": theirs.activation_checkpointing > ours.activation_checkpointing,
-        "the update on the CPU": theirs.offload_optimizer > ours.offload_optimizer,
+        "sending gradients to the host": theirs.offload_optimizer > ours.offload_optimizer,
         "fetching weights from the host": theirs.offload_param > ours.offload_param,
-        "swapping with the drive": theirs.on_nvme > ours.on_nvme,
+        "reading weights from the drive": theirs.nvme_param and not ours.nvme_param,
         "more, smaller micro-batches": theirs.micro_batch < ours.micro_batch,
     }
+    update = {
+        "the update on the CPU": theirs.offload_optimizer > ours.offload_optimizer,
+        "more of the update on the CPU": theirs.offload_optimizer and theirs.partly_offloaded < ours.partly_offloaded,
+        "swapping with the drive": theirs.on_nvme > ours.on_nvme,
+    }
+    causes = update if phase == "optimizer_s" else passes if phase else passes | update
     named = [cause for cause, holds in causes.items() if holds]
     return f" ({'; '.join(named)})" if named else ""
