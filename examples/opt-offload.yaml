@@ -11,7 +11,7 @@ hardware:
   memory_gib: 40
 search:
   engines: [deepspeed, colossalai]
-  max_minutes: 8
+  max_minutes: 6.75
 baseline:
   file: configs/zero3-offload-auto.json
   config: {micro_batch: 8, activation_checkpointing: true}
