@@ -81,10 +81,15 @@ class ModelFacts(Architecture):
     autocast_plain: Trace
     """With fp32 parameters under autocast, as DDP runs."""
     autocast_checkpointed: Trace | None
+    fp32_buffers_plain: Trace | None = None
+    """With buffers left in fp32, as FSDP2 runs, if the model has any that would be cast. BART's widen its logits."""
+    fp32_buffers_checkpointed: Trace | None = None
 
-    def trace(self, *, autocast: bool, checkpointing: bool) -> Trace:
+    def trace(self, *, autocast: bool, checkpointing: bool, fp32_buffers: bool = False) -> Trace:
         if autocast:
             return (checkpointing and self.autocast_checkpointed) or self.autocast_plain
+        if fp32_buffers and self.fp32_buffers_plain:
+            return (checkpointing and self.fp32_buffers_checkpointed) or self.fp32_buffers_plain
         return (checkpointing and self.checkpointed) or self.plain
 
 

@@ -14,3 +14,7 @@ def write_atomically(path: Path, text: str) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def is_writable_folder(path: Path) -> bool:
+    return path.is_dir() and os.access(path, os.W_OK)

@@ -13,11 +13,12 @@ from typing import Any
 
 from autotune.facts import Facts, Machine
 from autotune.knobs import Config
+from autotune.result import Result
 from autotune.search.memory import estimate
 from autotune.spec import parse_job
 from autotune_worker.probe import probe_model
 from benchmarks.replay import Sweep
-from benchmarks.rig import DATA, Rig, brief, choose, save
+from benchmarks.rig import DATA, EXAMPLES, Rig, brief, choose, read_job, save
 
 CHECKPOINT = {"activation_checkpointing": True}
 OFFLOAD = {"offload_optimizer": True, "offload_param": True}
@@ -64,6 +65,8 @@ CASES: dict[str, tuple[dict[str, Any], dict[str, Any], list[tuple[str, int, int,
     ),
 }
 
+RECIPES = ("gpt-345m-zero3", "llama-7b", "llama-7b-lora", "codegen-16b", "translation", "opt-offload")
+
 
 def _job(name: str) -> Any:
     return parse_job({"model": CASES[name][0], "training": CASES[name][1]})
@@ -102,6 +105,25 @@ def compare(path: Path) -> None:
         if outcome.state == "ok" and outcome.allocated_gib
     ]
     _summarise("The sweeps", errors)
+    _compare_recipes()
+
+
+def _compare_recipes() -> None:
+    """Recorded jobs, which add several ranks, Gemini and large offloads."""
+    device, host = [], []
+    for name in RECIPES:
+        result = Result(**json.loads((DATA / f"job-{name}.json").read_text())["result"])
+        assert result.environment
+        job = read_job(EXAMPLES / f"{name}.yaml")
+        facts = Facts(model=probe_model(job), machine=Machine(**result.environment.model_dump()))
+        for config, trial in {trial.config: trial for trial in result.trials if trial.tokens_per_s}.items():
+            assert trial.allocated_gib and trial.host_memory_gib
+            expected = estimate(config, job, facts)
+            device.append(abs(expected.allocated_gib / trial.allocated_gib - 1))
+            if config.offload_optimizer:
+                host.append(abs(expected.host_memory_gib / trial.host_memory_gib - 1))
+    _summarise("The recipes", device)
+    _summarise("Their host memory, with offload", host)
 
 
 def _summarise(name: str, errors: list[float]) -> None:

@@ -1,11 +1,16 @@
 """Each diagnosis, from a real trial where CPU ranks can show its cause."""
 
+import re
+
 import pytest
 
 from autotune.facts import Facts
 from autotune.links import MEASURED_KINDS, Curve, LinkProfile
 from autotune.search.candidates import Candidates
+from autotune.search.communication import where_it_loses
 from autotune.search.diagnoses import diagnoses
+from autotune.search.explain import explain
+from autotune.search.standings import standings
 from autotune.trial import Outcome, Plan, Split, Trial
 from benchmarks.rig import choose
 from benchmarks.service import gpt2_facts
@@ -113,3 +118,36 @@ def test_the_explanation_diagnoses_the_baseline_and_says_which_knobs_mattered():
     )
     assert "In your config, memory is short" in result.explanation and "In the rec" not in result.explanation
     assert "overlap_comm true beat false by 50%" in result.explanation
+
+
+def test_the_explanation_says_what_crosses_a_slow_link_and_how_ddp_did(rig):
+    links = {"intra_node_gb_per_s": 100, "inter_node_gb_per_s": 0.001}
+    candidates = probe(rig, hardware={"nodes": 2, "devices_per_node": 2, "emulate": links})
+    hybrid, ddp = choose(candidates, "fsdp", 2, 2, shard_group_size=2), choose(candidates, "fsdp", 0, 2)
+    won = rig.run(candidates, hybrid, min_seconds=0)
+    lost = rig.run(candidates, ddp, min_seconds=0, min_steps=5, cutoff_tokens_per_s=won.tokens_per_s)
+    runs = enumerate([(hybrid, won), (ddp, lost)])
+    trials = [
+        Trial.of(i, Plan(config=config, limit_gib=1, timeout_s=1, emulated=True), end) for i, (config, end) in runs
+    ]
+    said = explain(standings(trials)[0], standings(trials), trials, candidates)
+    assert "it sends only gradients, as DDP does: it shards within a node only" in said
+    assert re.search(r"Cut off: DDP, .* longer for the network \(.* all-reduce", said)
+
+
+@pytest.mark.parametrize(
+    ("phase", "named", "left_out"),
+    [("optimizer_s", "the update on the CPU", "recomputing"), ("backward_s", "recomputing", "the update on the CPU")],
+)
+def test_a_slower_phase_is_blamed_only_on_what_happens_in_it(phase, named, left_out):
+    candidates, usual = candidates_for(), dict.fromkeys(Split.model_fields, 1)
+    slow = {"offload_optimizer": True, "activation_checkpointing": True}
+    best, other = (
+        Trial.of(0, Plan(config=config, limit_gib=1, timeout_s=1), made_up(split=Split(**usual | extra)))
+        for config, extra in [
+            (choose(candidates, "deepspeed", 2, 4), {}),
+            (choose(candidates, "deepspeed", 2, 4, **slow), {phase: 3}),
+        ]
+    )
+    said = where_it_loses(best, other)
+    assert named in said and left_out not in said

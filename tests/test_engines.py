@@ -166,6 +166,17 @@ def test_the_estimate_matches_live_tensors(rig, engine, stage, ranks):
     assert estimate.allocated_gib == pytest.approx(measured, rel=0.08)
 
 
+@pytest.mark.parametrize("engine", ["deepspeed", "fsdp"])
+def test_the_estimate_knows_that_only_fsdp_leaves_the_bias_of_bart_s_logits_in_fp32(rig, engine):
+    sides = {f"{side}_{key}": 2 for side in ("encoder", "decoder") for key in ("layers", "attention_heads")}
+    shape = {"model_type": "bart", **sides, "d_model": 32, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
+    training = {"precision": "bf16", "global_batch": 16, "seq_len": 64}
+    candidates = probe(rig, model={"config": shape | {"vocab_size": 4096}}, training=training)
+    config = choose(candidates, engine, 2, 8, reduce_bucket_size=200_000)
+    measured = max(in_ranks(rig, "peak_live_gib", (candidates.job, candidates.facts.model, config), 2))
+    assert candidates[config].memory.allocated_gib == pytest.approx(measured, rel=0.08)
+
+
 def test_steps_skipped_by_overflow_are_not_timed(rig, tiny):
     config = choose(tiny, "fsdp", 0, 4)
     assignment = rig.assignment(tiny, config, min_steps=2, min_seconds=0)

@@ -1,7 +1,6 @@
 """`autotune run`: the whole job on this machine."""
 
 import fcntl
-import os
 import shutil
 import signal
 import time
@@ -20,6 +19,7 @@ from autotune.cli.outputs import FILE_NAMES, write_outputs
 from autotune.client import Client, Unreachable
 from autotune.command import INTERRUPTED
 from autotune.errors import BadInput, Failure
+from autotune.files import is_writable_folder
 from autotune.protocol import MAX_PAGE, JobStatus, Registration
 from autotune.result import Result
 from autotune.spec import Budget, Job, parse_job
@@ -102,7 +102,7 @@ def _check_machine(job: Job, here: Registration) -> None:
             f"hardware.nodes is {job.hardware.nodes}, but `autotune run` has one; "
             "add hardware.emulate, or submit it to a server",
         )
-    if (path := job.hardware.nvme_path) and not (Path(path).is_dir() and os.access(path, os.W_OK)):
+    if (path := job.hardware.nvme_path) and not is_writable_folder(Path(path)):
         raise BadInput(
             "hardware.nvme_path", f"hardware.nvme_path is {path}, which is not a folder that you can write to"
         )

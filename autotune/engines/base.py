@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from autotune.engines.footprint import Footprint
-from autotune.facts import Architecture, ModelFacts
+from autotune.facts import Architecture, ModelFacts, Trace
 from autotune.knobs import Config, KnobValue
 from autotune.spec.job import Job
 
@@ -23,6 +23,8 @@ class Engine(ABC):
     """Every other knob needs least memory at its smallest value."""
     has_trainer = True
     """Whether Trainer and accelerate can run it."""
+    casts_buffers = True
+    """Whether the model's buffers take the compute type, as its parameters do."""
 
     @abstractmethod
     def offloads(self, stage: int) -> tuple[Offload, ...]:
@@ -82,6 +84,14 @@ class Engine(ABC):
 
     def uses_autocast(self, config: Config) -> bool:
         return False
+
+    def trace(self, config: Config, model: ModelFacts) -> Trace:
+        """The micro-step, in the types in which this config runs it."""
+        return model.trace(
+            autocast=self.uses_autocast(config),
+            checkpointing=config.activation_checkpointing,
+            fp32_buffers=not self.casts_buffers,
+        )
 
     def calls(self, config: Config) -> tuple[str, ...]:
         """Python calls that set the torch-only knobs."""

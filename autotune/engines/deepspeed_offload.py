@@ -112,6 +112,8 @@ def offloaded_sub_groups(config: Config, job: Job, model: ModelFacts) -> Offload
         # Each sub-group's master weights and gradients.
         rounded = 2 * in_memory / groups.elements * pinning_waste(4 * groups.elements)
         waste += pinned * (pinning_waste(low * groups.shard) + rounded)
+        # Fitted, not derived: ranks of 2 to 2.7 billion elements held about one more copy in the compute type.
+        waste += pinned * low * groups.shard
         if config.nvme_optimizer:
             largest = max(group.elements for group in model.tensors if group.trainable) / ranks
             host["buckets"] = 4 * (_OPTIMIZER_BUFFERS + 1) * min(groups.elements + largest, groups.shard)

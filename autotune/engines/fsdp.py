@@ -22,6 +22,7 @@ class Fsdp(Engine):
     stages = (0, 2, 3)
     torch_only_knobs = ("prefetch_blocks", "reshard_after_backward")
     leaner_when_larger = ("shard_group_size", "sync_each_micro_batch", "reshard_after_backward")
+    casts_buffers = False
 
     def offloads(self, stage: int) -> tuple[Offload, ...]:
         return ((False, False), (True, True)) if stage else ((False, False),)

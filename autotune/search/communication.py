@@ -32,13 +32,8 @@ def network_cost(trial: Trial, candidates: Candidates) -> Iterator[str]:
     share = (trial.exposed_s or 0) / statistics.median(trial.step_s)
     link_s = sum(each.link_s for each in trial.collectives)
     yield f"Each step moves {_traffic(trial)}, which takes {_ms(link_s)} at {candidates.links.summary}."
-    crossing = [each for each in trial.collectives if each.nodes > 1]
-    if crossing and sum(each.link_s for each in crossing) >= link_s / 2:
-        weights = candidates.facts.model.parameters * candidates.job.compute_bytes
-        gathered = sum(each.bytes for each in crossing if each.kind == "all_gather") / weights
-        yield "Most of that is between nodes, where " + (
-            f"it gathers the weights {gathered:.1f} times a step." if gathered > _MINOR else "it sends only gradients."
-        )
+    if sum(each.link_s for each in trial.collectives if each.nodes > 1) >= link_s / 2 > 0:
+        yield _between_nodes(trial, candidates)
     if share >= _BOUND:
         slow_link = link_s >= (trial.exposed_s or 0) / 2
         cause = "The network is a limit" if slow_link else "The link is fast enough, but ranks wait for one another"
@@ -47,6 +42,20 @@ def network_cost(trial: Trial, candidates: Candidates) -> Iterator[str]:
     yield f"The network is not the limit: with free communication the step is {share:.0%} shorter."
     if forecast(trial.config, candidates.job, candidates.facts).shares["host"] >= 2 * _BOUND:
         yield "By the speed model, the device waits for the host to launch kernels and run the engine's hooks."
+
+
+def _between_nodes(trial: Trial, candidates: Candidates) -> str:
+    job, weights = candidates.job, candidates.facts.model.parameters * candidates.job.compute_bytes
+    gathered = sum(each.bytes for each in trial.collectives if each.nodes > 1 and each.kind == "all_gather") / weights
+    if gathered > _MINOR:
+        return f"Most of that is between nodes, where it gathers the weights {gathered:.1f} times a step."
+    told = "Most of that is between nodes, where it sends only gradients"
+    if trial.config.shard_group_size != job.hardware.devices_per_node:
+        return f"{told}."
+    return (
+        f"{told}, as DDP does: it shards within a node only, so no weights cross the slower link. "
+        f"Each of a node's {job.hardware.devices_per_node} ranks sends its own part, and they share that link."
+    )
 
 
 def where_it_loses(best: Trial, other: Trial) -> str:

@@ -7,7 +7,7 @@ from autotune.cards import find_card
 from autotune.links import Links, Span
 from autotune.search.candidates import Candidates
 from autotune.search.communication import size_text
-from autotune.search.offload import host_elements, threads_of
+from autotune.search.offload import host_elements, threads_of, updates_unfused
 from autotune.trial import Trial
 
 # Shares of a step, from which something is worth a word.
@@ -59,7 +59,7 @@ def _host_optimizer(trial: Trial, candidates: Candidates) -> Iterator[str]:
         told += f" A step that overflow skips leaves that out, and would seem to take {_step_s(trial) - seconds:.3g} s."
     if threads == 1 < (cores := facts.machine.threads(job.hardware.devices_per_node)):
         told += f" Each rank has {cores} cores, but launchers give it one thread unless OMP_NUM_THREADS is set."
-    elif config.engine == "colossalai" and job.precision == "bf16":
+    elif updates_unfused(config, job):
         told += " Colossal-AI's fast CPU kernel takes only fp16."
     yield told
 

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from autotune.cards import find_card
+from autotune.engines import ENGINES
 from autotune.knobs import show
 from autotune.search.candidates import Candidates
 from autotune.search.communication import network_cost, where_it_loses
@@ -14,6 +15,7 @@ from autotune.trial import BROKEN, MEMORY_FAILURES, Trial
 
 _RUNNERS_UP = 3
 _NORM_FACTOR = 2
+_DDP = ("fsdp", 0)
 
 
 def utilisation(best: Standing, candidates: Candidates) -> float | None:
@@ -42,6 +44,7 @@ def explain(best: Standing, ranked: Sequence[Standing], trials: Sequence[Trial],
         " ".join((*_limits(best, trials, candidates), *_need_for_sharding(best, ranked, candidates))),
         " ".join(knob_effects(best.config, trials)),
         *_runners_up(best, ranked),
+        *_cut_off_ddp(best, ranked, trials),
     ]
     if screened := candidates.job.screened and sum(trial.emulated for trial in trials):
         lines.append(f"{screened} trials were emulated, and {len(trials) - screened} took the whole cluster.")
@@ -64,6 +67,16 @@ def _need_for_sharding(best: Standing, ranked: Sequence[Standing], candidates: C
         yield f"No sharding is needed to fit: {plain.config.label} fits too, at {gap:+.1%}."
     elif candidates.job.hardware.ranks == 1:
         yield "One device has nothing to shard across; the stages differ only in how they hold and update the state."
+
+
+def _cut_off_ddp(best: Standing, ranked: Sequence[Standing], trials: Sequence[Trial]) -> Iterator[str]:
+    """People ask how plain DDP did, and a pruned trial is in no ranking."""
+    if any(each.config.family == _DDP for each in (best, *ranked)):
+        return
+    if runs := [trial for trial in trials if trial.config.family == _DDP and trial.state == "pruned"]:
+        run = max(runs, key=lambda trial: trial.speed)
+        gap, why = run.speed / best.tokens_per_s - 1, where_it_loses(best.trial, run)
+        yield f"Cut off: {run.config.label}, {gap:+.1%} ({run.fidelity}, trial {run.number}){why}."
 
 
 def _time(best: Standing, candidates: Candidates) -> Iterator[str]:
@@ -120,8 +133,8 @@ def _runners_up(best: Standing, ranked: Sequence[Standing]) -> Iterator[str]:
             changed = sorted(other.config.knobs.items() - best.config.knobs.items())
             name = f"the same with {', '.join(f'{knob}={show(value)}' for knob, value in changed)}"
         gap = other.tokens_per_s / best.tokens_per_s - 1
-        if gap > 0 and ties(other, best) and other.trial.fidelity != "estimated":
-            why = "; a tie, settled for the config with more memory to spare"
+        if ties(other, best) and ties(best, other) and other.trial.fidelity != "estimated":
+            why = "; a tie" + ", settled for the config with more memory to spare" * (gap > 0)
         else:
             why = where_it_loses(best.trial, other.trial) if gap < -0.01 else ""
         yield f"Runner-up: {name}, {gap:+.1%} ({other.trial.fidelity}, trial {other.trial.number}){why}."
@@ -147,7 +160,7 @@ def warnings(best: Standing | None, trials: Sequence[Trial], candidates: Candida
         yield f"The best config's steps vary by {best.spread:.0%}; smaller differences between configs are noise."
     if best and best.config.engine == "fsdp" and best.config.stage and candidates.job.hardware.device == "cpu":
         yield "Trainer runs FSDP only on GPUs. On CPU ranks, call fully_shard yourself or use ds_config.json."
-    if best and best.config.engine == "colossalai":
+    if best and not ENGINES[best.config.engine].has_trainer:
         yield "Trainer cannot run Gemini. It needs launch.python in a loop of your own, and Colossal-AI's libraries."
     if not candidates.facts.model.traced:
         yield "This model cannot be traced, so its memory estimates are those of a typical transformer."

@@ -80,7 +80,7 @@ def estimate(config: Config, job: Job, facts: Facts, length_share: float = 1) ->
     """The worst rank at its fullest moment. `length_share` scales the sequence, taking memory as linear in it."""
     engine, model, machine = ENGINES[config.engine], facts.model, facts.machine
     footprint = engine.footprint(config, job, model)
-    trace = model.trace(autocast=engine.uses_autocast(config), checkpointing=config.activation_checkpointing)
+    trace = engine.trace(config, model)
     samples = config.micro_batch * length_share
 
     def at(moment: Moment) -> Terms:

@@ -29,8 +29,8 @@ class Forecast:
 
 def forecast(config: Config, job: Job, facts: Facts) -> Forecast:
     model, card, ranks = facts.model, rates(facts.machine), job.hardware.ranks
-    autocast = ENGINES[config.engine].uses_autocast(config)
-    trace = model.trace(autocast=autocast, checkpointing=config.activation_checkpointing)
+    engine = ENGINES[config.engine]
+    autocast, trace = engine.uses_autocast(config), engine.trace(config, model)
     memory_rate = card.memory_gb_per_s * 1e9 * _MEMORY_EFFICIENCY
     flop_rate = (card.fp32_tflops if job.precision == "fp32" else card.half_tflops) * 1e12 * _MATMUL_EFFICIENCY
     samples = config.micro_batch * (job.training.typical_seq_len or job.training.seq_len) / job.training.seq_len

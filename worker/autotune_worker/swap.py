@@ -12,13 +12,14 @@ from typing import Any
 
 from autotune.configs.deepspeed_keys import OFFLOADS, ZERO
 from autotune.errors import BadInput
+from autotune.files import is_writable_folder
 from autotune.values import GIB
 
 
 def allowed_folders(paths: Sequence[Path]) -> tuple[str, ...]:
     """Each as it was typed and with its links followed, since a job may name either."""
     for path in paths:
-        if not (path.is_dir() and os.access(path, os.W_OK)):
+        if not is_writable_folder(path):
             raise BadInput("--allow-nvme", f"--allow-nvme is {path}, which is not a folder that this user can write to")
         sweep(path)
     return tuple(dict.fromkeys(str(form) for path in paths for form in (path.absolute(), path.resolve())))
@@ -29,7 +30,7 @@ def refusal(path: str, allowed: Sequence[str]) -> str | None:
     real = Path(path).resolve()
     if not any(real.is_relative_to(Path(each).resolve()) for each in allowed):
         return f"hardware.nvme_path is {path}, which leads outside the folders that this worker allows"
-    if not (real.is_dir() and os.access(real, os.W_OK)):
+    if not is_writable_folder(real):
         return f"hardware.nvme_path is {path}, which is not a folder that the worker can write to"
     return None
 

@@ -3,6 +3,7 @@
 import math
 import traceback
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from autotune.spec.command import placeholders
 from autotune.spec.rules import MAX_PARAMETERS
 from autotune_worker.data import vocabulary
 from autotune_worker.models import (
+    DTYPES,
     block_classes,
     blocks_of,
     build_model,
@@ -26,6 +28,9 @@ from autotune_worker.probe.architecture import brief, resolve
 from autotune_worker.probe.kernels import TargetKernels
 from autotune_worker.probe.own import own_model
 from autotune_worker.probe.trace import trace_step
+
+Traces = tuple[Trace, Trace | None]
+"""Without checkpointing, and with it."""
 
 
 def probe_model(job: Job) -> ModelFacts:
@@ -43,11 +48,12 @@ def probe_model(job: Job) -> ModelFacts:
         raise BadInput("model", f"model has {parts['parameters']:.3g} parameters; the limit is {MAX_PARAMETERS:.0e}")
     can_checkpoint = _can_checkpoint(model, job, architecture, parts["blocks"])
     traces = partial(_traces, job=job, architecture=architecture, can_checkpoint=can_checkpoint)
-    traced = True
+    traced, widened = True, None
     try:
         plain, checkpointed = mixed = traces(model, autocast=False)
         if job.precision != "fp32":
             mixed = traces(build(True), autocast=True)
+            widened = _with_fp32_buffers(model, job, build, traces)
     except Exception as error:
         # A script's model is traced on made-up tokens, which it need not accept.
         if not (job.model.command or isinstance(error, NotImplementedError) or "meta" in str(error).lower()):
@@ -65,7 +71,27 @@ def probe_model(job: Job) -> ModelFacts:
         checkpointed=checkpointed,
         autocast_plain=mixed[0],
         autocast_checkpointed=mixed[1],
+        fp32_buffers_plain=widened[0] if widened else None,
+        fp32_buffers_checkpointed=widened[1] if widened else None,
     )
+
+
+def _with_fp32_buffers(
+    model: Any, job: Job, build: Callable[[bool], Any], traces: Callable[..., Traces]
+) -> Traces | None:
+    """None where these would be the plain traces again."""
+    compute = DTYPES[job.precision]
+    if job.model.lora or job.model.own_code or all(buffer.dtype != compute for buffer in model.buffers()):
+        return None
+    # The first has had checkpointing turned on.
+    fresh = build(False)
+    for buffer in (each for each in fresh.buffers() if each.dtype == compute):
+        buffer.data = buffer.data.float()
+    try:
+        return traces(fresh, autocast=False)
+    except RuntimeError:
+        # FSDP2's own trial will show that it cannot mix the types. The other engines can still run it.
+        return None
 
 
 def _can_checkpoint(model: Any, job: Job, architecture: Architecture, blocks: int) -> bool:
@@ -121,9 +147,7 @@ def _count(model: Any) -> dict[str, Any]:
     }
 
 
-def _traces(
-    model: Any, job: Job, architecture: Architecture, *, can_checkpoint: bool, autocast: bool
-) -> tuple[Trace, Trace | None]:
+def _traces(model: Any, job: Job, architecture: Architecture, *, can_checkpoint: bool, autocast: bool) -> Traces:
     if architecture.script and architecture.kind == "own":
         raise NotImplementedError("the script's model is no language model, so no batch can be made up for it")
     kernels = TargetKernels(job, autocast=autocast)
