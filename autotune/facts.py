@@ -82,7 +82,7 @@ class ModelFacts(Architecture):
     """With fp32 parameters under autocast, as DDP runs."""
     autocast_checkpointed: Trace | None
     fp32_buffers_plain: Trace | None = None
-    """With buffers left in fp32, as FSDP2 runs, if the model has any that would be cast. BART's widen its logits."""
+    """With buffers left in fp32, as FSDP2 runs, if the outermost module has any. BART's widens its logits."""
     fp32_buffers_checkpointed: Trace | None = None
 
     def trace(self, *, autocast: bool, checkpointing: bool, fp32_buffers: bool = False) -> Trace:

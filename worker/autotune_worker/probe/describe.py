@@ -16,7 +16,6 @@ from autotune.spec.command import placeholders
 from autotune.spec.rules import MAX_PARAMETERS
 from autotune_worker.data import vocabulary
 from autotune_worker.models import (
-    DTYPES,
     block_classes,
     blocks_of,
     build_model,
@@ -79,19 +78,15 @@ def probe_model(job: Job) -> ModelFacts:
 def _with_fp32_buffers(
     model: Any, job: Job, build: Callable[[bool], Any], traces: Callable[..., Traces]
 ) -> Traces | None:
-    """None where these would be the plain traces again."""
-    compute = DTYPES[job.precision]
-    if job.model.lora or job.model.own_code or all(buffer.dtype != compute for buffer in model.buffers()):
+    """Only the outermost module's buffers count, since FSDP2 casts each block's inputs back to the compute type."""
+    names = [name for name, buffer in model.named_buffers(recurse=False) if buffer.is_floating_point()]
+    if job.model.lora or job.model.own_code or not names:
         return None
     # The first has had checkpointing turned on.
     fresh = build(False)
-    for buffer in (each for each in fresh.buffers() if each.dtype == compute):
-        buffer.data = buffer.data.float()
-    try:
-        return traces(fresh, autocast=False)
-    except RuntimeError:
-        # FSDP2's own trial will show that it cannot mix the types. The other engines can still run it.
-        return None
+    for name in names:
+        setattr(fresh, name, fresh.get_buffer(name).float())
+    return traces(fresh, autocast=False)
 
 
 def _can_checkpoint(model: Any, job: Job, architecture: Architecture, blocks: int) -> bool:
