@@ -180,6 +180,9 @@ def test_no_page_is_wider_than_a_phone(sweep, page):
     ):
         page.goto(server.url + path)
         assert page.evaluate("document.documentElement.scrollWidth") == 360, path
+    # Offloaded configs have longer labels than this sweep's.
+    page.locator("option").first.evaluate("option => option.append(', optimizer offload'.repeat(4))")
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
 def test_the_api_docs_need_no_internet(sweep, page):
