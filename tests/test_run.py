@@ -111,7 +111,9 @@ def test_running_again(finished, tmp_path):
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_an_interrupted_run_leaves_no_process_and_resumes(tmp_path, stop, status):
     arguments = "run", write_job(tmp_path, tiny_job(search={"max_trials": 2})), "--out", tmp_path / "out"
-    with subprocess.Popen(command(*arguments), env=USER_ENV, stderr=subprocess.PIPE, text=True) as run:
+    # A suite that a shell started in the background ignores SIGINT, and the run would inherit that.
+    words = ["env", "--default-signal=INT", *command(*arguments)]
+    with subprocess.Popen(words, env=USER_ENV, stderr=subprocess.PIPE, text=True) as run:
         first = next(line for line in run.stderr if "trial 0" in line)
         # The server, the worker, its two helpers and two ranks.
         family = wait_until(lambda: len(found := psutil.Process(run.pid).children(recursive=True)) >= 6 and found)
