@@ -1,6 +1,6 @@
 from alembic import context
 
-from autotune_server.tables import Base
+from autotune_server.db.tables import Base
 
 # The server hands in its own connection, with the transaction and the lock already taken.
 context.configure(

@@ -9,8 +9,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from autotune.cli.inputs import load_job
 from autotune.cli.run import prepare, run_to_folder, serving
+from autotune.jobs.loading import load_job
 from autotune.result import Result
 from autotune.trial import MEMORY_FAILURES
 from benchmarks.rig import DATA, read_job, save

@@ -11,10 +11,10 @@ import time
 
 import optuna
 
+from autotune.jobs.parse import parse_job
 from autotune.search.candidates import Candidates
 from autotune.search.planner import plan_next
 from autotune.search.study import record
-from autotune.spec import parse_job
 from autotune.trial import Outcome, Plan, Trial
 from benchmarks.replay import Sweep
 from benchmarks.rig import DATA

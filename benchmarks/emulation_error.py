@@ -10,14 +10,14 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from autotune.engines import ENGINES
+from autotune.engines.registry import ENGINES
+from autotune.jobs.parse import parse_job
 from autotune.search.candidates import Candidates
-from autotune.spec import parse_job
 from autotune.trial import Outcome, merge
 from autotune.values import Device
-from autotune_worker import work
-from autotune_worker.link_command import THOROUGH_S
-from autotune_worker.orders import LinkTest
+from autotune_worker.agent import work
+from autotune_worker.agent.link_command import THOROUGH_S
+from autotune_worker.launch.spec import LinkTest
 from benchmarks.rig import DATA, Rig, brief, choose, save
 
 Case = tuple[str, int, int, dict[str, int]]

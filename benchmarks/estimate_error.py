@@ -11,11 +11,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from autotune.cost.memory import estimate
 from autotune.facts import Facts, Machine
+from autotune.jobs.parse import parse_job
 from autotune.knobs import Config
 from autotune.result import Result
-from autotune.search.memory import estimate
-from autotune.spec import parse_job
 from autotune_worker.probe import probe_model
 from benchmarks.replay import Sweep
 from benchmarks.rig import DATA, EXAMPLES, Rig, brief, choose, read_job, save

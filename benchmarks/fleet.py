@@ -23,9 +23,9 @@ import optuna
 from autotune.client import Client, Refused
 from autotune.protocol import ENDED
 from autotune.trial import Plan
-from autotune_server.database import Database
+from autotune_server.db.database import Database
+from autotune_server.db.records import candidates_of, find_job
 from autotune_server.queue.jobs import enqueue
-from autotune_server.records import candidates_of, find_job
 from autotune_server.settings import Settings
 from benchmarks.service import Postgres, ProtocolWorker, Server, gpt2_job, made_up_finding, wait_until
 

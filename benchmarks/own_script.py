@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 from autotune.result import Result
-from autotune_worker.network import free_port
+from autotune_worker.node.network import free_port
 from benchmarks.rig import DATA, EXAMPLES, save
 
 STEPS = 50

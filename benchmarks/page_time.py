@@ -14,15 +14,16 @@ from pathlib import Path
 
 import httpx
 
+from autotune.cost.memory import limit_gib
 from autotune.facts import Facts
+from autotune.jobs.parse import parse_job
 from autotune.protocol import JobState
-from autotune.search.memory import limit_gib
-from autotune.spec import Job, parse_job, read_document
+from autotune.spec import Job, read_document
 from autotune.trial import Outcome, Plan, Trial
-from autotune_server.database import Database
+from autotune_server.db.database import Database
+from autotune_server.db.tables import TrialRow
 from autotune_server.queue import jobs
 from autotune_server.settings import Settings
-from autotune_server.tables import TrialRow
 from benchmarks.service import ADMIN_TOKEN, Server
 
 HERE = Path(__file__).parent

@@ -21,8 +21,8 @@ from autotune.knobs import Config
 from autotune.result import Result
 from autotune.search.space import accumulations
 from autotune.spec import Job
-from autotune_worker import work
-from autotune_worker.network import free_port
+from autotune_worker.agent import work
+from autotune_worker.node.network import free_port
 from benchmarks.rig import DATA, EXAMPLES, Rig, brief, read_job, save
 from benchmarks.whole_job import run_job
 

@@ -9,7 +9,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from autotune.spec import Job, parse_job
+from autotune.jobs.parse import parse_job
+from autotune.spec import Job
 from benchmarks.rig import DATA, Rig, brief, choose, save
 
 Row = dict[str, str]

@@ -4,18 +4,21 @@ import json
 from pathlib import Path
 from typing import Any
 
-from autotune.cli.inputs import load_job
-from autotune.configs import trial_file
 from autotune.facts import Facts
 from autotune.files import write_atomically
+from autotune.jobs.loading import load_job
+from autotune.jobs.parse import parse_job
 from autotune.knobs import Config
 from autotune.protocol import Assignment
 from autotune.search.candidates import Candidates
-from autotune.spec import Job, parse_job
+from autotune.spec import Job
+from autotune.trainers.exports import trial_file
 from autotune.trial import Outcome, Plan
 from autotune.values import Device
-from autotune_worker import machine, work
-from autotune_worker.launcher import Launcher, Order
+from autotune_worker.agent import work
+from autotune_worker.launch.launcher import Launcher
+from autotune_worker.launch.spec import LaunchSpec
+from autotune_worker.node import machine
 
 DATA = Path(__file__).parent / "data"
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -76,7 +79,7 @@ class Rig:
 
     def run_ranks(self, candidates: Candidates, config: Config, **plan: Any) -> list[Outcome]:
         """What each real rank of one node reported."""
-        order = Order(
+        order = LaunchSpec(
             "autotune_worker.tasks:trial", self.assignment(candidates, config, **plan), candidates.job.hardware.ranks
         )
         ending = self.launcher.run(order)

@@ -2,8 +2,8 @@
 
 import json
 
+from autotune.jobs.parse import SECTIONS
 from autotune.knobs import Config
-from autotune.spec.parse import SECTIONS
 from autotune.spec.presets import PRESETS
 
 print("# Job fields and knobs\n\n<!-- Written by make_reference.py. Edit the fields' docstrings, not this file. -->\n")

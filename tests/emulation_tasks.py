@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from autotune_worker.emulation import NotEmulated
-from autotune_worker.group import join
+from autotune_worker.training.group import join
 
 
 def values(rank, _):

@@ -13,10 +13,10 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from autotune_worker.data import make_batch
-from autotune_worker.group import join
-from autotune_worker.models import build_model
 from autotune_worker.runners import runner_class
+from autotune_worker.training.data import make_batch
+from autotune_worker.training.group import join
+from autotune_worker.training.models import build_model
 from tests.rank_tasks import _setup, _step, _use_large_rate
 
 

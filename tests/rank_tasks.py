@@ -14,15 +14,16 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from autotune.engines import ENGINES
+from autotune.engines.registry import ENGINES
 from autotune_worker import tasks
-from autotune_worker.data import make_batch
-from autotune_worker.group import join
-from autotune_worker.loop import TrialLoop
-from autotune_worker.meters import CpuMeter
-from autotune_worker.models import build_model, make_optimizer
 from autotune_worker.probe.meta import tensors_in
-from autotune_worker.runners import Setup, runner_class
+from autotune_worker.runners import runner_class
+from autotune_worker.training.data import make_batch
+from autotune_worker.training.group import join
+from autotune_worker.training.loop import TrialLoop
+from autotune_worker.training.meters import CpuMeter
+from autotune_worker.training.models import build_model, make_optimizer
+from autotune_worker.training.runner import Setup
 
 
 def _setup(rank, job, model, config, **options):
@@ -55,10 +56,10 @@ def _weights(model):
 
 def _use_large_rate():
     """At the trials' own tiny rate, an update would be lost in rounding."""
-    import autotune_worker.models
     import autotune_worker.runners.deepspeed
+    import autotune_worker.training.models
 
-    autotune_worker.models.LEARNING_RATE = autotune_worker.runners.deepspeed.LEARNING_RATE = 1e-2
+    autotune_worker.training.models.LEARNING_RATE = autotune_worker.runners.deepspeed.LEARNING_RATE = 1e-2
 
 
 def train(rank, argument):

@@ -15,9 +15,9 @@ from autotune.client import Client, Refused
 from autotune.protocol import ENDED, Finding, JobError
 from autotune.spec import Budget
 from autotune.trial import Outcome
-from autotune_server.database import Database
+from autotune_server.db.database import Database
+from autotune_server.db.tables import Base
 from autotune_server.settings import Settings
-from autotune_server.tables import Base
 from benchmarks.service import ADMIN_TOKEN, ProtocolWorker, gpt2_job, wait_until
 from tests.conftest import autotune, write_job
 

@@ -9,14 +9,17 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotune.cli.inputs import load_inputs
-from autotune.configs import autotuning_of, baseline_config, downloads, review, trial_file
 from autotune.configs.paths import get, leaves
-from autotune.engines.launch import launch_for
+from autotune.engines.deepspeed.autotuning import autotuning_of
 from autotune.errors import BadInput
 from autotune.facts import Machine
+from autotune.jobs.loading import load_inputs
+from autotune.jobs.parse import parse_job
 from autotune.search.space import Space
-from autotune.spec import parse_job
+from autotune.trainers.baseline import baseline_config
+from autotune.trainers.exports import downloads, trial_file
+from autotune.trainers.launch import launch_for
+from autotune.trainers.reading import review
 from benchmarks.service import gpt2_facts
 from tests.conftest import write_job
 from tests.test_check import ADAMW, AUTO_FILE, DECAY, EXPECTED, MICRO, NVME, SAMPLES, VALID, accelerate, ds, fsdp

@@ -7,11 +7,13 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotune.configs import accelerate_settings, deepspeed_keys, review
-from autotune.configs.fit import review_for_job
+from autotune.engines.deepspeed import keys as deepspeed_keys
 from autotune.errors import BadInput
 from autotune.facts import Facts, Machine
-from autotune.spec import parse_job
+from autotune.jobs.parse import parse_job
+from autotune.report.fit import review_for_job
+from autotune.trainers import accelerate_settings
+from autotune.trainers.reading import review
 from benchmarks.service import ProtocolWorker, gpt2_facts, gpt2_job
 from tests.conftest import ROOT, autotune, write_job
 

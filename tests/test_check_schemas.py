@@ -10,11 +10,14 @@ import typing
 import pytest
 from pydantic import BaseModel
 
-from autotune.configs import accelerate_settings, deepspeed_keys, fsdp_settings, review
-from autotune.configs.deepspeed_file import effective_knobs, understood
 from autotune.configs.paths import put
 from autotune.configs.schema import Block
+from autotune.engines.deepspeed import keys as deepspeed_keys
+from autotune.engines.deepspeed.file import effective_knobs, understood
+from autotune.engines.fsdp import settings as fsdp_settings
 from autotune.facts import Architecture
+from autotune.trainers import accelerate_settings
+from autotune.trainers.reading import review
 from benchmarks.service import free_port
 from tests.test_check import MICRO, fsdp
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from autotune.knobs import Config
 from autotune.protocol import JobStatus
+from autotune.report.answer import build_result
 from autotune.result import Result
-from autotune.search.answer import build_result
 from autotune.search.candidates import Candidates
 from autotune.trial import Trial
 from autotune_server.dashboard.charts import figures

@@ -8,8 +8,8 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotune.cli.inputs import load_job
-from autotune.spec import parse_job
+from autotune.jobs.loading import load_job
+from autotune.jobs.parse import parse_job
 from autotune_server.dashboard.form.hardware import hardware_presets
 from autotune_server.dashboard.form.inputs import INPUTS
 from autotune_server.dashboard.form.reading import Mistakes, read_job, spread_out

@@ -6,10 +6,10 @@ import pytest
 
 from autotune.facts import Facts
 from autotune.links import MEASURED_KINDS, Curve, LinkProfile
+from autotune.report.communication import where_it_loses
+from autotune.report.diagnoses import diagnoses
+from autotune.report.explain import explain
 from autotune.search.candidates import Candidates
-from autotune.search.communication import where_it_loses
-from autotune.search.diagnoses import diagnoses
-from autotune.search.explain import explain
 from autotune.search.standings import standings
 from autotune.trial import Outcome, Plan, Split, Trial
 from benchmarks.rig import choose

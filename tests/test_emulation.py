@@ -2,8 +2,8 @@
 
 import pytest
 
-from autotune.spec import parse_job
-from autotune_worker.launcher import Order
+from autotune.jobs.parse import parse_job
+from autotune_worker.launch.spec import LaunchSpec
 from benchmarks.rig import choose
 from tests.conftest import tiny_job
 from tests.test_engines import CHECKPOINT, OFFLOAD, STAGES
@@ -19,7 +19,7 @@ def probe(rig, ranks, emulate=None, nodes=1, **sections):
 
 def emulating(rig, task, argument=None, nodes=2, **links):
     job = parse_job(tiny_job(hardware={"nodes": nodes, "emulate": LINKS | links}))
-    order = Order(
+    order = LaunchSpec(
         f"tests.emulation_tasks:{task}", argument, ranks=2, nodes=nodes, emulating=job.hardware.emulated_links
     )
     ending = rig.launcher.run(order)

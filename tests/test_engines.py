@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from autotune.engines import ENGINES
-from autotune.spec import parse_job
-from autotune_worker.launcher import Order
+from autotune.engines.registry import ENGINES
+from autotune.jobs.parse import parse_job
+from autotune_worker.launch.spec import LaunchSpec
 from benchmarks.rig import choose
 from tests.conftest import tiny_job
 
@@ -41,7 +41,7 @@ MODELS = {
 
 
 def in_ranks(rig, task, argument, ranks=2):
-    ending = rig.launcher.run(Order(f"tests.rank_tasks:{task}", argument, ranks=ranks, timeout_s=120))
+    ending = rig.launcher.run(LaunchSpec(f"tests.rank_tasks:{task}", argument, ranks=ranks, timeout_s=120))
     assert len(ending.results) == ranks and "Traceback" not in ending.log, ending.log
     return ending.results
 

@@ -6,14 +6,15 @@ import os
 import numpy as np
 import pytest
 
-from autotune.cli.outputs import FILE_NAMES, write_outputs
 from autotune.client import Refused
-from autotune.configs import baseline_config, downloads
-from autotune.engines.launch import launch_for
+from autotune.jobs.parse import parse_job
+from autotune.local.outputs import FILE_NAMES, write_outputs
 from autotune.protocol import PROTOCOL
-from autotune.spec import parse_job
 from autotune.spec.presets import PRESETS
-from autotune_worker.launcher import Order
+from autotune.trainers.baseline import baseline_config
+from autotune.trainers.exports import downloads
+from autotune.trainers.launch import launch_for
+from autotune_worker.launch.spec import LaunchSpec
 from benchmarks.rig import choose
 from benchmarks.service import ProtocolWorker, free_port, gpt2_job
 from tests.conftest import tiny_job
@@ -65,10 +66,10 @@ def run_lines(rank, argument):
     """In a rank: how far the lines move the weights, and how far one process's plain training does."""
     import torch
 
-    from autotune_worker.data import make_batch
-    from autotune_worker.group import join
-    from autotune_worker.models import build_model
     from autotune_worker.runners import runner_class
+    from autotune_worker.training.data import make_batch
+    from autotune_worker.training.group import join
+    from autotune_worker.training.models import build_model
     from tests.rank_tasks import _weights
 
     job, architecture, config, lines, folder = argument
@@ -110,7 +111,7 @@ def test_the_plain_lines_train_as_one_process_would(rig, tmp_path, text, engine,
     candidates = probe(rig, text, launcher="torch")
     config = choose(candidates, engine, stage, 2, **knobs)
     argument = candidates.job, candidates.facts.model, config, export(candidates, config, tmp_path).python, tmp_path
-    ending = rig.launcher.run(Order("tests.test_exports:run_lines", argument, ranks=2, timeout_s=120))
+    ending = rig.launcher.run(LaunchSpec("tests.test_exports:run_lines", argument, ranks=2, timeout_s=120))
     assert len(ending.results) == 2 and "Traceback" not in ending.log, ending.log
     for moved, expected in ending.results:
         assert np.linalg.norm(moved - expected) < 0.01 * np.linalg.norm(expected)

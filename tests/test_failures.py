@@ -8,10 +8,11 @@ import psutil
 import pytest
 
 from autotune.errors import Failure
+from autotune.jobs.parse import parse_job
 from autotune.protocol import Assignment
-from autotune.spec import parse_job
-from autotune_worker import cards, work
-from autotune_worker.machine import Gpu, choose_gpus
+from autotune_worker.agent import work
+from autotune_worker.node import cards
+from autotune_worker.node.machine import Gpu, choose_gpus
 from benchmarks.rig import choose
 from tests.conftest import tiny_job
 
@@ -23,13 +24,13 @@ def tiny(rig):
 
 @pytest.fixture
 def mishap(rig, tiny, tmp_path, monkeypatch):
-    usual = work._trial_order
+    usual = work._trial_spec
 
     def order(*given):
         return dataclasses.replace(usual(*given), task="tests.rank_tasks:trial_with_mishap")
 
     def run(name, should_stop=lambda: False, **plan):
-        monkeypatch.setattr(work, "_trial_order", order)
+        monkeypatch.setattr(work, "_trial_spec", order)
         assignment = rig.assignment(tiny, choose(tiny, "fsdp", 0, 2), **plan)
         named = assignment.job.model_copy(update={"name": f"{name}:{tmp_path}"})
         finding = work.perform(rig.launcher, assignment.model_copy(update={"job": named}), should_stop)

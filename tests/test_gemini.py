@@ -6,15 +6,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from autotune.configs import downloads
-from autotune.engines import ENGINES
-from autotune.engines.gemini_memory import Chunks
-from autotune.engines.launch import launch_for
+from autotune.engines.gemini.memory import Chunks
+from autotune.engines.registry import ENGINES
+from autotune.jobs.parse import parse_job
 from autotune.links import Links
 from autotune.search.candidates import Candidates
-from autotune.spec import parse_job
+from autotune.trainers.exports import downloads
+from autotune.trainers.launch import launch_for
 from autotune.trial import merge
-from autotune_worker.launcher import Order
+from autotune_worker.launch.spec import LaunchSpec
 from benchmarks.rig import choose
 from tests.conftest import tiny_job, unavailable
 from tests.test_engines import CHECKPOINT, MODELS, OFFLOAD, SMALL
@@ -56,7 +56,7 @@ def gemini(candidates, micro_batch=2, **knobs):
 
 def in_ranks(rig, task, argument, ranks=2, **more):
     task = task if ":" in task else f"tests.gemini_tasks:{task}"
-    order = Order("tests.gemini_tasks:with_card", (task, argument), ranks=ranks, timeout_s=120, overlay=True)
+    order = LaunchSpec("tests.gemini_tasks:with_card", (task, argument), ranks=ranks, timeout_s=120, overlay=True)
     ending = rig.launcher.run(replace(order, **more))
     assert ending.results and "Traceback" not in ending.log, ending.log
     return ending.results

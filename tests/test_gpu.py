@@ -4,15 +4,15 @@ import json
 
 import pytest
 
-from autotune.configs import downloads
-from autotune.engines import ENGINES
-from autotune.engines.launch import launch_for
+from autotune.cost.memory import estimate
+from autotune.engines.registry import ENGINES
 from autotune.facts import Facts
+from autotune.jobs.parse import parse_job
 from autotune.knobs import Config
-from autotune.search.memory import estimate
-from autotune.spec import parse_job
 from autotune.spec.presets import PRESETS
-from autotune_worker import machine
+from autotune.trainers.exports import downloads
+from autotune.trainers.launch import launch_for
+from autotune_worker.node import machine
 from autotune_worker.probe import probe_model
 from tests.conftest import autotune, write_job
 from tests.test_run import read_result, train_with

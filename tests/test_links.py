@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autotune.errors import BadInput
+from autotune.jobs.parse import parse_job
 from autotune.links import MEASURED_KINDS, Curve, LinkProfile, Links, Span
-from autotune.scaling import resized
-from autotune.spec import parse_job
+from autotune.report.scaling import resized
 from tests.conftest import tiny_job
 
 CURVES = [

@@ -8,11 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from autotune.engines.deepspeed_offload import sub_groups
-from autotune.spec import parse_job
-from autotune_worker import swap, watch, work
-from autotune_worker.launcher import Order
-from autotune_worker.verdicts import trial_finding
+from autotune.engines.deepspeed.offload import sub_groups
+from autotune.jobs.parse import parse_job
+from autotune_worker.agent import work
+from autotune_worker.agent.failures import trial_finding
+from autotune_worker.launch import monitor
+from autotune_worker.launch.spec import LaunchSpec
+from autotune_worker.node import swap
 from benchmarks.rig import choose
 from tests.conftest import autotune, tiny_job, unavailable, write_job
 from tests.test_check import MICRO, ds
@@ -92,7 +94,7 @@ def test_a_drive_that_is_too_small_is_named_before_anything_is_written(rig, driv
 
 
 def test_what_a_killed_worker_left_is_swept_and_nothing_else(drive):
-    code = "import os, sys, pathlib; from autotune_worker.swap import swap_folder as s\n"
+    code = "import os, sys, pathlib; from autotune_worker.node.swap import swap_folder as s\n"
     code += "with s(pathlib.Path(sys.argv[1])) as folder: (folder / 'a.swp').touch(); os._exit(0)"
     subprocess.run([sys.executable, "-c", code, drive], check=True)
     [left] = drive.iterdir()
@@ -155,8 +157,8 @@ def test_the_optimizer_gets_the_threads_that_the_config_names(rig):
     candidates = probe(rig, hardware={"devices_per_node": 1}, search={"space": ASKED})
     for threads in (1, 2):
         config = choose(candidates, "deepspeed", 2, 2, offload_optimizer=True, cpu_threads=threads)
-        order = work._trial_order(assignment := rig.assignment(candidates, config), assignment.plan, rig.machine)
-        task = Order("tests.rank_tasks:host_adam_threads", config, threads=order.threads)
+        order = work._trial_spec(assignment := rig.assignment(candidates, config), assignment.plan, rig.machine)
+        task = LaunchSpec("tests.rank_tasks:host_adam_threads", config, threads=order.threads)
         assert rig.launcher.run(task).results == [threads]
 
 
@@ -164,10 +166,10 @@ def test_the_optimizer_gets_the_threads_that_the_config_names(rig):
 def test_the_ranks_die_when_the_node_runs_short_and_whose_doing_it_was_counts(rig, monkeypatch, free_gib, state):
     candidates = probe(rig)
     assignment = rig.assignment(candidates, choose(candidates, "fsdp", 0, 4), min_steps=10**6)
-    order = work._trial_order(assignment, assignment.plan, rig.machine)
+    order = work._trial_spec(assignment, assignment.plan, rig.machine)
     # The node's memory is reported gone once the ranks hold some of it.
     looks = itertools.chain([free_gib] * 50, itertools.repeat(0))
-    monkeypatch.setattr(watch, "_node_free_gib", lambda: next(looks))
+    monkeypatch.setattr(monitor, "_node_free_gib", lambda: next(looks))
     finding = trial_finding(rig.launcher.run(order), order, assignment.plan)
     assert (finding.outcome and finding.outcome.state, "other programs" in (finding.fault or "")) == (state, not state)
 

@@ -6,19 +6,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotune.cli.outputs import write_outputs
-from autotune.configs import baseline_config, downloads
-from autotune.engines import ENGINES
-from autotune.engines.gemini import DEFAULT_KNOBS, offload_of
-from autotune.engines.launch import launch_for
+from autotune.engines.gemini.engine import DEFAULT_KNOBS, offload_of
+from autotune.engines.registry import ENGINES
 from autotune.errors import BadInput
 from autotune.facts import Facts
+from autotune.jobs.parse import parse_job
+from autotune.local.outputs import write_outputs
 from autotune.protocol import PROTOCOL
 from autotune.search.candidates import Candidates
-from autotune.spec import parse_job
+from autotune.trainers.baseline import baseline_config
+from autotune.trainers.exports import downloads
+from autotune.trainers.launch import launch_for
 from autotune.trial import Outcome
-from autotune_worker import machine, work
-from autotune_worker.overlay import install_colossalai
+from autotune_worker.agent import work
+from autotune_worker.node import machine
+from autotune_worker.node.colossalai import install_colossalai
 from benchmarks.replay import Sweep
 from benchmarks.rig import DATA, choose
 from benchmarks.service import ProtocolWorker, gpt2_facts, gpt2_job

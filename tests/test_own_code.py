@@ -11,21 +11,21 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotune.configs import downloads
-from autotune.engines.launch import launch_for
 from autotune.errors import BadInput
 from autotune.facts import Script
+from autotune.jobs.parse import parse_job
 from autotune.knobs import Config
 from autotune.protocol import Assignment
-from autotune.script import script_launch
-from autotune.spec import parse_job
 from autotune.spec.command import CHECKPOINTING_FLAGS, flag_value
 from autotune.spec.presets import PRESETS
 from autotune.spec.text import parse_text
-from autotune_worker import work
-from autotune_worker.group import join
-from autotune_worker.launcher import Order
+from autotune.trainers.exports import downloads
+from autotune.trainers.launch import launch_for
+from autotune.trainers.script import script_launch
+from autotune_worker.agent import work
+from autotune_worker.launch.spec import LaunchSpec
 from autotune_worker.runners import runner_class
+from autotune_worker.training.group import join
 from benchmarks.rig import choose
 from tests.conftest import ROOT, tiny_job
 from tests.test_engines import CHECKPOINT, in_ranks
@@ -249,6 +249,6 @@ def test_the_plain_lines_train_a_factorys_model(rig, folder, engine, stage):
     for name, text in downloads(config, job, model).items():
         (folder / name).write_text(text)
     argument = config, launch_for(config, job, rig.machine, model).python, folder
-    ending = rig.launcher.run(Order("tests.test_own_code:train_vision", argument, ranks=2))
+    ending = rig.launcher.run(LaunchSpec("tests.test_own_code:train_vision", argument, ranks=2))
     assert "Traceback" not in ending.log, ending.log
     assert [after < before - 1 for before, after in ending.results] == [True, True]

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from autotune.spec.presets import PRESETS
-from autotune_worker import machine
-from autotune_worker.launcher import _operator_cache
+from autotune_worker.launch.launcher import _operator_cache
+from autotune_worker.node import machine
 from benchmarks.service import free_port, wait_until
 from tests.conftest import ROOT, USER_ENV, autotune, command, tiny_job, write_job
 

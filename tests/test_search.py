@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 
 from autotune.errors import BadInput
 from autotune.facts import Facts, Machine
+from autotune.jobs.parse import parse_job
 from autotune.protocol import JobStatus
-from autotune.search.answer import build_result
+from autotune.report.answer import build_result
 from autotune.search.candidates import Candidates
 from autotune.search.planner import Done, busy_seconds, plan_next
 from autotune.search.space import accumulations
 from autotune.search.standings import standings, winner
 from autotune.search.study import record
-from autotune.spec import parse_job
 from autotune.trial import Outcome, Plan, Trial
 from benchmarks.rig import choose
 from benchmarks.service import gpt2_facts

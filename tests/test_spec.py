@@ -5,9 +5,10 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotune.cli.inputs import load_job
 from autotune.errors import BadInput
-from autotune.spec import Job, parse_job, read_document
+from autotune.jobs.loading import load_job
+from autotune.jobs.parse import parse_job
+from autotune.spec import Job, read_document
 from tests.conftest import ROOT, tiny_job
 
 PLAIN = "model: {preset: tiny}\ntraining:\n  seq_len: 512\n  global_batch: 8\n"

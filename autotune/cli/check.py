@@ -7,13 +7,14 @@ import typer
 
 from autotune.cli import display
 from autotune.cli.estimate import assumed_machine
-from autotune.cli.inputs import ask_worker, load_without_baseline, read_user_file
 from autotune.command import NOTHING_FITS
-from autotune.configs import Review, review
-from autotune.configs.findings import LEVELS
-from autotune.configs.fit import review_for_job
+from autotune.configs.findings import LEVELS, Review
 from autotune.facts import Facts, ModelFacts
-from autotune.spec import Job, parse_job
+from autotune.jobs.loading import ask_worker, load_without_baseline, read_user_file
+from autotune.jobs.parse import parse_job
+from autotune.report.fit import review_for_job
+from autotune.spec import Job
+from autotune.trainers.reading import review
 
 _STYLES = {"error": "red", "warning": "yellow", "advice": ""}
 

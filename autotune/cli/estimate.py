@@ -6,17 +6,18 @@ from typing import Annotated, Any
 
 import typer
 
-from autotune.cards import CARDS, find_card
 from autotune.cli import display
-from autotune.cli.inputs import JobFile, ask_worker, load_job
 from autotune.command import NOTHING_FITS
+from autotune.cost.cards import CARDS, find_card
+from autotune.cost.memory import fits
 from autotune.errors import BadInput
 from autotune.facts import Facts, Machine, ModelFacts
+from autotune.jobs.loading import JobFile, ask_worker, load_job
+from autotune.jobs.parse import parse_job
 from autotune.protocol import Registration
+from autotune.report.suggestions import explain_infeasible
 from autotune.search.candidates import Candidate, Candidates
-from autotune.search.memory import fits
-from autotune.search.remedies import explain_infeasible
-from autotune.spec import Job, parse_job
+from autotune.spec import Job
 
 _LISTED_WHOLE = 500
 _UNLIMITED_GIB = 1e6

@@ -9,11 +9,11 @@ import typer
 from pydantic import ValidationError
 
 from autotune.cli import display
-from autotune.cli.inputs import JobFile, load_job
-from autotune.cli.outputs import FILE_NAMES, write_outputs
 from autotune.client import DEFAULT_SERVER, Client, Refused
 from autotune.errors import BadInput
 from autotune.files import write_atomically
+from autotune.jobs.loading import JobFile, load_job
+from autotune.local.outputs import FILE_NAMES, write_outputs
 from autotune.spec import Budget
 
 Server = Annotated[str, typer.Option(envvar="AUTOTUNE_SERVER", help="The token comes from AUTOTUNE_TOKEN.")]

@@ -13,16 +13,17 @@ from typing import Annotated, Any
 import typer
 
 from autotune.cli import display
-from autotune.cli.inputs import JobFile, ask_worker, load_inputs
-from autotune.cli.local import LocalService, local_service
-from autotune.cli.outputs import FILE_NAMES, write_outputs
 from autotune.client import Client, Unreachable
 from autotune.command import INTERRUPTED
 from autotune.errors import BadInput, Failure
 from autotune.files import is_writable_folder
+from autotune.jobs.loading import JobFile, ask_worker, load_inputs
+from autotune.jobs.parse import parse_job
+from autotune.local.outputs import FILE_NAMES, write_outputs
+from autotune.local.service import LocalService, local_service
 from autotune.protocol import MAX_PAGE, JobStatus, Registration
 from autotune.result import Result
-from autotune.spec import Budget, Job, parse_job
+from autotune.spec import Budget, Job
 from autotune.values import Device
 
 STATE_FOLDER = ".autotune"

@@ -7,15 +7,15 @@ from typing import Annotated, Any
 import typer
 
 from autotune.cli import display
-from autotune.cli.inputs import JobFile
-from autotune.cli.outputs import FILE_NAMES
 from autotune.cli.run import Fresh, Out, prepare, run_to_folder, serving
 from autotune.command import FAILED, INTERRUPTED, NOTHING_FITS
 from autotune.errors import BadInput
 from autotune.files import write_atomically
+from autotune.jobs.loading import JobFile
+from autotune.jobs.parse import parse_job
+from autotune.local.outputs import FILE_NAMES
+from autotune.report.scaling import Scaling, compare_sizes, resized
 from autotune.result import Result
-from autotune.scaling import Scaling, compare_sizes, resized
-from autotune.spec import parse_job
 
 SUMMARY = "scale.json"
 _MAX_SIZES = 12

@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 import typer
 
-from autotune.cli.inputs import read_user_file
 from autotune.cli.run import Fresh, Out, run
-from autotune.configs import autotuning_of
 from autotune.configs.text import parse
+from autotune.engines.deepspeed.autotuning import autotuning_of
 from autotune.errors import BadInput
+from autotune.jobs.loading import read_user_file
 
 _FILE_FLAGS = ("--deepspeed", "--deepspeed_config", "--deepspeed-config")
 # DeepSpeed's key: (the placeholder, Trainer's flag)

@@ -1,11 +1,1 @@
-"""Each engine's knobs, files and memory. Its runner is in the worker."""
-
-from autotune.engines.base import Engine
-from autotune.engines.deepspeed import DeepSpeed
-from autotune.engines.fsdp import Fsdp
-from autotune.engines.gemini import Gemini
-from autotune.values import EngineName
-
-ENGINES: dict[EngineName, Engine] = {"deepspeed": DeepSpeed(), "fsdp": Fsdp(), "colossalai": Gemini()}
-
-__all__ = ["ENGINES", "Engine"]
+"""Each engine's folder holds all that is particular to it. Other code reaches it through `registry.ENGINES`."""

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from autotune.report.communication import where_it_loses
 from autotune.search.candidates import Candidates
-from autotune.search.communication import where_it_loses
 from autotune.search.finals import rerun_seconds
 from autotune.search.standings import Standing
 from autotune.trial import PENDING, Trial

@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from autotune.configs import baseline_config
+from autotune.cost.memory import Estimate, estimate, host_limit_gib, limit_gib
+from autotune.cost.network import links_for
+from autotune.cost.speed import forecast
 from autotune.facts import Facts
 from autotune.knobs import Config
-from autotune.search.memory import Estimate, estimate, host_limit_gib, limit_gib
-from autotune.search.network import links_for
 from autotune.search.space import SHAPE, Space
-from autotune.search.speed import forecast
 from autotune.search.surrogate import Features, features
 from autotune.spec import Job
+from autotune.trainers.baseline import baseline_config
 
 # An estimate this near a limit may be on either side of it.
 _NEAR = 0.85

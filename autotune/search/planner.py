@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import optuna
 
-from autotune.engines import ENGINES
+from autotune.engines.registry import ENGINES
 from autotune.knobs import Config
 from autotune.protocol import JobError
 from autotune.search import baseline, finals
@@ -20,7 +20,7 @@ StopReason = Literal["converged", "max_trials", "max_minutes", "no_candidates"]
 
 # A trial that runs this much slower than its engine's best is cut off.
 _CUTOFF = 0.8
-# Ending a trial and planning the next take a moment too.
+# LaunchResult a trial and planning the next take a moment too.
 _MARGIN_S = 1.0
 _RERUN: dict[str, Any] = {"whole_steps": True, "min_seconds": finals.FINAL_SECONDS}
 

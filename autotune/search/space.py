@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterator, Mapping
 from functools import cache
 
-from autotune.engines import ENGINES
 from autotune.engines.base import Choices, Knobs, Offload
+from autotune.engines.registry import ENGINES
 from autotune.errors import BadInput
 from autotune.facts import Machine, ModelFacts
 from autotune.knobs import HOST_KNOBS, MAX_THREADS, Config, KnobValue, distance

@@ -1,7 +1,16 @@
-"""The job: its typed fields, and reading it from a file or from JSON."""
+"""The job's typed fields, and the reading of a job's text."""
+
+import pkgutil
+from typing import Any
 
 from autotune.spec.job import BatchRange, Budget, Job
-from autotune.spec.parse import parse_job
 from autotune.spec.text import read_document
 
-__all__ = ["BatchRange", "Budget", "Job", "parse_job", "read_document"]
+__all__ = ["BatchRange", "Budget", "Job", "read_document"]
+
+
+def __getattr__(name: str) -> Any:
+    """Keep `parse_job` at its released path. It checks a job against the engines, so it lives above them."""
+    if name == "parse_job":
+        return pkgutil.resolve_name("autotune.jobs.parse:parse_job")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -11,15 +11,15 @@ from fastapi import FastAPI
 
 from autotune.command import FAILED
 from autotune.protocol import API
-from autotune_server import access, errors
+from autotune_server.api import check, errors, jobs, operation, results, tokens, workers
+from autotune_server.api.middleware import Guard
+from autotune_server.auth import access
+from autotune_server.context import Parts
 from autotune_server.dashboard import site
-from autotune_server.database import Database
-from autotune_server.desk import Desk
+from autotune_server.db.database import Database
 from autotune_server.metrics import Metrics
-from autotune_server.middleware import Guard
-from autotune_server.routes import check, jobs, operation, results, tokens, workers
-from autotune_server.routes.context import Parts
-from autotune_server.scheduler import Scheduler
+from autotune_server.planner.scheduler import Scheduler
+from autotune_server.queue.dispatcher import Dispatcher
 from autotune_server.settings import Settings
 
 
@@ -54,7 +54,7 @@ def create_app(settings: Settings, admin_token: str) -> FastAPI:
         separate_input_output_schemas=False,
     )
     app.state.parts = Parts(
-        settings, database, scheduler, metrics, Desk(database, settings), access.Gate(database, admin_token)
+        settings, database, scheduler, metrics, Dispatcher(database, settings), access.Gate(database, admin_token)
     )
     app.add_middleware(Guard, requests=metrics.requests)
     errors.install(app)

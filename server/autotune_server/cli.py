@@ -15,8 +15,8 @@ from sqlalchemy.exc import DBAPIError
 from autotune import logs
 from autotune.command import run_command
 from autotune.errors import BadInput, Failure
-from autotune_server.access import TOKEN_FILE, first_admin_token
 from autotune_server.app import create_app
+from autotune_server.auth.access import TOKEN_FILE, first_admin_token
 from autotune_server.settings import Settings
 
 log = logging.getLogger(__name__)

@@ -11,10 +11,10 @@ from sqlalchemy import func, select
 
 from autotune.protocol import JobState, WorkerState
 from autotune.trial import TrialState
-from autotune_server.database import Database
+from autotune_server.db.database import Database
+from autotune_server.db.tables import PROBE, JobRow, TrialRow, WorkerRow
 from autotune_server.queue import fleet
 from autotune_server.settings import Settings
-from autotune_server.tables import PROBE, JobRow, TrialRow, WorkerRow
 
 
 def _by_state(name: str, states: Iterable[str], counts: Mapping[str, int]) -> GaugeMetricFamily:

@@ -6,13 +6,13 @@ from sqlalchemy.orm import Session
 
 from autotune.errors import BadInput
 from autotune.protocol import JobStatus
+from autotune.report.answer import build_result
 from autotune.result import Result
-from autotune.search.answer import build_result
+from autotune_server.db.records import candidates_of, trials_of
+from autotune_server.db.tables import JobRow
 from autotune_server.queue.fleet import live_workers, waiting_for
 from autotune_server.queue.jobs import ACTIVE
-from autotune_server.records import candidates_of, trials_of
 from autotune_server.settings import Settings
-from autotune_server.tables import JobRow
 
 
 def statuses(session: Session, settings: Settings, rows: Sequence[JobRow]) -> list[JobStatus]:

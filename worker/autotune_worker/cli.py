@@ -14,11 +14,12 @@ from autotune.client import DEFAULT_SERVER, Client
 from autotune.command import run_command
 from autotune.errors import BadInput
 from autotune.protocol import WORKER_ID
-from autotune_worker import cards, machine, network, swap, work
-from autotune_worker.agent import Agent
-from autotune_worker.launcher import Launcher
-from autotune_worker.link_command import links
-from autotune_worker.overlay import install_colossalai
+from autotune_worker.agent import work
+from autotune_worker.agent.link_command import links
+from autotune_worker.agent.loop import Agent
+from autotune_worker.launch.launcher import Launcher
+from autotune_worker.node import cards, machine, network, swap
+from autotune_worker.node.colossalai import install_colossalai
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(links)

@@ -13,15 +13,16 @@ from autotune.protocol import Assignment, JobError
 from autotune.spec import Job
 from autotune.trial import Outcome, Plan
 from autotune.values import EngineName
-from autotune_worker import swap
 from autotune_worker.emulation import Peers, emulated_peers
-from autotune_worker.group import join, select_device
-from autotune_worker.loop import TrialLoop
-from autotune_worker.meters import Meter, meter_for
-from autotune_worker.own.script_loop import time_script, trainer_file
+from autotune_worker.launch.rank import MachineFault, Rank
+from autotune_worker.node import swap
 from autotune_worker.probe import probe_model
-from autotune_worker.rank import MachineFault, Rank
-from autotune_worker.runners import RUNNERS, Setup, runner_class
+from autotune_worker.runners import RUNNERS, runner_class
+from autotune_worker.training.group import join, select_device
+from autotune_worker.training.loop import TrialLoop
+from autotune_worker.training.meters import Meter, meter_for
+from autotune_worker.training.runner import Setup
+from autotune_worker.training.script_loop import time_script, trainer_file
 
 
 def self_test(rank: Rank, devices: int) -> tuple[tuple[EngineName, ...], float]:

@@ -8,10 +8,10 @@ from urllib.parse import parse_qsl
 from fastapi import APIRouter, Depends, Request
 
 from autotune.errors import BadInput
-from autotune_server.access import Caller, Gate
-from autotune_server.dashboard.sessions import Viewer, read_pass, viewer_of
+from autotune_server.auth.access import Caller, Gate
+from autotune_server.auth.sessions import Viewer, read_pass, viewer_of
+from autotune_server.context import Bearer, Server
 from autotune_server.refusals import Forbidden, Unauthenticated
-from autotune_server.routes.context import Bearer, Server
 
 MAX_FORM_FIELDS = 500
 

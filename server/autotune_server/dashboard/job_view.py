@@ -6,20 +6,20 @@ from functools import cached_property
 
 from sqlalchemy.orm import Session
 
-from autotune.configs import downloads
 from autotune.errors import BadInput
 from autotune.protocol import ENDED, JobStatus
 from autotune.result import Result
 from autotune.search.candidates import Candidates
 from autotune.spec import Job
+from autotune.trainers.exports import downloads
 from autotune.trial import PENDING, Trial
 from autotune_server import views
 from autotune_server.dashboard.charts import figures
 from autotune_server.dashboard.charts.marks import Figure
 from autotune_server.dashboard.form.values import as_yaml
-from autotune_server.records import candidates_of, parse_spec
+from autotune_server.db.records import candidates_of, parse_spec
+from autotune_server.db.tables import JobRow
 from autotune_server.settings import Settings
-from autotune_server.tables import JobRow
 
 
 def files_of(trial: Trial, candidates: Candidates) -> dict[str, str]:

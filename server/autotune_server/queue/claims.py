@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from sqlalchemy import bindparam, func, or_, select
 from sqlalchemy.orm import Session, joinedload
 
-from autotune.configs import trial_file
+from autotune.cost.network import links_for
 from autotune.facts import Architecture
 from autotune.protocol import PROBE_TIMEOUT_S, Assignment
-from autotune.search.network import links_for
+from autotune.trainers.exports import trial_file
 from autotune.trial import Plan
+from autotune_server.db.records import facts_of, parse_spec, registration_of
+from autotune_server.db.tables import PROBE, JobRow, LeaseRow, TrialRow, WorkerRow
 from autotune_server.queue.fleet import live_workers, obstacle
 from autotune_server.queue.jobs import ACTIVE
-from autotune_server.records import facts_of, parse_spec, registration_of
 from autotune_server.settings import Settings
-from autotune_server.tables import PROBE, JobRow, LeaseRow, TrialRow, WorkerRow
 
 # Built once: these run in every claim.
 _HELD = select(LeaseRow).where(LeaseRow.state == "held", LeaseRow.worker_id.in_(bindparam("workers")))
@@ -58,7 +58,7 @@ class _Waiting:
     """By this dispatch, whose changes the database has not seen yet."""
 
 
-class Dispatch:
+class ClaimBatch:
     """Hands work to these workers in one transaction. It reads once, and needs a session that does not autoflush."""
 
     def __init__(self, session: Session, settings: Settings, workers: list[WorkerRow]) -> None:

@@ -9,13 +9,13 @@ from sqlalchemy.orm import Session, aliased
 from autotune.protocol import Heartbeat, Pulse, Registration, WorkerStatus
 from autotune.spec import Job
 from autotune.values import GET_COLOSSALAI
-from autotune_server.access import Caller
+from autotune_server.auth.access import Caller
+from autotune_server.db.records import parse_spec, registration_of
+from autotune_server.db.tables import PROBE, JobRow, LeaseRow, TrialRow, WorkerRow
 from autotune_server.queue import leases
 from autotune_server.queue.jobs import ACTIVE
-from autotune_server.records import parse_spec, registration_of
 from autotune_server.refusals import Forbidden, NotFound
 from autotune_server.settings import Settings
-from autotune_server.tables import PROBE, JobRow, LeaseRow, TrialRow, WorkerRow
 
 _UNKNOWN = "this worker is not registered under this token; register it again"
 _NAMED = aliased(LeaseRow)

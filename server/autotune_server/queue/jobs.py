@@ -10,10 +10,10 @@ from sqlalchemy.orm import Session
 from autotune.protocol import ENDED, JobError, JobState
 from autotune.spec import Budget, Job
 from autotune.trial import PENDING, Outcome, Plan, TrialState
-from autotune_server.records import parse_spec
+from autotune_server.db.records import parse_spec
+from autotune_server.db.tables import PROBE, JobRow, LeaseRow, TrialRow
 from autotune_server.refusals import Conflict, TooMany
 from autotune_server.settings import Settings
-from autotune_server.tables import PROBE, JobRow, LeaseRow, TrialRow
 
 ACTIVE: tuple[JobState, ...] = ("queued", "running")
 

@@ -7,15 +7,15 @@ import time
 from sqlalchemy import ColumnElement, bindparam, delete, func, select
 from sqlalchemy.orm import Session, joinedload
 
+from autotune.cost.memory import limit_gib
 from autotune.facts import Facts
 from autotune.protocol import MAX_LOG_CHARS, Finding, JobError, Report
-from autotune.search.memory import limit_gib
 from autotune.trial import Outcome, merge
+from autotune_server.db.records import parse_spec, registration_of
+from autotune_server.db.tables import PROBE, LeaseRow, TrialRow, WorkerRow
 from autotune_server.queue import jobs
-from autotune_server.records import parse_spec, registration_of
 from autotune_server.refusals import Conflict, Refusal
 from autotune_server.settings import Settings
-from autotune_server.tables import PROBE, LeaseRow, TrialRow, WorkerRow
 
 log = logging.getLogger(__name__)
 

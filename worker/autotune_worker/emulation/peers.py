@@ -15,7 +15,7 @@ from torch.testing._internal.distributed import fake_pg
 
 from autotune.links import CollectiveKind, Links, Span
 from autotune_worker.emulation.collectives import KNOWN, Member, NotEmulated
-from autotune_worker.emulation.wires import CpuWire, CudaWire, Pending, Transfer
+from autotune_worker.emulation.transport import CpuTransport, CudaTransport, Pending, Transfer
 
 _emulated: "Peers | None" = None
 
@@ -35,7 +35,7 @@ class Peers:
         """The collectives since `free` began."""
         self._free = False
         self._library: torch.library.Library | None = None
-        self._cpu, self._cuda = CpuWire(), CudaWire()
+        self._cpu, self._cuda = CpuTransport(), CudaTransport()
         # C++ holds only a Pending's base, and needs the Python half to outlive its use.
         self._recent: deque[Pending] = deque(maxlen=4096)
         self._place, self._cost = cache(self._find_place), cache(self._find_cost)

@@ -8,10 +8,10 @@ from transformers.models.auto import modeling_auto
 
 from autotune.errors import BadInput, suggest
 from autotune.facts import Architecture, ModelKind
-from autotune.hub import fetch_config
+from autotune.jobs.hub import fetch_config
+from autotune.jobs.rules import check_config
 from autotune.spec import Job
-from autotune.spec.rules import check_config
-from autotune_worker.models import make_config
+from autotune_worker.training.models import make_config
 
 # Keys that could name code or files to load. A job's config is data only.
 _DROPPED = ("auto_map", "name_or_path", "_implementation", "custom_pipelines", "kernel_config")

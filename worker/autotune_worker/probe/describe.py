@@ -11,11 +11,15 @@ import torch
 
 from autotune.errors import BadInput
 from autotune.facts import Architecture, ModelFacts, Moment, TensorGroup, Trace
+from autotune.jobs.rules import MAX_PARAMETERS
 from autotune.spec import Job
 from autotune.spec.command import placeholders
-from autotune.spec.rules import MAX_PARAMETERS
-from autotune_worker.data import vocabulary
-from autotune_worker.models import (
+from autotune_worker.probe.architecture import brief, resolve
+from autotune_worker.probe.kernels import TargetKernels
+from autotune_worker.probe.trace import trace_step
+from autotune_worker.probe.user_model import own_model
+from autotune_worker.training.data import vocabulary
+from autotune_worker.training.models import (
     block_classes,
     blocks_of,
     build_model,
@@ -23,10 +27,6 @@ from autotune_worker.models import (
     enable_checkpointing,
     untied_embedding,
 )
-from autotune_worker.probe.architecture import brief, resolve
-from autotune_worker.probe.kernels import TargetKernels
-from autotune_worker.probe.own import own_model
-from autotune_worker.probe.trace import trace_step
 
 Traces = tuple[Trace, Trace | None]
 """Without checkpointing, and with it."""

@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from autotune.spec import Job
-from autotune_worker.models import DTYPES
+from autotune_worker.training.models import DTYPES
 
 _ATTENTION = "scaled_dot_product_attention"
 _AUTOCAST_DOWN = {

@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 
 from autotune.links import MEASURED_KINDS, CollectiveKind, Curve, LinkProfile, Span
-from autotune_worker.group import join, worst
-from autotune_worker.meters import Meter, meter_for
-from autotune_worker.models import DTYPES
-from autotune_worker.orders import LinkTest
-from autotune_worker.rank import Rank
+from autotune_worker.launch.rank import Rank
+from autotune_worker.launch.spec import LinkTest
+from autotune_worker.training.group import join, worst
+from autotune_worker.training.meters import Meter, meter_for
+from autotune_worker.training.models import DTYPES
 
 _SMALLEST_BYTES = 2**10
 _LARGEST_BYTES = {"cuda": 2**28, "cpu": 2**26}

@@ -12,9 +12,9 @@ from torch.utils.flop_counter import flop_registry
 
 from autotune.facts import Architecture, Moment, Trace
 from autotune.spec import Job
-from autotune_worker.data import make_batch, vocabulary
 from autotune_worker.probe.kernels import TargetKernels
 from autotune_worker.probe.meta import MetaRunner, tensors_in, with_value
+from autotune_worker.training.data import make_batch, vocabulary
 
 _FIXED, _SAMPLE, _LOGITS = range(3)
 _MAX_OPERATIONS = 80_000

@@ -3,7 +3,7 @@
 import pkgutil
 
 from autotune.values import EngineName
-from autotune_worker.runners.base import Runner, Setup
+from autotune_worker.training.runner import Runner
 
 # By name, so that one engine's broken install leaves the others usable.
 RUNNERS: dict[EngineName, str] = {
@@ -16,6 +16,3 @@ RUNNERS: dict[EngineName, str] = {
 def runner_class(engine: EngineName) -> type[Runner]:
     found: type[Runner] = pkgutil.resolve_name(RUNNERS[engine])
     return found
-
-
-__all__ = ["RUNNERS", "Runner", "Setup", "runner_class"]

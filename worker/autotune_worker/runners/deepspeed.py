@@ -17,12 +17,12 @@ from transformers.integrations import HfDeepSpeedConfig
 
 from autotune.configs.paths import get, leaves
 from autotune.knobs import Config
-from autotune_worker.data import Batch
-from autotune_worker.models import LEARNING_RATE, build_model, enable_checkpointing, make_optimizer
-from autotune_worker.operators import load_operator, skip_cpu_collectives
-from autotune_worker.rank import Rank
-from autotune_worker.runners.base import Runner, Setup
-from autotune_worker.swap import uses_nvme
+from autotune_worker.launch.rank import Rank
+from autotune_worker.node.swap import uses_nvme
+from autotune_worker.training.data import Batch
+from autotune_worker.training.models import LEARNING_RATE, build_model, enable_checkpointing, make_optimizer
+from autotune_worker.training.operators import load_operator, skip_cpu_collectives
+from autotune_worker.training.runner import Runner, Setup
 
 
 class DeepSpeedRunner(Runner):

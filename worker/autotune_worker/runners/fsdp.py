@@ -10,10 +10,10 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from autotune.engines.fsdp import bucket_cap_mb
-from autotune.engines.fsdp_memory import mesh_shape
-from autotune_worker.data import Batch
-from autotune_worker.models import (
+from autotune.engines.fsdp.engine import bucket_cap_mb
+from autotune.engines.fsdp.memory import mesh_shape
+from autotune_worker.training.data import Batch
+from autotune_worker.training.models import (
     DTYPES,
     blocks_of,
     build_model,
@@ -21,7 +21,7 @@ from autotune_worker.models import (
     make_optimizer,
     untied_embedding,
 )
-from autotune_worker.runners.base import Runner, Setup
+from autotune_worker.training.runner import Runner, Setup
 
 
 class FsdpRunner(Runner):

@@ -15,11 +15,11 @@ from colossalai.legacy.utils.memory import colo_set_process_memory_fraction
 from colossalai.nn.optimizer import HybridAdam
 
 from autotune.knobs import Config
-from autotune_worker import models
-from autotune_worker.data import Batch
-from autotune_worker.operators import building
-from autotune_worker.rank import Rank
-from autotune_worker.runners.base import Runner, Setup
+from autotune_worker.launch.rank import Rank
+from autotune_worker.training import models
+from autotune_worker.training.data import Batch
+from autotune_worker.training.operators import building
+from autotune_worker.training.runner import Runner, Setup
 
 
 class GeminiRunner(Runner):

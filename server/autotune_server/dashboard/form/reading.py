@@ -6,7 +6,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from autotune.errors import BadInput
-from autotune.spec import Job, parse_job
+from autotune.jobs.parse import parse_job
+from autotune.spec import Job
 from autotune.values import Device
 from autotune_server.dashboard.form.inputs import INPUTS, place_of
 from autotune_server.dashboard.form.values import read, read_document, to_data, to_values

@@ -11,17 +11,17 @@ from sqlalchemy.orm import Session
 from autotune.errors import BadInput
 from autotune.spec import Budget
 from autotune_server import views
+from autotune_server.api import jobs
+from autotune_server.context import Server
 from autotune_server.dashboard.context import Person, Posted, page_router
 from autotune_server.dashboard.form.values import to_data
 from autotune_server.dashboard.job_view import JobView
 from autotune_server.dashboard.rendering import page, redirect
 from autotune_server.dashboard.report import render_view
+from autotune_server.db.records import find_job, parse_spec, trials_of
+from autotune_server.db.tables import JobRow, TrialRow
 from autotune_server.export import attachment, trials_csv
-from autotune_server.records import find_job, parse_spec, trials_of
-from autotune_server.routes import jobs
-from autotune_server.routes.context import Server
 from autotune_server.settings import Settings
-from autotune_server.tables import JobRow, TrialRow
 
 router = page_router("/jobs/{job_id}")
 

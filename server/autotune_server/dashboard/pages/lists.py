@@ -11,15 +11,15 @@ from sqlalchemy import ColumnElement, func, or_, select
 from autotune.protocol import JobState
 from autotune.trial import Trial
 from autotune_server import views
+from autotune_server.context import Server
 from autotune_server.dashboard.context import Person, page_router
 from autotune_server.dashboard.job_view import searched
 from autotune_server.dashboard.rendering import page
-from autotune_server.database import Database
+from autotune_server.db.database import Database
+from autotune_server.db.records import find_job, parse_spec
+from autotune_server.db.tables import JobRow, WorkerRow
 from autotune_server.queue import fleet
-from autotune_server.records import find_job, parse_spec
-from autotune_server.routes.context import Server
 from autotune_server.settings import Settings
-from autotune_server.tables import JobRow, WorkerRow
 
 router = page_router()
 

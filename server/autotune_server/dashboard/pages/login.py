@@ -6,12 +6,12 @@ from urllib.parse import urlencode
 
 from fastapi import Query, Request, Response
 
-from autotune_server.access import Gate
+from autotune_server.auth.access import Gate
+from autotune_server.auth.sessions import LIFETIME_S, issue_pass, read_pass
+from autotune_server.context import Server
 from autotune_server.dashboard.context import Fields, Posted, cookie_name, page_router, person_with
 from autotune_server.dashboard.rendering import page, redirect
-from autotune_server.dashboard.sessions import LIFETIME_S, issue_pass, read_pass
 from autotune_server.refusals import Forbidden, Unauthenticated
-from autotune_server.routes.context import Server
 
 router = page_router()
 

@@ -10,16 +10,16 @@ from fastapi import Request, Response
 from autotune import configs
 from autotune.errors import BadInput
 from autotune.spec.text import MAX_BYTES
+from autotune_server.context import Parts, Server
 from autotune_server.dashboard.context import Person, Posted, page_router
 from autotune_server.dashboard.form.hardware import hardware_presets
 from autotune_server.dashboard.form.inputs import INPUTS
 from autotune_server.dashboard.form.reading import Mistakes, read_job, spread_out
 from autotune_server.dashboard.form.values import cloned
 from autotune_server.dashboard.rendering import page, redirect
+from autotune_server.db.records import find_job, parse_spec, registration_of
 from autotune_server.queue import fleet, jobs
-from autotune_server.records import find_job, parse_spec, registration_of
 from autotune_server.refusals import TooMany
-from autotune_server.routes.context import Parts, Server
 
 router = page_router("/jobs/new")
 

@@ -7,18 +7,18 @@ from typing import Annotated
 from fastapi import Path, Query, Request, Response
 from sqlalchemy.orm import Session
 
+from autotune.cost.memory import Estimate
 from autotune.errors import BadInput
 from autotune.knobs import Config
-from autotune.search.memory import Estimate
 from autotune.trial import Trial
+from autotune_server.context import Server
 from autotune_server.dashboard.context import Person, page_router
 from autotune_server.dashboard.job_view import JobView, files_of
 from autotune_server.dashboard.rendering import page
+from autotune_server.db.records import candidates_of, find_job, trial_of, trial_rows
+from autotune_server.db.tables import JobRow, TrialRow
 from autotune_server.export import attachment
-from autotune_server.records import candidates_of, find_job, trial_of, trial_rows
 from autotune_server.refusals import NotFound
-from autotune_server.routes.context import Server
-from autotune_server.tables import JobRow, TrialRow
 
 router = page_router("/jobs/{job_id}")
 

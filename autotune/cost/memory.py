@@ -1,0 +1,118 @@
+"""The memory estimate: a sum of named terms, by pure arithmetic on the probe's facts."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from autotune.cost.network import links_for
+from autotune.engines.footprint import Terms
+from autotune.engines.registry import ENGINES
+from autotune.facts import Facts, Machine, Moment
+from autotune.knobs import Config
+from autotune.links import Links
+from autotune.spec import Job
+from autotune.values import GIB
+
+# The CUDA context with its loaded kernels; then each NCCL communicator, and its buffers for peers.
+_OUTSIDE_GIB = {"cpu": 0.5, "cuda": 0.8}
+_COMMUNICATOR_GIB, _PEERS_GIB = 0.48, 0.15
+# cuBLAS keeps a workspace for the forward thread and one for the backward thread.
+_WORKSPACE_BYTES = 64 * 2**20
+_HOST_BASE_GIB = 2.5
+# For the copies through which offloaded state is built and updated.
+_HOST_SLACK = 1.05
+
+
+@dataclass(frozen=True)
+class Estimate:
+    terms: Terms
+    """GiB at the peak, by name. They add up to `allocated_gib`."""
+    allocated_gib: float
+    state_gib: float
+    """The part that is held whatever the batch."""
+    fragmentation: float
+    outside_gib: float
+    host_state_gib: float
+    host_memory_gib: float
+    """All ranks of a node."""
+    nvme_gib: float = 0
+    """Likewise."""
+
+    @property
+    def peak_memory_gib(self) -> float:
+        return self.peak_if(1)
+
+    def peak_if(self, factor: float) -> float:
+        """The peak, if the live tensors take this many times the estimate."""
+        return self.allocated_gib * factor * self.fragmentation + self.outside_gib
+
+
+def nccl_gib(communicators: int, links: Links | None) -> float:
+    """What NCCL holds outside the allocator. One rank has no links, and no buffers for peers."""
+    if communicators and links and links.profile and links.profile.nccl_gib:
+        first, further = links.profile.nccl_gib
+        return first + further * (communicators - 1)
+    return communicators * (_COMMUNICATOR_GIB + _PEERS_GIB * bool(links))
+
+
+def host_sharers(job: Job, machine: Machine) -> int:
+    """The rank processes among which this machine's host memory is divided."""
+    ranks = job.hardware.devices_per_node
+    return machine.emulations(ranks) if job.hardware.emulated else ranks
+
+
+def limit_gib(job: Job, machine: Machine) -> float:
+    hardware = job.hardware
+    free = machine.free_gib / host_sharers(job, machine) if machine.device == "cpu" else machine.free_gib
+    return max(min(free, hardware.memory_gib or free) * (1 - job.search.headroom), 0.001)
+
+
+def host_limit_gib(job: Job, machine: Machine) -> float:
+    """For a node's ranks together. An emulated node has as much for each rank as this machine has."""
+    node_gib = machine.host_memory_gib / host_sharers(job, machine) * job.hardware.devices_per_node
+    return min(node_gib, job.hardware.host_memory_gib or node_gib)
+
+
+def fits(found: Estimate, job: Job, machine: Machine) -> bool:
+    return found.peak_memory_gib <= limit_gib(job, machine) and found.host_memory_gib <= host_limit_gib(job, machine)
+
+
+def estimate(config: Config, job: Job, facts: Facts, length_share: float = 1) -> Estimate:
+    """The worst rank at its fullest moment. `length_share` scales the sequence, taking memory as linear in it."""
+    engine, model, machine = ENGINES[config.engine], facts.model, facts.machine
+    footprint = engine.footprint(config, job, model)
+    trace = engine.trace(config, model)
+    samples = config.micro_batch * length_share
+
+    def at(moment: Moment) -> Terms:
+        return {
+            "activations": moment.sample_bytes * samples,
+            "logits": moment.logit_bytes * samples,
+            "temporaries": moment.fixed_bytes,
+            **footprint.during(moment),
+        }
+
+    cuda = machine.device == "cuda"
+    state: Counter[str] = Counter(footprint.state)
+    if not cuda:
+        state.update(footprint.host)
+    terms = state + Counter(max((*map(at, trace.moments), *footprint.updating), key=lambda part: sum(part.values())))
+    terms.update(weights=model.buffer_bytes, temporaries=_WORKSPACE_BYTES * cuda)
+    allocated = terms.total() / GIB
+    if cuda:
+        outside = _OUTSIDE_GIB["cuda"] + nccl_gib(footprint.communicators, links_for(job, facts))
+        host_state = sum(footprint.host.values()) / GIB
+        host = _HOST_BASE_GIB + _HOST_SLACK * host_state + footprint.host_waste / GIB
+    else:
+        outside = machine.outside_gib or _OUTSIDE_GIB["cpu"]
+        host_state, host = state.total() / GIB, allocated + outside
+    ranks = job.hardware.devices_per_node
+    return Estimate(
+        terms={name: size / GIB for name, size in terms.items() if size},
+        allocated_gib=allocated,
+        state_gib=state.total() / GIB,
+        fragmentation=footprint.fragmentation,
+        outside_gib=outside,
+        host_state_gib=host_state * ranks,
+        host_memory_gib=host * ranks,
+        nvme_gib=footprint.drive / GIB * ranks,
+    )

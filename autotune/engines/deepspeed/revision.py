@@ -1,0 +1,148 @@
+"""A user's DeepSpeed file, changed as little as a config needs."""
+
+import copy
+
+from autotune.configs.paths import Data, get, put
+from autotune.configs.schema import AUTO
+from autotune.engines.deepspeed import file as meaning
+from autotune.engines.deepspeed.keys import ACCUM, AUTO_PATHS, BATCH_KEYS, MICRO, OFFLOADS, ZERO
+from autotune.engines.deepspeed.offload import offload_blocks
+from autotune.facts import Architecture
+from autotune.knobs import Config
+from autotune.spec.job import Job
+
+_NVME_KEYS = ("nvme_path", "buffer_count", "buffer_size", "max_in_cpu", "pipeline_read", "pipeline_write", "fast_init")
+# They only log, profile, autotune or write to paths.
+_NOT_IN_TRIALS = (
+    *("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state", "log_level", "timers"),
+    *("tensorboard", "wandb", "csv_monitor", "comet", "comms_logger", "flops_profiler", "autotuning"),
+    *("checkpoint", "datastates_ckpt", "data_efficiency"),
+)
+# Trainer's defaults, but for a rate so small that random data cannot throw a trial off.
+TRAINER_VALUES = {
+    "optimizer.params.lr": 1e-6,
+    "optimizer.params.betas": [0.9, 0.999],
+    "optimizer.params.eps": 1e-8,
+    "optimizer.params.weight_decay": 0.0,
+    "scheduler.params.warmup_min_lr": 0,
+    "scheduler.params.warmup_max_lr": 1e-6,
+    "scheduler.params.warmup_num_steps": 1,
+    "scheduler.params.total_num_steps": 10_000,
+}
+
+
+def revised(theirs: Data, config: Config, job: Job, model: Architecture, *, baseline: bool) -> Data:
+    """An "auto" stays wherever the launch arguments or the model still fill it rightly."""
+    file = meaning.modernised(theirs)
+    file.pop("autotuning", None)
+    for path, value in job_values(config, job).items():
+        present = get(file, path)
+        # Left out, these would fall back on defaults that no launch argument changes.
+        needed = {MICRO: True, ACCUM: value != 1, "gradient_clipping": value != meaning.DEFAULT_CLIPPING}
+        if present not in (AUTO, value) and (present is not None or needed.get(path, value is True)):
+            put(file, path, value)
+    zero, before = file.setdefault(ZERO, {}), meaning.stage_of(meaning.understood(file))
+    if before != config.stage or zero.get("stage") not in (AUTO, config.stage):
+        zero["stage"] = config.stage
+    _set_offloads(zero, config, job, model, baseline=baseline)
+    _set_knobs(file, config, model)
+    _suit_stage(file, config.stage, before)
+    if config.stage and not job.training.optimizer.startswith("adam"):
+        file["zero_allow_untested_optimizer"] = True
+    return file
+
+
+def job_values(config: Config, job: Job) -> Data:
+    """What a trainer fills in from its arguments."""
+    sizes = (config.micro_batch * config.grad_accum * job.hardware.ranks, config.micro_batch, config.grad_accum)
+    return {
+        **dict(zip(BATCH_KEYS, sizes, strict=True)),
+        "gradient_clipping": job.training.gradient_clipping,
+        **{f"{name}.enabled": job.precision == name for name in ("bf16", "fp16")},
+    }
+
+
+def _set_offloads(zero: Data, config: Config, job: Job, model: Architecture, *, baseline: bool) -> None:
+    wanted = offload_blocks(config, job, model)
+    # Where the two blocks differ in pinning, the knob is the optimizer's.
+    repin = config.pin_memory not in (None, get(zero, "offload_optimizer.pin_memory", True))
+    for name in OFFLOADS:
+        device, block = meaning.device_of({ZERO: zero}, name), wanted.get(name)
+        if not block:
+            if device != "none":
+                del zero[name]
+        elif name not in zero:
+            zero[name] = block
+        elif not (baseline and device == "nvme"):
+            own = zero[name]
+            if block["device"] == "nvme":
+                own |= {key: value for key, value in block.items() if key != "pin_memory"}
+            elif device != "cpu":
+                own = zero[name] = {key: own[key] for key in own if key not in _NVME_KEYS} | {"device": "cpu"}
+            if repin:
+                own["pin_memory"] = config.pin_memory
+            if own.get("ratio", 1) != block.get("ratio", 1):
+                own["ratio"] = block.get("ratio", 1.0)
+
+
+def _set_knobs(file: Data, config: Config, model: Architecture) -> None:
+    zero, now = file[ZERO], meaning.effective_knobs(meaning.understood(file), model)
+    wanted = ({"hpz_partition_size": 1} if config.stage == 3 else {}) | config.knobs
+    keys = {knob: size[0] for knob, size in meaning.SIZES.items()} | {"overlap_comm": "overlap_comm"}
+    unfilled = meaning.SIZES.keys() - meaning.auto_sizes(model).keys()
+    for knob, key in keys.items():
+        name = meaning.spelling(zero, key)
+        idle_auto = zero.get(name) == AUTO and (knob in unfilled or name != key)
+        if knob in wanted and (now[knob] != wanted[knob] or idle_auto):
+            # DeepSpeed refuses a file with both names.
+            zero.pop(key if name != key else "", None)
+            zero[name] = wanted[knob]
+    if config.leaf_blocks is not None and config.leaf_blocks != now["leaf_blocks"]:
+        others = [name for name in meaning.leaf_classes(zero) if name.rpartition(".")[2] not in model.block_classes]
+        put(zero, "leaf_module.classes", [*others, *(model.block_classes if config.leaf_blocks else ())])
+        if zero["leaf_module"] == {"classes": []}:
+            del zero["leaf_module"]
+
+
+def _suit_stage(file: Data, stage: int, before: int) -> None:
+    """Drop what the new stage would ignore or refuse."""
+    zero = file[ZERO]
+    if stage == before:
+        return
+    if stage == 3:
+        # Without it, Trainer saves a checkpoint that holds no weights.
+        zero[meaning.spelling(zero, meaning.GATHER_ON_SAVE)] = True
+    else:
+        for key in meaning.needing_stage_3(meaning.understood(file)[ZERO]):
+            del zero[key]
+        for key in ("ratio", "super_offload"):
+            zero.get("offload_optimizer", {}).pop(key, None)
+    if stage in (0, 3):
+        zero.pop("compute_grad_norm", None)
+
+
+def filled_in(file: Data, config: Config, job: Job, model: Architecture) -> Data:
+    """By path, the values that Hugging Face would give this file, its optimizer's and scheduler's aside."""
+    sizes = {f"{ZERO}.{meaning.SIZES[knob][0]}": size for knob, size in meaning.auto_sizes(model).items()}
+    plugin = {f"{ZERO}.stage": config.stage, f"{ZERO}.{meaning.GATHER_ON_SAVE}": False}
+    places = {f"{ZERO}.{name}.{key}": "none" for name in OFFLOADS for key in ("device", "nvme_path")}
+    defaults = {f"{ZERO}.{key}": default for key, default, _ in meaning.SIZES.values()}
+    known = {**defaults, **sizes, **plugin, **places}
+    return job_values(config, job) | {
+        path: known[path] for path in AUTO_PATHS if path in known and get(file, path) == AUTO
+    }
+
+
+def for_trial(file: Data, config: Config, job: Job, model: Architecture) -> Data:
+    file = {key: copy.deepcopy(value) for key, value in file.items() if key not in _NOT_IN_TRIALS}
+    trainers = {path: value for path, value in TRAINER_VALUES.items() if get(file, path) == AUTO}
+    for path, value in (filled_in(file, config, job, model) | trainers).items():
+        put(file, path, value)
+    for name in OFFLOADS:
+        file[ZERO].get(name, {}).pop("nvme_path", None)
+    return _without_auto(file)
+
+
+def _without_auto(data: Data) -> Data:
+    """DeepSpeed takes any that is left as its default."""
+    return {key: _without_auto(item) if isinstance(item, dict) else item for key, item in data.items() if item != AUTO}

@@ -1,0 +1,64 @@
+"""Trainer's fsdp_config.json for a config, keeping the user's other FSDP settings."""
+
+from autotune.configs.paths import Data
+from autotune.engines.fsdp.settings import BY_CLASS, BY_SIZE, CLASSES, FSDP1_ONLY, NO_WRAP
+from autotune.engines.registry import ENGINES
+from autotune.facts import Architecture, ModelFacts
+from autotune.knobs import Config
+from autotune.spec.job import Job
+from autotune.trainers.reading import UserFile
+
+_WRAP_KEYS = ("auto_wrap_policy", CLASSES, "min_num_params")
+
+
+def fsdp_file(config: Config, job: Job, model: Architecture, theirs: UserFile | None, *, baseline: bool) -> Data:
+    """With `baseline`, it has their wrap policy."""
+    file = ENGINES["fsdp"].file(config, job, model)
+    if not (file and theirs and (own := theirs.settings.fsdp)):
+        return file
+    if own.get("state_dict_type") in ("LOCAL_STATE_DICT", "2"):
+        own = own | {"state_dict_type": "SHARDED_STATE_DICT"}
+    if not baseline:
+        return file | {key: value for key, value in own.items() if key not in _WRAP_KEYS}
+    if own["auto_wrap_policy"] != BY_CLASS:
+        file.pop(CLASSES, None)
+    return file | own
+
+
+def fsdp_trial_file(file: Data, model: Architecture) -> Data:
+    """The runner wraps by class, so a policy by size becomes the blocks, if they are large enough for it."""
+    least = file.get("min_num_params", 0)
+    large = not isinstance(model, ModelFacts) or model.block_parameters > least
+    if file.get("auto_wrap_policy") == BY_SIZE and least > 0 and large:
+        return file | {CLASSES: [*model.block_classes]}
+    return file
+
+
+def revised_block(block: Data, wanted: Data, prefix: str, defaults: Data) -> Data:
+    """Their FSDP keys, under the names that they gave them, set to FSDP2 and to what is `wanted`."""
+    # The launch arguments turn checkpointing on, as the trial did, and Trainer refuses both ways at once.
+    wanted = wanted | {"activation_checkpointing": False}
+    stale = (*FSDP1_ONLY, "backward_prefetch_policy", *(key for key in _WRAP_KEYS if key not in wanted))
+    result = {key: value for key, value in block.items() if key.removeprefix("fsdp_") not in stale}
+    for short, value in wanted.items():
+        present = [key for key in result if key.removeprefix("fsdp_") == short]
+        for key in present or [prefix + short] * (value != defaults.get(short)):
+            result[key] = value
+    return result
+
+
+def revised_trainer_file(block: Data, wanted: Data) -> Data:
+    defaults = {"version": 2, "reshard_after_forward": True, "cpu_offload": False, "activation_checkpointing": False}
+    return revised_block(block, wanted, "", defaults | {"auto_wrap_policy": BY_CLASS}) if wanted else {}
+
+
+def revised_accelerate_block(block: Data, file: Data) -> Data:
+    """`file` is the fsdp_config.json that it must match."""
+    wanted = {"offload_params" if key == "cpu_offload" else key: value for key, value in file.items()}
+    if CLASSES in wanted:
+        wanted[CLASSES] = ",".join(wanted[CLASSES])
+    if not block:
+        # Trainer's defaults, where the launcher's differ.
+        wanted = wanted | {"cpu_ram_efficient_loading": False, "state_dict_type": "FULL_STATE_DICT"} | wanted
+    defaults = {"offload_params": False, "activation_checkpointing": False, "auto_wrap_policy": NO_WRAP}
+    return revised_block(block, wanted, "fsdp_", defaults)

@@ -1,0 +1,138 @@
+"""Reads a job file, and asks the worker's code about this machine and the model."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from autotune.configs.paths import get, put
+from autotune.configs.text import LINK, parse
+from autotune.errors import BadInput, Failure
+from autotune.jobs.code import with_code_folder
+from autotune.jobs.hub import fetch_config, read_config
+from autotune.jobs.parse import parse_job
+from autotune.processes import die_with_parent
+from autotune.spec import read_document
+from autotune.spec.job import MAX_BASELINE_CHARS
+from autotune.trainers.accelerate_settings import linked_path
+from autotune.values import Device
+
+JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A job, in YAML or JSON.")]
+
+
+def load_job(path: Path, default_device: Device = "cuda") -> dict[str, Any]:
+    """The checked job as plain data. Every path in it is replaced by its contents, so the server needs none."""
+    return load_inputs(path, default_device)[0]
+
+
+def load_inputs(path: Path, default_device: Device = "cuda") -> tuple[dict[str, Any], list[Path]]:
+    """The job as `load_job` gives it, and the files that were read for it."""
+    document, read = read_document(path), [path]
+    if isinstance(document, dict):
+        read += _inline_baseline(document, path.parent) + _inline_profile(document, path.parent)
+    data, more = resolve_job(document, path.parent, default_device)
+    return data, read + more
+
+
+def load_without_baseline(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The job, whatever is wrong with its baseline's file; and that baseline's `config`."""
+    document, knobs = read_document(path), None
+    if isinstance(document, dict):
+        knobs = get(document.pop("baseline", None), "config")
+        _inline_profile(document, path.parent)
+    return resolve_job(document, path.parent)[0], knobs if isinstance(knobs, dict) else {}
+
+
+def resolve_job(document: Any, beside: Path, default_device: Device = "cuda") -> tuple[dict[str, Any], list[Path]]:
+    """Check a job whose baseline is already text, replace a hub id or folder by its config, and find its own code."""
+    job = parse_job(document, default_device)
+    data, read = job.model_dump(mode="json", exclude_unset=True), []
+    if name := job.model.hf:
+        del data["model"]["hf"]
+        if place := _find(name, beside):
+            read.append(place / "config.json" if place.is_dir() else place)
+        elif name.startswith(("/", ".", "~")):
+            raise BadInput("model.hf", f"model.hf is {name}, which does not exist; name a folder with a config.json")
+        data["name"], data["model"]["config"] = job.title, read_config(read[0]) if read else fetch_config(name)
+        parse_job(data, default_device)
+    return with_code_folder(data, beside), read
+
+
+def _find(name: str, beside: Path) -> Path | None:
+    # Unlike Path's methods, these take a name that is too long, or a ~user who is unknown, as not found.
+    places = (base / os.path.expanduser(name) for base in (beside, Path()))  # noqa: PTH111
+    return next(filter(os.path.exists, places), None)
+
+
+def _needed(name: str, beside: Path, field: str) -> Path:
+    if not (place := _find(name, beside)):
+        raise BadInput(field, f"{field} is {name}, which is neither beside the job file nor in the current folder")
+    return place
+
+
+def _read_text(path: Path, field: str) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_BASELINE_CHARS + 1)
+    except OSError as error:
+        raise BadInput(field, f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise BadInput(field, f"{path} is not UTF-8 text; save it as UTF-8") from None
+    if len(text) > MAX_BASELINE_CHARS:
+        raise BadInput(field, f"{path} is longer than {MAX_BASELINE_CHARS:,} characters, the limit for a config")
+    return text
+
+
+def read_user_file(path: Path, field: str = "file") -> tuple[str, list[Path]]:
+    """A config's text, with that of the DeepSpeed file that an accelerate file names; and the files read."""
+    text = _read_text(path, field)
+    data = parse(text, path.name).data or {}
+    if (name := linked_path(data)) and (linked := _find(name, path.parent)):
+        return text + LINK + _read_text(linked, field), [path, linked]
+    return text, [path]
+
+
+def _inline_baseline(document: dict[str, Any], beside: Path) -> list[Path]:
+    baseline = document.get("baseline")
+    baseline = {"file": baseline} if isinstance(baseline, str) else baseline
+    if not (isinstance(name := get(baseline, "file"), str) and get(baseline, "text") is None):
+        return []
+    text, read = read_user_file(_needed(name, beside, "baseline.file"), "baseline.file")
+    document["baseline"] = {**(baseline or {}), "file": read[0].name, "text": text}
+    return read
+
+
+def _inline_profile(document: dict[str, Any], beside: Path) -> list[Path]:
+    field = "hardware.emulate.profile"
+    if not isinstance(name := get(document, field), str):
+        return []
+    place = _needed(name, beside, field)
+    try:
+        profile = read_document(place)
+    except BadInput as error:
+        raise BadInput(field, f"{field}: {error}") from None
+    if not isinstance(profile, dict):
+        raise BadInput(field, f"{field} is {name}, which is not a profile that `autotune-worker links` saved")
+    put(document, field, profile)
+    return [place]
+
+
+def ask_worker(question: str, argument: Any) -> Any:
+    """In a child process, since only the worker's package knows torch and the cards."""
+    child = subprocess.run(
+        [sys.executable, "-P", "-m", "autotune_worker.query", question],
+        input=json.dumps(argument),
+        capture_output=True,
+        text=True,
+        preexec_fn=die_with_parent,
+    )
+    if child.returncode:
+        raise Failure(f"the probe failed: {child.stderr[-1500:]}")
+    reply = json.loads(child.stdout.splitlines()[-1])
+    if "bad_input" in reply:
+        raise BadInput(*reply["bad_input"])
+    return reply["answer"]

@@ -1,0 +1,1 @@
+"""Explains a job's outcome as typed findings, and makes text from them last."""

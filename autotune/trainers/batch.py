@@ -1,0 +1,55 @@
+"""The batch equation: a baseline's micro-batch and accumulation, held against the job's global batch."""
+
+from autotune.configs.paths import Data, get
+from autotune.configs.schema import AUTO
+from autotune.engines.deepspeed.file import tunes, understood
+from autotune.engines.deepspeed.keys import ACCUM, BATCH_KEYS, MICRO, TOTAL
+from autotune.errors import BadInput
+from autotune.spec.job import Job
+from autotune.trainers.reading import UserFile
+
+FIELD = "baseline.config.micro_batch"
+
+
+class Unresolved(BadInput):
+    """Nothing says what the micro-batch is."""
+
+
+def split_batch(job: Job, theirs: UserFile | None, given: Data) -> tuple[int, int]:
+    """(micro-batch, accumulation)"""
+    ranks, (low, high) = job.hardware.ranks, job.training.batch_bounds
+    written = (theirs and theirs.settings.deepspeed) or {}
+    file = understood(written)
+    total, micro, accum = (None if file.get(key) == AUTO else file.get(key) for key in BATCH_KEYS)
+    if theirs and "deepspeed" not in theirs.documents and given.keys() & {"micro_batch", "grad_accum"}:
+        # Stock accelerate files say 1, and the launch command overrides it.
+        accum = None
+    for knob, key, stated in (("micro_batch", MICRO, micro), ("grad_accum", ACCUM, accum)):
+        if stated and given.get(knob, stated) != stated:
+            field = f"baseline.config.{knob}"
+            raise BadInput(field, f"{field} is {given[knob]}, but the baseline's {key} is {stated}; remove one")
+    micro, accum = micro or given.get("micro_batch"), accum or given.get("grad_accum")
+    wanted = f"training.global_batch is {low if low == high else f'{low} to {high}'}"
+    if total:
+        if not low <= total <= high:
+            raise BadInput("training.global_batch", f"{wanted}, but the baseline's {TOTAL} is {total}; make them equal")
+        low = high = total
+    most = high // ranks
+    if not micro:
+        if tunes(written):
+            micro = get(file, "autotuning.min_train_micro_batch_size_per_gpu") or 1
+        elif accum or most == 1 or (total and MICRO not in file and ACCUM not in file):
+            micro = max(most // (accum or 1), 1)
+        else:
+            why = f'the file leaves {MICRO} to the trainer ("auto")' if written else "the baseline does not hold it"
+            raise Unresolved(FIELD, f"{FIELD} is missing, and {why}; give your per_device_train_batch_size there")
+    steps = accum or max(most // micro, 1)
+    if not low <= micro * steps * ranks <= high:
+        has = f"a micro-batch of {micro}" + f" and an accumulation of {accum}" * bool(accum)
+        field = "training.global_batch" if MICRO in file and file[MICRO] != AUTO else FIELD
+        raise BadInput(
+            field,
+            f"{wanted}, which the baseline cannot make on {ranks} ranks with {has}; "
+            f"use a global batch of {micro * steps * ranks}, or correct the baseline's micro_batch",
+        )
+    return micro, steps

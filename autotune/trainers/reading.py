@@ -1,0 +1,87 @@
+"""Tells which library a file is for, and reads it."""
+
+import dataclasses
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal
+
+from autotune.configs.findings import Review, finding
+from autotune.configs.paths import Data
+from autotune.configs.settings import Settings
+from autotune.configs.text import LINK, Document, parse
+from autotune.engines.deepspeed import keys as deepspeed_keys
+from autotune.engines.deepspeed.settings import deepspeed_settings
+from autotune.engines.fsdp.settings import TRAINER_FILE, trainer_fsdp_settings
+from autotune.errors import BadInput
+from autotune.spec.job import Job
+from autotune.trainers import accelerate_settings as accelerate
+
+Kind = Literal["deepspeed", "accelerate", "trainer_fsdp"]
+
+
+@dataclass(frozen=True)
+class UserFile:
+    settings: Settings
+    documents: dict[Kind, Document]
+    """An accelerate file may come with the DeepSpeed file that it names."""
+
+    @property
+    def review(self) -> Review:
+        optimizer, parameters = self.settings.offloads
+        found = Review(stage=self.settings.stage, offload_optimizer=optimizer, offload_param=parameters)
+        return found.with_findings(*self.settings.findings)
+
+
+def review(text: str, source: str = "the file") -> Review:
+    """`source` is the file's name. Raises BadInput for a text that is no config file at all."""
+    return read(text, source).review
+
+
+def baseline_file(job: Job) -> UserFile | None:
+    baseline = job.baseline
+    return read(baseline.text, baseline.file or "baseline.text") if baseline and baseline.text is not None else None
+
+
+@lru_cache(256)
+def read(text: str, source: str) -> UserFile:
+    own, link, named = text.removeprefix("\ufeff").partition(LINK)
+    document = parse(own, source)
+    if (data := document.data) is None:
+        return UserFile(Settings("deepspeed", None, findings=document.findings), {})
+    kind = _kind(data, source)
+    documents, findings = {kind: document}, document.findings
+    if kind == "accelerate":
+        linked = None
+        if link and accelerate.linked_path(data):
+            inner = documents["deepspeed"] = parse(named, "the deepspeed_config_file")
+            linked = Settings("deepspeed", None) if inner.data is None else deepspeed_settings(inner.data)
+            findings += inner.findings
+        settings = accelerate.accelerate_settings(data, linked)
+    else:
+        settings = deepspeed_settings(data) if kind == "deepspeed" else trainer_fsdp_settings(data)
+    # Only DeepSpeed reads Hjson, and only accelerate reads YAML.
+    if document.syntax == {"deepspeed": "yaml"}.get(kind, "hjson") or (kind, document.syntax) == (
+        "trainer_fsdp",
+        "yaml",
+    ):
+        findings += (finding("error", "", "is not in a syntax that its loader reads; write it as strict JSON"),)
+    return UserFile(dataclasses.replace(settings, findings=(*findings, *settings.findings)), documents)
+
+
+def _kind(data: Data, source: str) -> Kind:
+    """The library that knows most of its keys."""
+    if "distributed_type" in data:
+        return "accelerate"
+    if not data:
+        return "trainer_fsdp"
+    blocks = {"deepspeed": deepspeed_keys.FILE, "accelerate": accelerate.FILE, "trainer_fsdp": TRAINER_FILE}
+    known: dict[Kind, int] = {}
+    for kind in ("deepspeed", "accelerate", "trainer_fsdp"):
+        known[kind] = sum(key in blocks[kind].keys or key in blocks[kind].retired for key in data)
+    # DeepSpeed's is a mapping, and Trainer's a switch.
+    known["deepspeed"] -= isinstance(data.get("activation_checkpointing"), bool)
+    best = max(known, key=known.__getitem__)
+    if not (known[best] or any(key.lower().startswith("zero") for key in data)):
+        keys = ", ".join(list(data)[:3])[:100]
+        raise BadInput("file", f"{source} has keys such as {keys}, so it is no DeepSpeed, accelerate or FSDP config")
+    return best

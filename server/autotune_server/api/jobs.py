@@ -1,0 +1,115 @@
+"""Submitting, listing and steering jobs."""
+
+from collections.abc import Callable
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Header, Query, Request
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from autotune.errors import BadInput
+from autotune.jobs.parse import parse_job
+from autotune.protocol import JobDetail, JobState, JobStatus
+from autotune.spec import Budget
+from autotune.spec.text import parse_text
+from autotune.values import Label
+from autotune_server import views
+from autotune_server.auth.access import Caller
+from autotune_server.auth.sessions import issue_pass
+from autotune_server.context import Page, Parts, Server, User
+from autotune_server.db.records import find_job, parse_spec
+from autotune_server.db.tables import JobRow
+from autotune_server.queue import jobs
+
+router = APIRouter(prefix="/jobs", tags=["jobs"])
+
+_JOB_BODY = {"required": True, "content": {"application/json": {"schema": {"$ref": "#/components/schemas/Job"}}}}
+
+
+async def _text(request: Request) -> str:
+    """The job is parsed as a file would be, so both give the same messages."""
+    try:
+        return (await request.body()).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise BadInput("job", "the request's body is not UTF-8 text") from None
+
+
+@router.post("", status_code=201, openapi_extra={"requestBody": _JOB_BODY})
+def submit(
+    server: Server,
+    caller: User,
+    text: Annotated[str, Depends(_text)],
+    idempotency_key: Annotated[Label | None, Header()] = None,
+) -> JobStatus:
+    job = parse_job(parse_text(text, "the request's body", is_json=True), server.settings.default_device)
+    with server.database.write() as session:
+        status = views.status(
+            session, server.settings, jobs.submit(session, server.settings, caller.name, job, idempotency_key)
+        )
+    server.scheduler.wake()
+    return status
+
+
+@router.get("")
+def list_jobs(
+    server: Server,
+    _: User,
+    page: Page,
+    state: JobState | None = None,
+    owner: Annotated[Label | None, Query()] = None,
+) -> list[JobStatus]:
+    """Newest first."""
+    filters = {name: value for name, value in {"state": state, "owner": owner}.items() if value}
+    with server.database.read() as session:
+        rows = page.of(
+            session, select(JobRow).filter_by(**filters).order_by(JobRow.created_at.desc(), JobRow.id.desc())
+        )
+        return views.statuses(session, server.settings, rows)
+
+
+@router.get("/{job_id}")
+def get_job(server: Server, _: User, job_id: str) -> JobDetail:
+    with server.database.read() as session:
+        row = find_job(session, job_id)
+        return JobDetail(**dict(views.status(session, server.settings, row)), job=parse_spec(row.spec))
+
+
+@router.post("/{job_id}/watch-link")
+def watch_link(server: Server, caller: User, job_id: str) -> dict[str, str]:
+    """The `path` of a link that shows this job's pages for a week, and can change nothing."""
+    with server.database.read() as session:
+        return {"path": f"/watch/{issue_pass(server.gate, caller, find_job(session, job_id).id)}"}
+
+
+def _steer(server: Parts, caller: Caller, job_id: str, change: Callable[[Session, JobRow], None]) -> JobStatus:
+    with server.database.write() as session:
+        row = find_job(session, job_id)
+        caller.require_owner(row)
+        change(session, row)
+        status = views.status(session, server.settings, row)
+    server.scheduler.wake()
+    return status
+
+
+@router.post("/{job_id}/cancel")
+def cancel(server: Server, caller: User, job_id: str) -> JobStatus:
+    """Running trials stop within a heartbeat."""
+    return _steer(server, caller, job_id, jobs.cancel)
+
+
+@router.post("/{job_id}/pause")
+def pause(server: Server, caller: User, job_id: str) -> JobStatus:
+    """Running trials go on to their end; no new one starts."""
+    return _steer(server, caller, job_id, lambda _, row: jobs.pause(row))
+
+
+@router.post("/{job_id}/resume")
+def resume(server: Server, caller: User, job_id: str, budget: Budget | None = None) -> JobStatus:
+    """Go on with a paused or ended job, perhaps with a new budget."""
+    return _steer(server, caller, job_id, lambda session, row: jobs.resume(session, row, budget))
+
+
+@router.delete("/{job_id}", status_code=204)
+def delete_job(server: Server, caller: User, job_id: str) -> None:
+    """Remove an ended job, with its trials, logs and study."""
+    server.scheduler.planning.delete(job_id, caller)

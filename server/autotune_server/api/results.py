@@ -1,0 +1,72 @@
+"""A job's trials, its answer and its downloads."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Path, Response
+from fastapi.responses import HTMLResponse, PlainTextResponse
+
+from autotune.result import Result
+from autotune.trainers.exports import downloads
+from autotune.trial import Trial
+from autotune.values import EngineName
+from autotune_server import views
+from autotune_server.context import Page, Server, User
+from autotune_server.dashboard.job_view import JobView
+from autotune_server.dashboard.report import render_view
+from autotune_server.db.records import facts_of, find_job, parse_spec, trial_of, trial_rows, trials_of
+from autotune_server.db.tables import TrialRow
+from autotune_server.export import attachment, trials_csv
+from autotune_server.refusals import NotFound
+
+router = APIRouter(prefix="/jobs/{job_id}", tags=["results"])
+
+
+@router.get("/trials")
+def list_trials(server: Server, _: User, job_id: str, page: Page) -> list[Trial]:
+    with server.database.read() as session:
+        return [trial_of(row) for row in page.of(session, trial_rows(find_job(session, job_id).id))]
+
+
+@router.get("/trials.csv", response_class=Response)
+def export_trials(server: Server, _: User, job_id: str) -> Response:
+    with server.database.read() as session:
+        trials = trials_of(session, find_job(session, job_id).id)
+    return attachment(f"trials-{job_id}.csv", trials_csv(trials))
+
+
+@router.get("/trials/{number}/log", response_class=PlainTextResponse)
+def trial_log(server: Server, _: User, job_id: str, number: Annotated[int, Path(ge=0, le=10**9)]) -> str:
+    """The end of what the ranks printed in the trial's last attempt."""
+    with server.database.read() as session:
+        row = session.scalar(trial_rows(find_job(session, job_id).id).where(TrialRow.number == number))
+        if not row:
+            raise NotFound(f"job {job_id} has no trial {number}")
+        return row.log
+
+
+@router.get("/result")
+def result(server: Server, _: User, job_id: str) -> Result:
+    """While the job runs, the best so far."""
+    with server.database.read() as session:
+        return views.result(session, server.settings, find_job(session, job_id))
+
+
+@router.get("/best-config", response_class=Response)
+def best_config(server: Server, _: User, job_id: str, engine: EngineName | None = None) -> Response:
+    """The winner's file, or one engine's best. The file name shows the engine."""
+    with server.database.read() as session:
+        row = find_job(session, job_id)
+        answer, facts = views.result(session, server.settings, row), facts_of(row)
+    best = answer.best_by_engine.get(engine) if engine else answer.best
+    if not (best and facts):
+        raise NotFound(f"job {job_id} is {row.state}, and has no {f'{engine} ' if engine else ''}config that has run")
+    files = downloads(best.config, parse_spec(row.spec), facts.model, baseline=best.purpose == "baseline")
+    return attachment(*next(iter(files.items())))
+
+
+@router.get("/report", response_class=HTMLResponse)
+def report(server: Server, _: User, job_id: str) -> str:
+    """The result as one self-contained page."""
+    with server.database.read() as session:
+        view = JobView.of(session, server.settings, find_job(session, job_id))
+    return render_view(view)

@@ -1,0 +1,1 @@
+"""Decides who is calling, from a token or from a browser's login."""

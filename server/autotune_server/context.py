@@ -1,0 +1,78 @@
+"""What routes depend on: the server's parts, the caller, and paging."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, TypeVar
+
+from fastapi import Depends, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from sqlalchemy import Select
+from sqlalchemy.orm import Session
+
+from autotune.protocol import MAX_PAGE, Role
+from autotune_server.auth.access import Caller, Gate
+from autotune_server.db.database import Database
+from autotune_server.metrics import Metrics
+from autotune_server.planner.scheduler import Scheduler
+from autotune_server.queue.dispatcher import Dispatcher
+from autotune_server.refusals import Forbidden, Unauthenticated
+from autotune_server.settings import Settings
+
+Row = TypeVar("Row")
+
+
+@dataclass(frozen=True)
+class Parts:
+    settings: Settings
+    database: Database
+    scheduler: Scheduler
+    metrics: Metrics
+    dispatcher: Dispatcher
+    gate: Gate
+
+
+async def _parts(request: Request) -> Parts:
+    parts: Parts = request.app.state.parts
+    return parts
+
+
+Server = Annotated[Parts, Depends(_parts)]
+Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
+
+
+def _allow(*roles: Role) -> Callable[..., Awaitable[Caller]]:
+    async def check(server: Server, bearer: Bearer) -> Caller:
+        if not bearer:
+            raise Unauthenticated("a token is required; send Authorization: Bearer TOKEN, or set AUTOTUNE_TOKEN")
+        token = bearer.credentials
+        caller = server.gate.remembered(token) or await run_in_threadpool(server.gate.look_up, token)
+        if caller.role not in roles:
+            raise Forbidden(f"this needs the role {' or '.join(roles)}, and the token has the role {caller.role}")
+        return caller
+
+    return check
+
+
+Admin = Annotated[Caller, Depends(_allow("admin"))]
+User = Annotated[Caller, Depends(_allow("admin", "user"))]
+Worker = Annotated[Caller, Depends(_allow("admin", "worker"))]
+
+
+@dataclass
+class Paging:
+    request: Request
+    response: Response
+    limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 100
+    offset: Annotated[int, Query(ge=0, le=10**9)] = 0
+
+    def of(self, session: Session, query: Select[Row]) -> Sequence[Row]:
+        """One page of rows. If there are more, a Link header names the next page."""
+        rows = session.scalars(query.offset(self.offset).limit(self.limit + 1)).all()
+        if len(rows) > self.limit:
+            following = self.request.url.include_query_params(offset=self.offset + self.limit)
+            self.response.headers["Link"] = f'<?{following.query}>; rel="next"'
+        return rows[: self.limit]
+
+
+Page = Annotated[Paging, Depends()]

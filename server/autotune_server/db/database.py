@@ -1,0 +1,165 @@
+"""SQLite or PostgreSQL behind one interface: transactions, locks, migrations and Optuna's storage.
+
+Every transaction that reads and then writes takes one database-wide write lock first. They are all short, so the
+queue's rules can be read as if there were one thread.
+"""
+
+import fcntl
+import threading
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import optuna
+from alembic import command
+from alembic.config import Config
+from alembic.util import CommandError
+from sqlalchemy import URL, Connection, create_engine, event, make_url, text
+from sqlalchemy.exc import ArgumentError
+from sqlalchemy.orm import Session
+
+from autotune.errors import BadInput, Failure
+from autotune.search.study import IDENTITY
+from autotune_server.settings import Settings
+
+OPTUNA_SCHEMA = "optuna"
+_QUEUE_LOCK, _JOB_LOCKS = 0x41540000, 0x41540001
+
+
+def migration_config(connection: Connection) -> Config:
+    packaged = Path(__file__).parents[1] / "migrations"
+    config = Config(attributes={"connection": connection})
+    folder = packaged if packaged.is_dir() else Path(__file__).parents[3] / "alembic"
+    config.set_main_option("script_location", str(folder).replace("%", "%%"))
+    return config
+
+
+def _url(settings: Settings) -> URL:
+    if not settings.database:
+        return URL.create("sqlite", database=str(settings.data_dir.resolve() / "autotune.db"))
+    wrong = BadInput("database", "--database must be postgresql://USER:PASSWORD@HOST/NAME or sqlite:///FILE")
+    try:
+        url = make_url(settings.database)
+    except (ArgumentError, ValueError):
+        raise wrong from None
+    if url.get_backend_name() in ("postgresql", "postgres"):
+        return url.set(drivername="postgresql+psycopg")
+    if url.get_backend_name() != "sqlite" or url.database in (None, "", ":memory:"):
+        raise wrong
+    return url
+
+
+class Database:
+    def __init__(self, settings: Settings) -> None:
+        self.url = _url(settings)
+        self.sqlite = self.url.get_backend_name() == "sqlite"
+        # Threads queue here, in order, and not in SQLite's sleeping retry loop or on pooled connections.
+        self._writing = threading.Lock()
+        self.commits = 0
+        """By this process."""
+        if self.sqlite:
+            self._only_server = _lock_file(Path(f"{self.url.database}.lock"))
+            self.engine = create_engine(self.url, connect_args={"timeout": 30}, max_overflow=-1)
+            event.listen(self.engine, "connect", _configure_sqlite)
+            event.listen(self.engine, "begin", _begin_sqlite)
+        else:
+            # A server that freezes inside a transaction must not hold the others' lock for good.
+            arguments = {"connect_timeout": 5, "options": "-c idle_in_transaction_session_timeout=60s"}
+            self.engine = create_engine(self.url, connect_args=arguments, pool_size=10, max_overflow=10)
+        self._writer = self.engine.execution_options(writes=True)
+        self._autocommit = self.engine.execution_options(isolation_level="AUTOCOMMIT")
+        self.studies = self._migrate()
+
+    @contextmanager
+    def read(self) -> Iterator[Session]:
+        with Session(self.engine) as session:
+            yield session
+
+    @contextmanager
+    def write(self) -> Iterator[Session]:
+        with self._writing, Session(self._writer, expire_on_commit=False) as session, session.begin():
+            if not self.sqlite:
+                session.connection().exec_driver_sql(f"SELECT pg_advisory_xact_lock({_QUEUE_LOCK}, 0)")
+            yield session
+        self.commits += 1
+
+    @contextmanager
+    def write_blindly(self) -> Iterator[Session]:
+        """For UPDATEs that carry their own guards, which PostgreSQL can run without the lock."""
+        if self.sqlite:
+            with self.write() as session:
+                yield session
+        else:
+            with Session(self._autocommit) as session:
+                yield session
+
+    @contextmanager
+    def planner_lock(self, job_id: str, *, wait: bool = False) -> Iterator[bool]:
+        """Whether this thread is now the job's only planner. The lock dies with its holder."""
+        if self.sqlite:
+            with Path(f"{self.url.database}.planner.lock").open("a") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                yield True
+            return
+        keys = {"lock": _JOB_LOCKS, "job": zlib.crc32(job_id.encode()) >> 1}
+        take = "SELECT true FROM pg_advisory_xact_lock" if wait else "SELECT pg_try_advisory_xact_lock"
+        with self.engine.begin() as connection:
+            yield bool(connection.scalar(text(f"{take}(:lock, :job)"), keys))
+
+    def _migrate(self) -> optuna.storages.RDBStorage:
+        with self.write() as session:
+            try:
+                command.upgrade(migration_config(session.connection()), "head")
+            except CommandError as error:
+                raise Failure(f"the database was written by a newer Autotune; upgrade this one ({error})") from None
+            if not self.sqlite:
+                session.execute(text(f"CREATE SCHEMA IF NOT EXISTS {OPTUNA_SCHEMA}"))
+        # Optuna has its own `trials` and `alembic_version` tables. It creates them under our lock, on its connection.
+        with self.write():
+            if self.sqlite:
+                url = self.url.set(database=str(Path(self.url.database or "").with_name("optuna.db")))
+                arguments: dict[str, Any] = {"timeout": 30}
+            else:
+                url, arguments = self.url, {"connect_timeout": 5, "options": f"-c search_path={OPTUNA_SCHEMA}"}
+            address = url.render_as_string(hide_password=False)
+            storage = optuna.storages.RDBStorage(address, {"connect_args": arguments})
+            # A database restart takes a planner's lock away without stopping it, and Optuna retries lost commits.
+            with storage.engine.begin() as connection:
+                connection.exec_driver_sql(
+                    "CREATE UNIQUE INDEX IF NOT EXISTS autotune_trial_once "
+                    f"ON trial_user_attributes (value_json) WHERE key = '{IDENTITY}'"
+                )
+        return storage
+
+    def disconnect(self) -> None:
+        """Close the pooled connections, which must not cross a fork. New ones open as needed."""
+        self.engine.dispose()
+        self.studies.engine.dispose()
+
+    def close(self) -> None:
+        self.disconnect()
+        if self.sqlite:
+            self._only_server.close()
+
+
+def _lock_file(path: Path) -> Any:
+    file = path.open("a")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise Failure(f"another server is using {path.with_suffix('')}; only PostgreSQL can be shared") from None
+    return file
+
+
+def _configure_sqlite(connection: Any, _: Any) -> None:
+    connection.isolation_level = None
+    for pragma in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
+        connection.execute(f"PRAGMA {pragma}")
+
+
+def _begin_sqlite(connection: Connection) -> None:
+    # A deferred transaction that reads and then writes fails at once when another has written, whatever the timeout.
+    connection.exec_driver_sql("BEGIN IMMEDIATE" if connection.get_execution_options().get("writes") else "BEGIN")

@@ -1,0 +1,1 @@
+"""The background process that plans each job and reaps dead leases."""

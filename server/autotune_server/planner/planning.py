@@ -1,0 +1,143 @@
+"""Plans one job: brings its Optuna study up to date, then queues its next trials or ends it."""
+
+import logging
+import math
+import time
+from functools import lru_cache
+
+import optuna
+from sqlalchemy import delete, func, select, update
+from sqlalchemy.exc import SQLAlchemyError
+
+from autotune.errors import BadInput
+from autotune.protocol import ENDED, JobError
+from autotune.search.candidates import Candidates
+from autotune.search.planner import Done, plan_next
+from autotune.search.study import record
+from autotune.trial import PENDING, Outcome, Plan, Trial
+from autotune_server.auth.access import Caller
+from autotune_server.db.database import Database
+from autotune_server.db.records import candidates_of, find_job, trials_of
+from autotune_server.db.tables import JobRow, WorkerRow
+from autotune_server.queue import jobs
+from autotune_server.refusals import Conflict
+from autotune_server.settings import Settings
+
+log = logging.getLogger(__name__)
+
+STORAGE_ERRORS = (SQLAlchemyError, optuna.exceptions.StorageInternalError)
+# Beyond this, trials run before the results that would have ruled them out.
+_MAX_SIDE_BY_SIDE = 8
+
+
+class Planning:
+    def __init__(self, database: Database, settings: Settings) -> None:
+        self.database, self.settings = database, settings
+        # A Study object caches its finished trials.
+        self._study = lru_cache(256)(self._open_study)
+
+    def _open_study(self, job_id: str) -> optuna.Study:
+        storage = self.database.studies
+        return optuna.create_study(storage=storage, study_name=job_id, direction="maximize", load_if_exists=True)
+
+    def plan(self, job_id: str) -> None:
+        with self.database.planner_lock(job_id) as alone:
+            if not alone:
+                return
+            try:
+                self._plan(job_id)
+            except STORAGE_ERRORS:
+                # Another planner may have written to the study behind this one's cache.
+                self._study.cache_clear()
+                raise
+            except BadInput as error:
+                self._fail(job_id, JobError(kind="bad_input", field=error.field, message=error.message))
+            except Exception as error:
+                log.exception("planning failed", extra={"job": job_id})
+                self._fail(job_id, JobError(kind="internal", message=f"the planner failed: {error!r}"))
+
+    def _plan(self, job_id: str) -> None:
+        with self.database.read() as session:
+            seen = session.get(JobRow, job_id)
+            if not (seen and seen.needs_planning):
+                return
+            candidates, trials = candidates_of(seen), trials_of(session, job_id)
+            alive = WorkerRow.last_seen_at > time.time() - self.settings.lease_s
+            workers = select(func.count()).where(WorkerRow.pool == seen.pool, alive).scalar_subquery()
+            rivals = select(func.count()).where(JobRow.pool == seen.pool, JobRow.state == "running").scalar_subquery()
+            worker_count, job_count = session.execute(select(workers, rivals)).one()
+
+        # The slow part runs outside any transaction.
+        study = self._study(job_id)
+        plans: list[Plan] = []
+        done = None
+        if candidates:
+            record(study, trials, candidates)
+            if seen.state == "running":
+                share = math.ceil(_places(candidates, worker_count) / max(job_count, 1))
+                plans, done = _decide(candidates, trials, study, seen, min(max(share, 1), _MAX_SIDE_BY_SIDE))
+
+        if not (plans or done):
+            with self.database.write_blindly() as session:
+                session.execute(
+                    update(JobRow).filter_by(id=job_id, revision=seen.revision).values(needs_planning=False)
+                )
+            return
+        with self.database.write() as session:
+            job = find_job(session, job_id)
+            unchanged = job.revision == seen.revision
+            # New results leave the plans valid, but put the end in doubt. New trials mean that our lock was lost.
+            alone = jobs.next_number(session, job) == len(trials)
+            if plans and alone and (job.state, job.spec) == ("running", seen.spec):
+                jobs.enqueue(session, job, plans)
+            if done and unchanged and alone:
+                jobs.end(session, job, done.state, done.stop_reason, done.error)
+                log.info("job ended", extra={"job": job_id, "state": done.state})
+            job.needs_planning = not (unchanged and alone)
+
+    def _fail(self, job_id: str, error: JobError) -> None:
+        with self.database.write() as session:
+            job = find_job(session, job_id)
+            if job.state not in ENDED:
+                jobs.end(session, job, "failed", error=error)
+            if error.kind == "bad_input":
+                # Facts that make no search space are of no use.
+                job.facts = job.pool = None
+            job.needs_planning = False
+
+    def delete(self, job_id: str, caller: Caller) -> None:
+        """The study goes first: after a crash in between, the planner makes it again from the trials."""
+        with self.database.planner_lock(job_id, wait=True):
+            with self.database.write() as session:
+                job = find_job(session, job_id)
+                caller.require_owner(job)
+                if job.state not in ENDED:
+                    raise Conflict(f"job {job_id} is {job.state}; cancel it first")
+                job.touch()
+            self._study(job_id)
+            self._study.cache_clear()
+            optuna.delete_study(study_name=job_id, storage=self.database.studies)
+            with self.database.write() as session:
+                session.execute(delete(JobRow).filter_by(id=job_id))
+
+
+def _places(candidates: Candidates, workers: int) -> int:
+    """How many of this job's search trials these workers could run at once."""
+    job = candidates.job
+    if job.hardware.emulated or job.screened:
+        return workers * candidates.facts.machine.emulations(job.hardware.devices_per_node)
+    return workers // job.hardware.nodes
+
+
+def _decide(
+    candidates: Candidates, trials: list[Trial], study: optuna.Study, job: JobRow, side_by_side: int
+) -> tuple[list[Plan], Done | None]:
+    history = [trial for trial in trials if trial.state != "cancelled" or trial.number >= job.resumed_at_number]
+    plans: list[Plan] = []
+    for _ in range(side_by_side - sum(trial.state in PENDING for trial in history)):
+        decision = plan_next(candidates, history, study, job.probe_seconds)
+        if not isinstance(decision, Plan):
+            return plans, decision
+        history.append(Trial.of(len(trials) + len(plans), decision, Outcome(state="queued")))
+        plans.append(decision)
+    return plans, None

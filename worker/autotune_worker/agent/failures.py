@@ -1,0 +1,94 @@
+"""What the way in which ranks ended says: of the config, of the machine, or of neither."""
+
+import signal
+
+from autotune.protocol import Finding
+from autotune.trial import MEMORY_FAILURES, Outcome, Plan, TrialState, merge
+from autotune_worker.launch.rank import CANNOT_WRITE, Raised
+from autotune_worker.launch.spec import LaunchResult, LaunchSpec
+
+_LATER = {
+    "evaluation": "in evaluation; a smaller training.eval_micro_batch needs less",
+    "saving": "by the time it had saved a checkpoint",
+}
+_PREEMPTED = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, 255)
+
+
+def trial_finding(ended: LaunchResult, spec: LaunchSpec, plan: Plan) -> Finding:
+    return no_verdict(ended) or Finding(outcome=_outcome(ended, spec, plan), log=ended.log, seconds=ended.seconds)
+
+
+def trouble(ended: LaunchResult) -> str | None:
+    return _machine_fault(ended) or crash(ended) or ended.cut
+
+
+def no_verdict(ended: LaunchResult) -> Finding | None:
+    if ended.cut == "stopped":
+        return Finding(handed_back=True)
+    return Finding(fault=fault, log=ended.log) if (fault := _machine_fault(ended)) else None
+
+
+def _machine_fault(ended: LaunchResult) -> str | None:
+    if ended.cut == "compiling":
+        return "compiling the engine's operators did not end"
+    if ended.cut == "node_taken":
+        return "other programs took the node's memory"
+    if CANNOT_WRITE in ended.exit_codes.values():
+        return "a rank could not write to the work folder; is its disk full?"
+    if any(code in _PREEMPTED for code in ended.exit_codes.values()):
+        return "a rank was ended from outside, as by a preemption"
+    return next((result.summary for result in ended.results if isinstance(result, Raised) and result.machine), None)
+
+
+def crash(ended: LaunchResult) -> str | None:
+    for index, code in ended.exit_codes.items():
+        return f"rank {index} " + (
+            f"died of signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited {code}"
+        )
+    return next((result.summary for result in ended.results if isinstance(result, Raised)), None)
+
+
+def _per_process(spec: LaunchSpec) -> int:
+    """The ranks of a node that each process stands for."""
+    return spec.ranks if spec.emulating else 1
+
+
+def _node_limit_gib(spec: LaunchSpec) -> float:
+    return spec.host_limit_gib * _per_process(spec)
+
+
+def _failures(ended: LaunchResult, spec: LaunchSpec, plan: Plan) -> list[tuple[TrialState, str]]:
+    """What the launcher saw, as opposed to what the ranks reported."""
+    found: list[tuple[TrialState, str]] = []
+    if ended.cut == "rank_memory":
+        found.append(("out_of_memory", f"a rank's resident memory passed the limit of {plan.limit_gib:.2f} GiB"))
+    if ended.cut == "host_memory":
+        found.append(("host_out_of_memory", f"the ranks passed the host limit of {_node_limit_gib(spec):.1f} GiB"))
+    if ended.cut == "node_memory":
+        found.append(
+            ("host_out_of_memory", f"the node had no memory left when the ranks held {ended.host_gib:.1f} GiB")
+        )
+    if ended.cut == "deadline" and plan.ends_budget:
+        found.append(("cancelled", "the job's time ran out"))
+    elif ended.cut == "deadline":
+        found.append(("timeout", f"it did not finish in {plan.timeout_s:g} s; see search.trial_timeout_s"))
+    if -signal.SIGKILL in ended.exit_codes.values():
+        found.append(("host_out_of_memory", "a rank got SIGKILL, as the kernel sends when host memory runs out"))
+    if cause := crash(ended):
+        found.append(("crashed", cause))
+    return found
+
+
+def _outcome(ended: LaunchResult, spec: LaunchSpec, plan: Plan) -> Outcome:
+    reported = [result for result in ended.results if isinstance(result, Outcome)]
+    outcome = merge([*reported, *(Outcome(state=state, reason=why) for state, why in _failures(ended, spec, plan))])
+    # The ranks know their true peaks; polling sees those that never reported.
+    host_gib = max(ended.host_gib, sum(result.host_memory_gib or 0 for result in reported)) * _per_process(spec)
+    update = {"seconds": round(ended.seconds, 3), "host_memory_gib": round(host_gib, 3)}
+    if outcome.state == "ok" and host_gib > _node_limit_gib(spec):
+        reason = f"the ranks peaked at {host_gib:.1f} GiB, over the host limit of {_node_limit_gib(spec):.1f} GiB"
+        outcome = Outcome(state="host_out_of_memory", reason=reason)
+    if outcome.state in MEMORY_FAILURES and ended.phase:
+        outcome = outcome.model_copy(update={"reason": f"{outcome.reason} {_LATER[ended.phase]}"})
+    tail = None if outcome.state in ("ok", "pruned") else ended.log[-4000:]
+    return outcome.model_copy(update={**update, "log_tail": tail})

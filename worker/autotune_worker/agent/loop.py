@@ -1,0 +1,184 @@
+"""The worker's loop: claim, run, report; with heartbeats beside it."""
+
+import contextlib
+import logging
+import math
+import shutil
+import signal
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from autotune.client import Client, Refused, Unreachable
+from autotune.errors import BadInput, Failure
+from autotune.protocol import Assignment, Finding, Heartbeat, JobError, Pulse, Registration, Report
+from autotune.trial import Outcome
+from autotune_worker.agent import work
+from autotune_worker.launch.launcher import Launcher
+from autotune_worker.node import cards, swap
+from autotune_worker.node.machine import visible_gpus
+
+log = logging.getLogger(__name__)
+
+_POLL_S = (0.04, 2.0)
+_MIN_DISK_BYTES = 32 * 2**20
+# A card's load is averaged over about a second, so just after a trial it still shows our own.
+_SETTLE_S = 3
+
+
+class Agent:
+    def __init__(
+        self,
+        client: Client,
+        launcher: Launcher,
+        registration: Registration,
+        worker_id: str,
+        *,
+        drain_s: float,
+        idle_s: float = math.inf,
+        alive_file: Path | None = None,
+    ) -> None:
+        self.alive_file = alive_file
+        self.client, self.launcher, self.registration = client, launcher, registration
+        self.path, self.drain_s, self.idle_s = f"/workers/{worker_id}", drain_s, idle_s
+        self.gpus = visible_gpus() if registration.machine.device == "cuda" else ()
+        self.leave_at = math.inf
+        """When a signal has come: the moment at which a running trial is handed back."""
+        self.beat = Heartbeat()
+        self.heartbeat_s = 1.0
+        self.forgotten = False
+        self.stopped_lease: str | None = None
+
+    @property
+    def draining(self) -> bool:
+        return self.leave_at < math.inf
+
+    def run(self) -> None:
+        for each in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(each, self._on_signal)
+        self._register()
+        threading.Thread(target=self._send_heartbeats, daemon=True).start()
+        idle_since, pause = time.monotonic(), _POLL_S[0]
+        while not self.draining and time.monotonic() < idle_since + self.idle_s:
+            if assignment := self._claim(settled=time.monotonic() > idle_since + _SETTLE_S):
+                self._perform(assignment)
+                idle_since, pause = time.monotonic(), _POLL_S[0]
+            else:
+                time.sleep(pause)
+                pause = min(pause * 1.5, _POLL_S[1])
+        with contextlib.suppress(Failure):
+            self.client.request("DELETE", self.path, timeout=2)
+        log.info("left", extra={"cause": "signal" if self.draining else "idle"})
+
+    def _on_signal(self, *_: Any) -> None:
+        self.leave_at = time.monotonic() + (0 if self.draining else self.drain_s)
+
+    def _insist(self, method: str, path: str, body: Any = None) -> Any:
+        """Try until the server answers, or until it is time to leave."""
+        warned = False
+        while True:
+            try:
+                return self.client.request(method, self.path + path, body)
+            except Unreachable as error:
+                if time.monotonic() >= self.leave_at or (self.draining and not isinstance(body, Report)):
+                    return None
+                if not warned:
+                    log.warning("waiting for the server", extra={"cause": str(error)})
+                warned = True
+                time.sleep(0.5)
+
+    def _register(self) -> None:
+        if response := self._insist("PUT", "", self.registration):
+            self.heartbeat_s = Pulse.model_validate(response.json()).heartbeat_s
+            log.info("registered", extra={"server": self.client.server, "pool": self.registration.machine.pool})
+
+    def _declining(self, settled: bool) -> str | None:
+        folder = self.launcher.work_dir or tempfile.gettempdir()
+        if shutil.disk_usage(folder).free < _MIN_DISK_BYTES:
+            return f"the disk that holds {folder} is full"[:200]
+        return cards.busy(self.gpus, by_load=settled)
+
+    def _claim(self, *, settled: bool) -> Assignment | None:
+        free_gib = cards.free_gib(self.gpus, self.registration.machine.ranks_per_device)
+        before, self.beat = self.beat, Heartbeat(declining=self._declining(settled), free_gib=free_gib)
+        if self.beat.declining:
+            if not before.declining:
+                log.warning("declining work", extra={"cause": self.beat.declining})
+            return None
+        if self.forgotten:
+            self.forgotten = False
+            self._register()
+        try:
+            response = self._insist("POST", "/claim")
+        except Refused as error:
+            if error.status != 404:
+                raise
+            return None
+        return Assignment.model_validate(found) if response and (found := response.json()) else None
+
+    def _refusal(self, assignment: Assignment) -> Finding | None:
+        """The server should know better, but the worker's owner has the last word."""
+        job = assignment.job
+        if job.model.own_code and not self.registration.allows_code:
+            return Finding(fault="this worker does not allow user code")
+        if job.hardware.nvme_path and (problem := swap.refusal(job.hardware.nvme_path, self.registration.nvme_paths)):
+            # Once the probe's worker has accepted the path, the fault is this node's.
+            error = JobError(kind="bad_input", field="hardware.nvme_path", message=problem)
+            return Finding(fault=problem) if assignment.plan else Finding(error=error)
+        return None
+
+    def _perform(self, first: Assignment) -> None:
+        lease, assignments = first.lease, [first, *first.beside]
+        for each in assignments:
+            log.info("started", extra={"job": each.job_id, "trial": each.number})
+        if refusal := next(filter(None, map(self._refusal, assignments)), None):
+            self._report(assignments, [refusal] * len(assignments))
+            return
+        self.beat = self.beat.model_copy(update={"lease": lease})
+        findings = work.perform_all(
+            self.launcher, assignments, lambda: self.stopped_lease == lease or time.monotonic() >= self.leave_at
+        )
+        if self.stopped_lease == lease and first.plan:
+            stopped = Finding(outcome=Outcome(state="cancelled", reason="the server stopped it"))
+            findings = [stopped if finding.handed_back else finding for finding in findings]
+        try:
+            self._report(assignments, findings)
+        except Refused as error:
+            if error.status not in (404, 409):
+                raise
+            log.info("dropped", extra={"job": first.job_id, "trial": first.number, "cause": str(error)})
+            return
+        for each, finding in zip(assignments, findings, strict=True):
+            state = finding.outcome.state if finding.outcome else "handed_back" if finding.handed_back else "reported"
+            log.info("ended", extra={"job": each.job_id, "trial": each.number, "state": state, "fault": finding.fault})
+
+    def _report(self, assignments: list[Assignment], findings: list[Finding]) -> None:
+        def send(findings: list[Finding]) -> None:
+            first, *beside = (Report(lease=a.lease, finding=f) for a, f in zip(assignments, findings, strict=True))
+            self._insist("POST", "/report", first.model_copy(update={"beside": tuple(beside)}))
+
+        try:
+            send(findings)
+        except BadInput as error:
+            send([Finding(fault=f"the server refused the report: {error}"[:2000])] * len(findings))
+
+    def _send_heartbeats(self) -> None:
+        while True:
+            beat = self.beat.model_copy(update={"compiling": self.launcher.compiling})
+            try:
+                response = self.client.request("POST", f"{self.path}/heartbeat", beat, timeout=5)
+                pulse = Pulse.model_validate(response.json())
+                self.heartbeat_s, stop = pulse.heartbeat_s, pulse.stop
+                if self.alive_file:
+                    self.alive_file.touch()
+            except Refused as error:
+                # 404: the server has forgotten this worker, as after a restore from backup.
+                stop, self.forgotten = True, error.status == 404
+            except Exception:
+                # The trial goes on, and its result waits for the server.
+                stop = False
+            if stop and beat.lease:
+                self.stopped_lease = beat.lease
+            time.sleep(self.heartbeat_s)

@@ -1,0 +1,153 @@
+"""Starts fresh rank processes from a preloaded fork server, watches them, and ends them all."""
+
+import multiprocessing.forkserver
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext
+from pathlib import Path
+from typing import Any
+
+from autotune.facts import Machine
+from autotune.protocol import MAX_LOG_CHARS
+from autotune_worker.launch import rank as rank_process
+from autotune_worker.launch.monitor import Monitor
+from autotune_worker.launch.rank import Rank
+from autotune_worker.launch.spec import LaunchResult, LaunchSpec
+from autotune_worker.node.colossalai import Overlay, installed_folder
+from autotune_worker.node.machine import visible_gpus
+from autotune_worker.node.swap import swap_folder
+
+_POLL_S = 0.02
+_PRELOAD = ["autotune_worker.launch.preload"]
+
+
+class Launcher:
+    """One to a process, used from the main thread: the fork server dies with the thread that started it."""
+
+    def __init__(self, machine: Machine, work_dir: Path | None = None) -> None:
+        self.machine = machine
+        self.work_dir = work_dir
+        self._running: list[Monitor] = []
+        os.environ.pop("AUTOTUNE_TOKEN", None)
+        os.environ.update(
+            DS_ACCELERATOR=machine.device,
+            CUDA_VISIBLE_DEVICES=",".join(gpu.uuid for gpu in visible_gpus()) if machine.device == "cuda" else "",
+            PYTORCH_NVML_BASED_CUDA_CHECK="1",
+            PYTHONSAFEPATH="1",
+            PYTHONUNBUFFERED="1",
+            # Elastic would replace the worker's handlers for SIGINT and SIGTERM.
+            TORCHELASTIC_SIGNALS_TO_HANDLE="SIGQUIT",
+        )
+        # torch takes the first ninja on PATH, and one of another version builds everything again.
+        os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ.get('PATH', os.defpath)}"
+        os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(_operator_cache(machine)))
+        multiprocessing.set_forkserver_preload(_PRELOAD)
+        multiprocessing.forkserver.ensure_running()
+        self.overlay = Overlay(folder, _PRELOAD) if (folder := installed_folder()) else None
+
+    @property
+    def compiling(self) -> bool:
+        return any(monitor.compiling for monitor in self._running)
+
+    def run(self, spec: LaunchSpec, should_stop: Callable[[], bool] = lambda: False) -> LaunchResult:
+        return self.run_side_by_side([spec], should_stop)[0]
+
+    def run_side_by_side(self, specs: Sequence[LaunchSpec], should_stop: Callable[[], bool]) -> list[LaunchResult]:
+        """Several must all be emulating. Each gets a device of its own."""
+        with ExitStack() as stack:
+            monitors = self._running = [self._start(spec, slot, stack) for slot, spec in enumerate(specs)]
+            while going := [monitor for monitor in monitors if not monitor.killed]:
+                time.sleep(_POLL_S)
+                for monitor in going:
+                    if monitor.over(should_stop):
+                        monitor.kill()
+        return [monitor.ended for monitor in monitors]
+
+    def _start(self, spec: LaunchSpec, slot: int, stack: ExitStack) -> Monitor:
+        # Imported here so that torch loads in this process while the fork server loads its own.
+        from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std, start_processes
+
+        scratch = tempfile.TemporaryDirectory(prefix="autotune-", dir=self.work_dir, ignore_cleanup_errors=True)
+        folder = stack.enter_context(scratch)
+        swap = stack.enter_context(swap_folder(Path(spec.nvme_path))) if spec.nvme_path else None
+        ranks = self._ranks(spec, slot, Path(folder), swap)
+        with self.overlay.in_use() if spec.overlay and self.overlay else nullcontext():
+            context: Any = start_processes(
+                name="trial",
+                entrypoint=rank_process.main,
+                args={rank.local_index: (spec.task, rank, spec.argument) for rank in ranks},
+                envs={rank.local_index: rank.env for rank in ranks},
+                logs_specs=DefaultLogsSpecs(log_dir=folder, redirects=Std.ALL),
+                start_method="forkserver",
+            )
+        # Elastic's own wait() gives one exit code, after a grace period for ranks that ignore SIGTERM.
+        monitor = Monitor(spec, ranks, context._pc.processes)
+
+        @stack.callback
+        def finish() -> None:
+            monitor.kill()
+            context.close()
+            monitor.ended.phase = ranks[0].phase_file.read_text() if ranks[0].phase_file.exists() else ""
+            monitor.ended.log = _read_logs([(context.stdouts[i], context.stderrs[i]) for i in range(len(ranks))])
+
+        return monitor
+
+    def _ranks(self, spec: LaunchSpec, slot: int, folder: Path, swap: Path | None) -> list[Rank]:
+        machine, emulating = self.machine, spec.emulating
+        cuda, threads = machine.device == "cuda", machine.threads(spec.ranks)
+        sharing = 1 if emulating else machine.ranks_per_device
+        places = [slot] if emulating else [local // sharing if cuda else local for local in range(spec.ranks)]
+        foreign = [gpu.used_gib() for gpu in visible_gpus()] if cuda else []
+        given = os.sched_getaffinity(0)
+
+        def cores(place: int) -> list[int]:
+            if cuda:
+                return sorted(given & visible_gpus()[place].nearest_cores()) if spec.bind_cores else []
+            # A lone CPU rank would otherwise communicate on a core that its real peer takes.
+            return sorted(given)[slot * threads :][:threads] if emulating else []
+
+        return [
+            Rank(
+                index=spec.emulated_rank if emulating else spec.node_rank * spec.ranks + local,
+                world=spec.nodes * spec.ranks,
+                local_index=local,
+                local_world=spec.ranks,
+                device=machine.device,
+                device_index=place,
+                foreign_gib=foreign[place] if cuda else 0,
+                ranks_per_device=sharing,
+                threads=spec.threads or threads,
+                folder=folder,
+                rendezvous=spec.rendezvous,
+                attempt=spec.attempt,
+                emulating=emulating,
+                cores=tuple(cores(place)),
+                swap_folder=swap,
+            )
+            for local, place in enumerate(places)
+        ]
+
+
+def _operator_cache(machine: Machine) -> Path:
+    """Autotune's own, so that clearing a stale lock cannot disturb another program's build."""
+    builds = "-".join(machine.versions.get(name, "") for name in ("python", "torch", "deepspeed"))
+    return Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "autotune", f"{machine.device}-{builds}")
+
+
+def _read_logs(files: list[tuple[str, str]]) -> str:
+    """The end of each rank's output. Ranks with errors come last, so that they are in the log's tail."""
+    share = MAX_LOG_CHARS // (2 * len(files)) - 30
+    parts = []
+    for index, paths in enumerate(files):
+        text = ""
+        for path in map(Path, paths):
+            if path.exists():
+                with path.open("rb") as file:
+                    file.seek(max(path.stat().st_size - share, 0))
+                    text += file.read().decode(errors="replace")
+        if text.strip():
+            parts.append(f"--- rank {index} ---\n{text.rstrip()}")
+    return "\n".join(sorted(parts, key=lambda part: "Traceback" in part))[-MAX_LOG_CHARS:]

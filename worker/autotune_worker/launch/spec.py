@@ -1,0 +1,61 @@
+"""What the launcher is asked to start, and how that ended."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from autotune.links import Links
+from autotune.values import Precision
+
+Cut = Literal["deadline", "compiling", "stopped", "host_memory", "node_memory", "node_taken", "rank_memory"]
+
+
+@dataclass(frozen=True)
+class LaunchSpec:
+    task: str
+    """`module:function`, called in each rank with its Rank and the argument."""
+    argument: Any = None
+    ranks: int = 1
+    nodes: int = 1
+    node_rank: int = 0
+    rendezvous: str | None = None
+    attempt: str = ""
+    timeout_s: float = 600
+    host_limit_gib: float = float("inf")
+    rank_limit_gib: float = float("inf")
+    """Resident memory of one rank: the cap of a CPU rank."""
+    emulating: Links | None = None
+    """Start only one rank, and let it emulate the others over these links."""
+    emulated_rank: int = 0
+    threads: int | None = None
+    """Of each rank. Default: its share of the cores."""
+    bind_cores: bool = False
+    """Keep each rank on the cores nearest its card."""
+    overlay: bool = False
+    """Run in Colossal-AI's environment."""
+    nvme_path: str | None = None
+    """The ranks get a folder of their own under it."""
+
+
+@dataclass
+class LaunchResult:
+    """How the ranks of this node ended."""
+
+    results: list[Any] = field(default_factory=list)
+    exit_codes: dict[int, int] = field(default_factory=dict)
+    """Of the ranks that died by themselves."""
+    cut: Cut | None = None
+    seconds: float = 0
+    host_gib: float = 0
+    log: str = ""
+    phase: str = ""
+    """The phase after training that a trial had reached."""
+
+
+@dataclass(frozen=True)
+class LinkTest:
+    name: str
+    precision: Precision
+    point_s: float
+    """Time spent on each size of each collective."""
+    longest_s: float
+    """Sizes stop growing when one collective takes this long."""

@@ -1,1 +1,0 @@
-"""Runs the user's own code: a model factory, or a whole training script."""

@@ -1,0 +1,161 @@
+"""Times a training script's own steps.
+
+The script keeps the main thread, as it expects, and stands still after each optimizer step. The trial loop runs in
+another thread and lets it take one step at a time. When the loop has its result, the script simply never goes on.
+"""
+
+import math
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+
+from autotune.configs.paths import Data
+from autotune.engines.deepspeed.keys import ZERO
+from autotune.engines.registry import ENGINES
+from autotune.facts import Architecture
+from autotune.spec import Job
+from autotune.trainers.exports import exports
+from autotune.trainers.script import trainer_settings
+from autotune.trial import Outcome, Plan, Split
+from autotune_worker.emulation import Peers
+from autotune_worker.launch import rank as rank_process
+from autotune_worker.launch.rank import Rank
+from autotune_worker.training.meters import Meter
+from autotune_worker.training.runner import Setup
+from autotune_worker.training.stepper import Stepper
+from autotune_worker.training.timing import Ended, Loop, Step
+from autotune_worker.user_code.script import around, run_script, set_training_arguments
+
+_WARM_UP_STEPS, _LEAST_TIMED_STEPS = 2, 2
+# An epoch's last step may be short of samples. This many in a row mean that the script ignores the config.
+_ODD_STEPS = 3
+
+
+class ScriptLoop(Loop):
+    def __init__(self, stepper: Stepper, setup: Setup, plan: Plan, meter: Meter, peers: Peers | None) -> None:
+        super().__init__(setup, plan, meter, peers)
+        self.stepper, self.taken, self.script_ended = stepper, 0, False
+        script = setup.architecture.script
+        # Trainer surely takes the micro-batch, but may put two sequences in a sample, or pack its samples into one.
+        self.rows = None if script and script.trainer else setup.config.micro_batch
+
+    def _warm_up(self) -> None:
+        for _ in range(_WARM_UP_STEPS):
+            self._applied_step(self.accum, 0)
+            self.meter.cap(self.plan.limit_gib)
+
+    def _time(self) -> None:
+        try:
+            super()._time()
+        except Ended:
+            # A short script gives what it has.
+            if not (self.script_ended and len(self.timed) >= _LEAST_TIMED_STEPS):
+                raise
+
+    def _shortened(self) -> int:
+        return self.accum
+
+    def _trained(self) -> tuple[Any, Any]:
+        return self.stepper.model, self.stepper.optimizer
+
+    def _evaluation_inputs(self) -> tuple[Any, Any]:
+        return self.stepper.inputs
+
+    def _notes(self) -> tuple[str, ...]:
+        longest, stated = self.stepper.longest, self.setup.job.training.seq_len
+        if longest in (0, stated):
+            return ()
+        return (f"The script's longest batch had {longest} tokens a sample, but tokens/s counts seq_len, {stated}.",)
+
+    def _step(self, micro_steps: int, data: int, typical: bool) -> Step | None:
+        stepper, config = self.stepper, self.setup.config
+        for _ in range(_ODD_STEPS):
+            step = self._next_step()
+            first = next(iter(stepper.sizes), 0)
+            if not self.rows and (first == 1 or first % config.micro_batch == 0):
+                self.rows = first
+            alike = all(size == self.rows for size in stepper.sizes)
+            if not self.agree([len(stepper.losses) != self.accum or not alike])[0]:
+                return step
+        raise Ended(
+            "crashed",
+            f"the script's step had {len(stepper.losses)} micro-batches of {max(stepper.sizes, default=0)}, not "
+            f"{self.accum} of {config.micro_batch}; pass it {{micro_batch}} and {{grad_accum}} in model.command",
+        )
+
+    def _next_step(self) -> Step | None:
+        stepper, meter = self.stepper, self.meter
+        retries, log = meter.retries(), self._begin_step()
+        stepper.begin()
+        started = time.perf_counter()
+        stepper.go.release()
+        end = None if self.script_ended else stepper.ends.get()
+        if isinstance(end, BaseException):
+            raise end
+        if end is None:
+            self.script_ended = True
+            raise Ended("crashed", f"the script ended after {self.taken} optimizer steps; let it run for 10 or more")
+        meter.wait()
+        spent_s = time.perf_counter() - started
+        # The first step also holds all that the script does to get ready.
+        self.training_s += spent_s * bool(self.taken)
+        self.taken += 1
+        split = dict.fromkeys(Split.model_fields, 0.0)
+        for (_, start), (phase, stop) in zip(stepper.marks, stepper.marks[1:], strict=False):
+            split[phase] += meter.between(start, stop)
+        loss = torch.stack(stepper.losses).float().mean().item() if stepper.losses else math.nan
+        return self._settle(spent_s, spent_s, Split(**split), loss, *end, meter.retries() > retries, Counter(log))
+
+
+def trainer_file(trial_file: Data, plan: Plan, job: Job, architecture: Architecture) -> Data:
+    """Trainer fills in "auto" from the script's own arguments, and refuses any other value."""
+    download = exports(plan.config, job, architecture, baseline=plan.purpose == "baseline")[0].data
+    file = {key: download[key] for key in trial_file if key in download}
+    if plan.config.nvme_param:
+        # Its buffers are sized from facts that only the server holds.
+        file[ZERO] = file[ZERO] | {"offload_param": trial_file[ZERO]["offload_param"]}
+    return file
+
+
+def time_script(
+    rank: Rank, setup: Setup, plan: Plan, meter: Meter, peers: Peers | None, guarded: Callable[..., Outcome]
+) -> None:
+    """Never returns: the loop's thread leaves the rank's result. `guarded` turns lack of memory into an outcome."""
+    job, config, engine = setup.job, setup.config, ENGINES[setup.config.engine]
+    stepper, path = Stepper(meter), rank.folder / f"{rank.local_index}-{engine.file_name}"
+    if config.engine == "deepspeed":
+        import deepspeed
+
+        deepspeed.init_distributed()
+        stepper.hook_deepspeed()
+    else:
+        stepper.hook_trainer()
+    os.environ.update(engine.environment(config, job))
+    # The trial decides when training ends, and starts from no checkpoint.
+    endless = {"max_steps": 10**6, "resume_from_checkpoint": None}
+    set_training_arguments(lambda _: trainer_settings(config, job, str(path)) | endless, rank.folder)
+    around(transformers.Trainer, "train")(lambda original, trainer, *_, **__: original(trainer))
+
+    def measure() -> Outcome:
+        if setup.device.type == "cuda":
+            torch.cuda.set_device(setup.device)
+        return guarded(lambda: ScriptLoop(stepper, setup, plan, meter, peers).run(rank.phase_file.write_text))
+
+    threading.Thread(target=partial(rank_process.deliver, rank, measure), daemon=True).start()
+    stepper.go.acquire()
+    try:
+        run_script(job, config, setup.engine_file, path)
+    except SystemExit as stop:
+        stepper.ends.put(RuntimeError(f"the script exited: {stop.code}") if stop.code else None)
+    except Exception as error:
+        stepper.ends.put(error)
+    else:
+        stepper.ends.put(None)
+    threading.Event().wait()

@@ -1,0 +1,238 @@
+"""The course of a trial, whoever takes its steps: warm up, time whole optimizer steps, report."""
+
+import math
+import statistics
+import time
+import traceback
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from autotune.trial import Outcome, Plan, Split, TrialState, spread_of
+from autotune.values import LaterPhase
+from autotune_worker.emulation import Peers
+from autotune_worker.emulation.peers import Sent
+from autotune_worker.emulation.traffic import summarise
+from autotune_worker.node.host import core_wait_s
+from autotune_worker.training import phases
+from autotune_worker.training.group import worst
+from autotune_worker.training.meters import Meter
+from autotune_worker.training.runner import Setup
+
+SHORTEN_ABOVE_S = 1.5
+_MAX_TIMED_STEPS = 40
+# DeepSpeed halves its loss scale from 2**16, and gives up at 1.
+_MAX_SKIPPED_STEPS = 40
+_FREE_STEPS, _FREE_S = 5, 0.2
+
+
+class Ended(Exception):
+    def __init__(self, state: TrialState, reason: str) -> None:
+        self.state, self.reason = state, reason
+
+
+@dataclass(frozen=True)
+class Step:
+    """Times are for the whole accumulation, extrapolated if it was shortened."""
+
+    seconds: float
+    spent_s: float
+    split: Split
+    loss: float
+    grad_norm: float | None
+    retried: bool
+    sent: Counter[Sent]
+    """Its collectives, where they were logged."""
+
+
+class Loop(ABC):
+    def __init__(self, setup: Setup, plan: Plan, meter: Meter, peers: Peers | None) -> None:
+        self.setup, self.plan, self.meter, self.peers = setup, plan, meter, peers
+        self.agree: Callable[[list[float]], list[float]] = worst
+        self.accum = plan.config.grad_accum
+        self.micro_steps = self.accum
+        self.timed: list[Step] = []
+        self.first_norm: float | None = None
+        self.skipped = 0
+        self.skipped_s: list[float] = []
+        self.core_wait: float | None = None
+        self.training_s = 0.0
+
+    @abstractmethod
+    def _warm_up(self) -> None: ...
+
+    @abstractmethod
+    def _step(self, micro_steps: int, data: int, typical: bool) -> Step | None:
+        """None if fp16 overflow skipped it."""
+
+    @abstractmethod
+    def _shortened(self) -> int:
+        """The micro-steps that can stand for a long step."""
+
+    @abstractmethod
+    def _trained(self) -> tuple[Any, Any]:
+        """The model, in its engine's wrapper, and the optimizer."""
+
+    @abstractmethod
+    def _evaluation_inputs(self) -> tuple[Any, Any]:
+        """(args, kwargs)"""
+
+    def _notes(self) -> tuple[str, ...]:
+        return ()
+
+    def run(self, announce: Callable[[LaterPhase], object] = lambda _: None) -> Outcome:
+        """`announce` is told of each later phase as it begins, so that a failure there is blamed on it."""
+        try:
+            self._warm_up()
+            with self._counting_core_wait():
+                self._time()
+            self._prove_later_phases(announce)
+        except Ended as ended:
+            outcome = self._outcome(ended.state, ended.reason)
+        else:
+            outcome = self._outcome("ok", None)
+        if self.peers:
+            outcome = self._count_collectives(self.peers, outcome) if outcome.tokens_per_s else outcome
+            # No node's ranks are ended while another's still work.
+            worst([0])
+        return outcome.model_copy(update={"training_s": self.training_s})
+
+    @contextmanager
+    def _counting_core_wait(self) -> Iterator[None]:
+        started, waited_s = time.perf_counter(), core_wait_s()
+        try:
+            yield
+        finally:
+            self.core_wait = round((core_wait_s() - waited_s) / (time.perf_counter() - started), 3)
+
+    def _time(self) -> None:
+        plan = self.plan
+        for number in range(max(_MAX_TIMED_STEPS, plan.min_steps + 2)):
+            step = self._applied_step(self.micro_steps, number, typical=True)
+            if number == 0 and self.micro_steps == self.accum:
+                self.first_norm = step.grad_norm
+            if step.retried:
+                if number:
+                    raise self._thrashing()
+                # The allocator may settle once, as the accumulation grows to its full length.
+                continue
+            self.timed.append(step)
+            if number == 1 and self.timed[0].seconds > 1.05 * step.seconds:
+                # The first was still warming up.
+                del self.timed[0]
+            speed = self._tokens() / min(each.seconds for each in self.timed)
+            spent_s = sum(each.spent_s for each in self.timed)
+            if len(self.timed) >= plan.min_steps and spent_s >= plan.min_seconds:
+                return
+            if speed < (plan.cutoff_tokens_per_s or 0) and (number or spent_s >= plan.min_seconds):
+                raise Ended("pruned", f"slower than {plan.cutoff_tokens_per_s:,.0f} tokens/s, so it cannot win")
+
+    def _prove_later_phases(self, announce: Callable[[LaterPhase], object]) -> None:
+        for phase in self.plan.prove:
+            announce(phase)
+            if phase == "evaluation":
+                phases.evaluate(self._trained()[0], *self._evaluation_inputs())
+            else:
+                phases.save(*self._trained())
+
+    def _count_collectives(self, peers: Peers, outcome: Outcome) -> Outcome:
+        """A step in which communication is free shows what the network costs. It comes last, as it spoils the run."""
+        step_s, steps = statistics.median(step.seconds for step in self.timed), list[Step]()
+        micro_steps = self._shortened() if step_s > SHORTEN_ABOVE_S else self.micro_steps
+        self.agree = lambda own: own
+        try:
+            with peers.free():
+                while len(steps) < _FREE_STEPS and sum(step.spent_s for step in steps) < _FREE_S:
+                    steps.append(self._applied_step(micro_steps, len(steps), typical=True))
+        except (Ended, RuntimeError):
+            # The timed steps stand without it.
+            traceback.print_exc()
+        if not steps:
+            return outcome
+        exposed_s = max(step_s - statistics.median(step.seconds for step in steps), 0)
+        if self.plan.emulated:
+            # With no peer to wait for, anything beyond the link's own time is noise.
+            exposed_s = min(exposed_s, sum(each.link_s for each in summarise(steps[0].sent, peers.links, 0)))
+        collectives = summarise(steps[0].sent, peers.links, exposed_s)
+        return outcome.model_copy(update={"exposed_s": round(exposed_s, 6), "collectives": collectives})
+
+    def _thrashing(self) -> Ended:
+        limit = self.plan.limit_gib
+        return Ended("out_of_memory", f"the allocator keeps freeing its cache to stay within {limit:.1f} GiB")
+
+    def _applied_step(self, micro_steps: int, data: int, *, typical: bool = False) -> Step:
+        """The next step that fp16 overflow does not skip. A skipped step leaves out the optimizer's cost."""
+        while (step := self._step(micro_steps, data, typical)) is None:
+            self.skipped += 1
+            if self.skipped > _MAX_SKIPPED_STEPS:
+                raise Ended("diverged", f"gradients still overflow after {_MAX_SKIPPED_STEPS} steps; try bf16")
+        return step
+
+    def _begin_step(self) -> list[Sent]:
+        """Returns the log into which the step's collectives may go."""
+        self.meter.wait()
+        # Also a barrier: all ranks start the clock together.
+        self.agree([0])
+        log = self.peers.log if self.peers else []
+        log.clear()
+        return log
+
+    def _settle(
+        self,
+        seconds: float,
+        spent_s: float,
+        split: Split,
+        loss: float,
+        applied: bool,
+        norm: torch.Tensor | float | None,
+        retried: bool,
+        sent: Counter[Sent],
+    ) -> Step | None:
+        """This rank's view of a step, made into the one that all ranks share."""
+        grad_norm = None if norm is None else float(norm)
+        broken = not math.isfinite(loss) or (applied and not math.isfinite(grad_norm or 0))
+        seconds, spent_s, retried_anywhere, broken_anywhere = self.agree([seconds, spent_s, retried, broken])
+        # Made-up peers make made-up losses.
+        if broken_anywhere and not self.plan.emulated and self.agree is worst:
+            raise Ended("diverged", "the loss or the gradient norm is not finite")
+        if not applied:
+            self.skipped_s.append(seconds)
+            return None
+        return Step(seconds, spent_s, split, loss, grad_norm, bool(retried_anywhere), sent)
+
+    def _tokens(self) -> int:
+        length = self.setup.job.sample_tokens(self.setup.architecture.kind == "encoder_decoder")
+        return length * self.setup.config.micro_batch * self.accum * dist.get_world_size()
+
+    def _outcome(self, state: TrialState, reason: str | None) -> Outcome:
+        memory, limit = self.meter.memory(), self.plan.limit_gib
+        if state in ("ok", "pruned") and memory["peak_memory_gib"] > limit:
+            state = "out_of_memory"
+            reason = f"it peaked at {memory['peak_memory_gib']:.2f} GiB, over the limit of {limit:.2f} GiB"
+        common = {"state": state, "reason": reason, "skipped_steps": self.skipped}
+        if state not in ("ok", "pruned"):
+            return Outcome(**common, **memory)
+        whole, emulated = self.micro_steps == self.accum, self.plan.emulated
+        seconds = [step.seconds for step in self.timed]
+        middle = sorted(self.timed, key=lambda step: step.seconds)[len(seconds) // 2]
+        return Outcome(
+            **common,
+            **memory,
+            fidelity="estimated" if not whole else "emulated" if emulated else "measured",
+            tokens_per_s=self._tokens() / statistics.median(seconds),
+            step_s=tuple(round(each, 6) for each in seconds),
+            spread=spread_of(seconds),
+            split=middle.split,
+            loss=None if emulated else self.timed[-1].loss,
+            grad_norm=None if emulated else self.first_norm,
+            proved=self.plan.prove if state == "ok" else (),
+            notes=self._notes(),
+            skipped_step_s=min(self.skipped_s, default=None),
+            core_wait=self.core_wait,
+        )

@@ -1,0 +1,1 @@
+"""Runs the user's model factory or training script inside a rank."""
