@@ -1,1 +1,18 @@
-"""Autotune's domain and command line. The server and the worker import this package; it imports neither."""
+"""Finds the fastest training config that fits. The server and the worker import this package; it imports neither."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from autotune.errors import BadInput, Failure
+
+if TYPE_CHECKING:
+    from autotune.api import check, estimate, tune
+
+__all__ = ["BadInput", "Failure", "check", "estimate", "tune"]
+
+
+def __getattr__(name: str) -> Any:
+    """Load the API when it is first used, since every process imports this package and few of them need it."""
+    if name in __all__:
+        return getattr(importlib.import_module("autotune.api"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

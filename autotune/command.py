@@ -7,7 +7,7 @@ import typer
 
 from autotune.errors import BadInput, Failure
 
-NOTHING_FITS, BAD_INPUT, FAILED, INTERRUPTED = 1, 2, 3, 130
+NOTHING_FITS, BAD_INPUT, FAILED = 1, 2, 3
 
 
 def plain(text: str) -> str:

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from autotune.knobs import SEPARATE_INSTALLS
 from autotune.links import LinkProfile
-from autotune.values import Count, Device, Frozen, Label, Number, Precision, Whole
+from autotune.values import Count, Device, Frozen, Label, Number, Precision, Whole, omitted
 
 ModelKind = Literal["causal", "masked", "encoder_decoder", "own"]
 
@@ -85,6 +86,15 @@ class ModelFacts(Architecture):
     """With buffers left in fp32, as FSDP2 runs, if the outermost module has any. BART's widens its logits."""
     fp32_buffers_checkpointed: Trace | None = None
 
+    @property
+    def unit_parameters(self) -> int:
+        """Return the elements that are gathered together: those of a block, or of a model that has no blocks."""
+        return self.block_parameters or self.parameters
+
+    @property
+    def trainable_tensors(self) -> int:
+        return sum(group.count for group in self.tensors if group.trainable)
+
     def trace(self, *, autocast: bool, checkpointing: bool, fp32_buffers: bool = False) -> Trace:
         if autocast:
             return (checkpointing and self.autocast_checkpointed) or self.autocast_plain
@@ -117,6 +127,10 @@ class Machine(Frozen):
     versions: dict[Label, Label] = Field(default_factory=dict, max_length=50)
     settings: dict[Label, str] = Field(default_factory=dict, max_length=100)
     """Environment variables that change NCCL or the allocator."""
+    knobs: Annotated[tuple[Label, ...], Field(max_length=200)] = omitted(())
+    """Its worker applies these knobs, beyond those of the first release."""
+    slow_start: Annotated[str, Field(max_length=1000)] | None = omitted()
+    """This says why its ranks cannot be forked with their libraries loaded, if they cannot."""
 
     def threads(self, ranks: int) -> int:
         """Cores for each of this many ranks. A GPU rank gets its card's share, however many cards the job uses."""
@@ -131,8 +145,10 @@ class Machine(Frozen):
         """Equal for machines whose trials can be compared."""
         # Cores are a CPU rank's device, while a little host memory more or less changes nothing.
         size = self.cores if self.device == "cpu" else round(self.memory_gib)
-        # Colossal-AI lies apart, so a worker that has it runs the other engines as one that has not.
-        versions = {name: version for name, version in self.versions.items() if not name.startswith("colossalai")}
+        # An engine that is installed separately does not change how the others run.
+        versions = {
+            name: version for name, version in self.versions.items() if not name.startswith(tuple(SEPARATE_INSTALLS))
+        }
         alike = [self.device, self.name, size, self.ranks_per_device, versions, self.settings]
         return hashlib.sha256(json.dumps(alike, sort_keys=True).encode()).hexdigest()[:12]
 

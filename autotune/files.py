@@ -1,7 +1,9 @@
-"""Output files, which a reader sees whole or not at all."""
+"""Writes files so that a reader sees them whole or not at all, and locks them."""
 
+import fcntl
 import os
 from pathlib import Path
+from typing import TextIO
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -18,3 +20,14 @@ def write_atomically(path: Path, text: str) -> None:
 
 def is_writable_folder(path: Path) -> bool:
     return path.is_dir() and os.access(path, os.W_OK)
+
+
+def try_lock(path: Path) -> TextIO | None:
+    """Return the open file that holds this lock until it is closed, or None if another process holds the lock."""
+    file = path.open("a")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        return None
+    return file

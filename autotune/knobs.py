@@ -1,90 +1,126 @@
-"""A config: the value of each knob that acts in one trial."""
+"""Collects the declarations of all knobs, and makes from them the `Config` that one trial runs."""
 
-from typing import Annotated, Any, Literal
+import importlib
+import pkgutil
+from types import ModuleType
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
-from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
+from pydantic import Field, SerializerFunctionWrapHandler, create_model, model_serializer, model_validator
 
-from autotune.values import Count, EngineName, Frozen, Share, Whole
+from autotune.declarations import EngineDeclaration, Knob, Shape
+from autotune.declarations import KnobValue as KnobValue
+from autotune.values import Count, EngineName, Frozen, Whole
 
-KnobValue = Any
-"""A number, a switch or a name, as its knob has it."""
-Policy = Literal["static", "auto"]
 Stage = Annotated[Whole, Field(le=3)]
-MAX_THREADS = 1024
-Threads = Annotated[Count, Field(le=MAX_THREADS)]
 
 
-class Config(Frozen):
-    """Knobs that do not act at this engine and stage are None, so configs that would run alike are equal."""
+def _find(package: str, *, in_folders: bool) -> list[ModuleType]:
+    found = pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}.")
+    return [importlib.import_module(each.name + ".knobs" * in_folders) for each in found if each.ispkg == in_folders]
 
-    engine: EngineName
-    """`deepspeed`, `fsdp` or `colossalai`."""
-    stage: Stage
-    """ZeRO stage; always 3 for Gemini. Under fsdp: 0 is DDP, 2 keeps parameters gathered until backward, 3 does not."""
-    micro_batch: Count
-    """Samples in one forward pass on one rank."""
-    grad_accum: Count
-    """Micro-batches in one optimizer step. Derived from the global batch."""
-    activation_checkpointing: bool = False
-    """Recompute each block's activations in backward."""
-    offload_optimizer: bool = False
-    """Keep optimizer state in host memory and update it on the CPU."""
-    offload_param: bool = False
-    """Keep parameter shards in host memory too."""
-    reduce_bucket_size: Count | None = None
-    """Gradient elements reduced at once. DeepSpeed stages 1-3, and DDP."""
-    overlap_comm: bool | None = None
-    """Reduce gradients on a side stream. DeepSpeed stages 1-3."""
-    allgather_bucket_size: Count | None = None
-    """DeepSpeed does not read it, so it is swept only when `search.space` names it. Stages 1-3."""
-    prefetch_bucket_size: Whole | None = None
-    """Parameter elements gathered ahead of use. DeepSpeed stage 3."""
-    param_persistence_threshold: Whole | None = None
-    """Parameters up to this many elements stay gathered. DeepSpeed stage 3."""
-    max_live_parameters: Whole | None = None
-    """Prefetching stops when this many elements are gathered. DeepSpeed stage 3."""
-    max_reuse_distance: Whole | None = None
-    """A parameter stays gathered if it is used again within this many elements. DeepSpeed stage 3."""
-    leaf_blocks: bool | None = None
-    """Gather each block at once, in place of hooks on every layer. DeepSpeed stage 3."""
-    hpz_partition_size: Count | None = None
-    """Keep a second copy of the weights, sharded over this many ranks; 1 is off. DeepSpeed stage 3, several nodes."""
-    sub_group_size: Count | None = None
-    """Elements updated at once by the optimizer. DeepSpeed stage 3 with offload."""
-    offload_ratio: Share | None = None
-    """The share of those sub-groups that is offloaded; the device updates the rest. DeepSpeed stage 3 with offload."""
-    nvme_optimizer: bool | None = None
-    """Keep the offloaded optimizer state under `hardware.nvme_path`. DeepSpeed stage 3."""
-    nvme_param: bool | None = None
-    """Keep the offloaded parameters there. DeepSpeed stage 3."""
-    pin_memory: bool | None = None
-    """Page-lock host buffers: copies are faster, and take more host memory. DeepSpeed with offload, and Gemini."""
-    cpu_threads: Threads | None = None
-    """Threads of each rank's optimizer on the host (`OMP_NUM_THREADS`). With offload."""
-    bind_cores: bool | None = None
-    """Keep each rank on the cores nearest its card. With offload, on several GPUs of a node."""
-    prefetch_blocks: Whole | None = None
-    """Blocks gathered ahead explicitly; 0 leaves it to FSDP2. Needs `launcher: torch`."""
-    shard_group_size: Count | None = None
-    """Shard over this many ranks, and replicate across such groups (hybrid sharding). FSDP2, several nodes."""
-    sync_each_micro_batch: bool | None = None
-    """Reduce gradients after every micro-batch, so they stay sharded. FSDP2 with accumulation."""
-    reshard_after_backward: bool | None = None
-    """Free gathered parameters between micro-batches. FSDP2 with accumulation. Needs `launcher: torch`."""
-    placement_policy: Policy | None = None
-    """`static` places chunks by the three fractions; `auto` by the memory that its first step leaves free. Gemini."""
-    shard_param_frac: Share | None = None
-    """0 keeps chunks gathered from forward to backward, and 1 releases each after use. Gemini, static."""
-    offload_optim_frac: Share | None = None
-    """How much optimizer state lies on the host. Far less than 1 already moves all of it. Gemini, static."""
-    offload_param_frac: Share | None = None
-    """Above 0, the model is built on the host; at 1, weights return there after use. Needs the other two at 1."""
-    warmup_non_model_data_ratio: Share | None = None
-    """The share of the device that the first step keeps free for activations. Gemini, auto."""
-    gpu_margin_mem_ratio: Share | None = None
-    """The share of what is then free that takes optimizer state. Gemini, auto; 0 with accumulation."""
-    max_prefetch: Whole | None = None
-    """Chunks gathered ahead of use. Gemini."""
+
+_engines = {each.ENGINE.name: each.ENGINE for each in _find("autotune.engines", in_folders=True)}
+ENGINE_DECLARATIONS: dict[EngineName, EngineDeclaration] = {name: _engines[name] for name in get_args(EngineName)}
+SEPARATE_INSTALLS = {name: each.separate for name, each in ENGINE_DECLARATIONS.items() if each.separate}
+_switches: dict[str, Knob] = {each.KNOB.name: each.KNOB for each in _find("autotune.switches", in_folders=False)}
+
+_COMMON = (
+    Knob("engine", EngineName, "`deepspeed`, `fsdp` or `colossalai`.", raised="", lowered=""),
+    Knob(
+        "stage",
+        Stage,
+        "ZeRO stage, or 3 for Gemini. Under fsdp: 0 is DDP, 2 keeps parameters gathered until backward, 3 does not.",
+        raised="Sharding more state frees memory",
+        lowered="Sharding less state saves communication and hooks, and still fits",
+        keys=("stage", "reshard_after_forward", "distributed_type"),
+    ),
+    Knob(
+        "micro_batch",
+        Count,
+        "Samples in one forward pass on one rank.",
+        raised="Larger passes spread each pass's fixed costs",
+        lowered="Smaller passes hold fewer activations",
+        keys=("train_micro_batch_size_per_gpu",),
+        setting="per_device_train_batch_size",
+        arguments=lambda size: {"per_device_train_batch_size": size},
+    ),
+    Knob(
+        "grad_accum",
+        Count,
+        "Micro-batches in one optimizer step. Derived from the global batch.",
+        raised="It keeps the global batch",
+        lowered="It keeps the global batch",
+        keys=("gradient_accumulation_steps",),
+        setting="gradient_accumulation_steps",
+        arguments=lambda steps: {"gradient_accumulation_steps": steps},
+    ),
+    _switches.pop("activation_checkpointing"),
+    Knob(
+        "offload_optimizer",
+        bool,
+        "Keep optimizer state in host memory and update it on the CPU.",
+        raised="Optimizer state on the host frees memory",
+        lowered="Optimizer state fits on the faster device",
+        default=False,
+        keys=("offload_optimizer", "cpu_offload", "offload_params"),
+    ),
+    Knob(
+        "offload_param",
+        bool,
+        "Keep parameter shards in host memory too.",
+        raised="Parameters on the host free memory",
+        lowered="Parameters fit on the device, so none is copied in",
+        default=False,
+        keys=("offload_param",),
+    ),
+)
+COMMON_KNOBS = tuple(knob.name for knob in _COMMON)
+"""Every config has these knobs."""
+_OPTIONAL: dict[str, Knob] = {}
+for _knob in (*(knob for each in ENGINE_DECLARATIONS.values() for knob in each.knobs), *_switches.values()):
+    _OPTIONAL.setdefault(_knob.name, _knob)
+KNOBS: dict[str, Knob] = {knob.name: knob for knob in _COMMON} | _OPTIONAL
+NEWER_KNOBS = {name: knob.default for name, knob in _OPTIONAL.items() if not knob.in_first_release}
+"""These knobs came after the first release. A config leaves each out at the default that is given here."""
+
+
+def knobs_of(engine: EngineName, shape: Shape | None = None) -> dict[str, Knob]:
+    """Return the engine's knobs beyond the common ones; with a shape, only those that act there."""
+    knobs = (*ENGINE_DECLARATIONS[engine].knobs, *_switches.values())
+    return {knob.name: knob for knob in knobs if not shape or knob.acts(shape)}
+
+
+def _field(knob: Knob) -> Any:
+    if knob.name in _OPTIONAL:
+        return knob.type | None, Field(None, description=knob.doc)
+    return knob.type, Field(... if knob.default is None else knob.default, description=knob.doc)
+
+
+if TYPE_CHECKING:
+
+    class _Fields(Frozen):
+        engine: EngineName
+        stage: int
+        micro_batch: int
+        grad_accum: int
+        activation_checkpointing: bool = False
+        offload_optimizer: bool = False
+        offload_param: bool = False
+
+        def __getattr__(self, knob: str) -> Any: ...
+else:
+    _Fields = create_model("_Fields", __base__=Frozen, **{name: _field(knob) for name, knob in KNOBS.items()})
+
+
+class Config(_Fields):
+    """The value of each knob in one trial. Knobs that do not act are None, so configs that run alike are equal."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_newer_defaults(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {name: value for name, value in data.items() if name not in NEWER_KNOBS or value != NEWER_KNOBS[name]}
 
     @model_serializer(mode="wrap")
     def _acting_only(self, handler: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
@@ -98,6 +134,11 @@ class Config(Frozen):
     @property
     def knobs(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if value is not None}
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Return the knobs, together with the newer ones that are at their defaults."""
+        return NEWER_KNOBS | self.knobs
 
     @property
     def kept_for_reuse(self) -> float:
@@ -114,28 +155,27 @@ class Config(Frozen):
         return next((each for each in (self.offload_ratio, self.offload_optim_frac) if each is not None), 1)
 
     @property
+    def fills_device(self) -> bool:
+        """Return whether the engine places state by what is free, so that its peak says nothing of its needs."""
+        return bool(self.placement_policy == "auto")
+
+    @property
     def on_nvme(self) -> bool:
         return bool(self.nvme_optimizer or self.nvme_param)
 
     @property
     def method(self) -> str:
-        if self.engine == "deepspeed":
-            return f"ZeRO-{self.stage}"
-        if self.engine == "colossalai":
-            return "Gemini"
-        return "DDP" if self.stage == 0 else f"FSDP2 stage {self.stage}"
+        return ENGINE_DECLARATIONS[self.engine].methods.get(self.stage, f"{self.engine} stage {self.stage}")
 
     @property
     def label(self) -> str:
-        """The knobs that matter most, in a few words."""
+        """Return the knobs that matter most, in a few words."""
         parts = [self.method, f"{self.micro_batch} x {self.grad_accum}"]
-        if (self.hpz_partition_size or 1) > 1:
-            parts.append(f"hpZ {self.hpz_partition_size}")
-        if self.shard_group_size:
-            parts.append(f"sharded over {self.shard_group_size}")
-        if self.activation_checkpointing:
-            parts.append("checkpointing")
-        if self.placement_policy == "auto":
+        labels = {name: KNOBS[name].label(value) for name, value in self.knobs.items()}
+        parts += filter(
+            None, (labels[name] for name in sorted(labels, key=lambda name: name not in _OPTIONAL or name in _switches))
+        )
+        if self.fills_device:
             parts.append("automatic placement")
         elif self.offload_optimizer:
             offload = "full offload" if self.offload_param else "optimizer offload"
@@ -146,23 +186,6 @@ class Config(Frozen):
     def details(self) -> str:
         """The knobs that the label leaves out."""
         return " ".join(f"{name}={show(value)}" for name, value in self.knobs.items() if name not in COMMON_KNOBS)
-
-
-COMMON_KNOBS = (
-    "engine",
-    "stage",
-    "micro_batch",
-    "grad_accum",
-    "activation_checkpointing",
-    "offload_optimizer",
-    "offload_param",
-)
-HOST_KNOBS = ("cpu_threads", "bind_cores")
-"""Set by the launcher, under any engine whose optimizer runs on the host."""
-
-
-def distance(one: KnobValue, other: KnobValue) -> float:
-    return float(one != other if isinstance(one, str) else abs(one - other))
 
 
 def show(value: object) -> str:

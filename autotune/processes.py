@@ -1,7 +1,8 @@
-"""What a child process asks of the kernel."""
+"""Asks the kernel for the few things that child processes need."""
 
 import ctypes
 import signal
+import socket
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 
@@ -14,3 +15,9 @@ def die_with_parent() -> None:
 def set_process_name(name: str) -> None:
     """Linux keeps its first 15 bytes."""
     ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode())
+
+
+def free_port() -> int:
+    with socket.socket() as spare:
+        spare.bind(("", 0))
+        return int(spare.getsockname()[1])

@@ -1,24 +1,25 @@
 """The messages that the server exchanges with workers and clients."""
 
+from collections.abc import Iterable
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
+from autotune.cards import names_card
 from autotune.errors import BadInput
 from autotune.facts import Architecture, Machine, ModelFacts
+from autotune.knobs import NEWER_KNOBS, SEPARATE_INSTALLS
 from autotune.links import LinkProfile, Links
 from autotune.spec import Job
-from autotune.spec.job import Listed
 from autotune.trial import PENDING, Outcome, Plan
-from autotune.values import GET_COLOSSALAI, Count, EngineName, Frozen, Label, Number
+from autotune.values import Count, EngineName, Frozen, Label, Number, omitted
 
 API = "/api/v1"
 MAX_LOG_CHARS = 64_000
 MAX_PAGE = 1000
 PROBE_TIMEOUT_S = 300
 PROTOCOL = 2
-"""2 adds emulation, baselines, the user's own code, and the fields that `_newer_field` names."""
 WORKER_ID = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$"
 
 JobState = Literal["queued", "running", "paused", "finished", "infeasible", "failed", "cancelled"]
@@ -31,6 +32,8 @@ class JobError(Frozen):
     kind: Literal["bad_input", "machine", "trials", "internal"]
     field: str | None = None
     message: str
+    log_tail: Annotated[str, Field(max_length=4000)] | None = omitted()
+    """This is the end of what the probe printed, with the traceback of its failure."""
 
 
 class JobStatus(Frozen):
@@ -55,7 +58,7 @@ class Registration(Frozen):
     engines: tuple[EngineName, ...]
     rendezvous: Label | None = None
     """The host:port at which other nodes reach this one."""
-    protocol: Count = 1
+    protocol: Count = PROTOCOL
     allows_code: bool = False
     """It runs `model.factory` and `model.command`."""
     nvme_paths: Annotated[tuple[Label, ...], Field(max_length=64)] = ()
@@ -79,9 +82,8 @@ class Registration(Frozen):
             fix = f"use {' or '.join(machine.precisions)}"
         elif missing := [engine for engine in job.engines if engine not in self.engines]:
             field, problem = "search.engines", f"holds {missing[0]}, which does not load on {self.name}"
-            fix = (
-                f"{GET_COLOSSALAI if missing[0] == 'colossalai' else 'install it'}, or use [{', '.join(self.engines)}]"
-            )
+            install = SEPARATE_INSTALLS.get(missing[0])
+            fix = f"{install.hint if install else 'install it'}, or use [{', '.join(self.engines)}]"
         elif job.model.own_code and not self.allows_code:
             field, problem = job.model.own_code, f"is your own code, which {self.name} does not allow"
             fix = "use `autotune run`, or start a worker with --allow-user-code"
@@ -90,32 +92,16 @@ class Registration(Frozen):
             fix = f"start a worker with --allow-nvme {path}" + "".join(
                 f", or use {each}" for each in self.nvme_paths[:1]
             )
-        elif self.protocol < PROTOCOL and (field := _newer_field(job)):
+        elif knob := self.unknown_knob(job.named_knobs):
+            field = f"search.space.{knob}" if job.search.space.values(knob) else f"baseline.config.{knob}"
             problem, fix = f"needs a newer Autotune than {self.name} has", "upgrade that worker"
         else:
             return None
         return BadInput(field, f"{field} {problem}; {fix}")
 
-
-def _newer_field(job: Job) -> str:
-    """One that a worker of protocol 1 cannot read, if the job uses any."""
-    used = {
-        "hardware.emulate": job.hardware.emulate,
-        "search.screen": job.search.screen,
-        "search.prove": job.search.prove or job.training.eval_micro_batch != 8,
-        "search.space": any(value and Listed.model_fields[knob].exclude_if for knob, value in job.search.space),
-        "baseline": job.baseline,
-    }
-    return next((field for field, value in used.items() if value), "")
-
-
-def names_card(words: str, card: str) -> bool:
-    """Whole words only: A40 is not A4000."""
-
-    def split(text: str) -> set[str]:
-        return set(text.lower().replace("-", " ").split())
-
-    return split(words) <= split(card)
+    def unknown_knob(self, knobs: Iterable[str]) -> str | None:
+        """Return one of these knobs that this worker would refuse or ignore, if there is any."""
+        return next((name for name in knobs if name in NEWER_KNOBS and name not in self.machine.knobs), None)
 
 
 class WorkerStatus(Registration):

@@ -1,5 +1,6 @@
 """A job's answer, as result.json and the REST API give it."""
 
+import pkgutil
 from typing import Any
 
 from pydantic import Field
@@ -43,6 +44,8 @@ class Launch(Frozen):
     accelerate_command: str | None = None
     python: str = ""
     """The same settings as a few lines of plain PyTorch."""
+    needs_own_loop: bool = False
+    """Trainer cannot run this engine, or the model is a factory's, so `python` is the way to train."""
     changes: tuple[Change, ...] = ()
     """Against the baseline."""
 
@@ -67,6 +70,15 @@ class Environment(Machine):
     """Assumed or measured; null for one rank."""
 
 
+class ResultFinding(Frozen):
+    """One thing that a job has shown. Programs read `kind` and `figures`; `text` is made from those two."""
+
+    kind: str
+    topic: str
+    figures: dict[str, Any] = Field(default_factory=dict)
+    text: str
+
+
 class Result(Frozen):
     id: str
     name: str
@@ -81,6 +93,8 @@ class Result(Frozen):
     keep_baseline: bool = False
     """Nothing beat the baseline by more than the noise."""
     explanation: str
+    findings: tuple[ResultFinding, ...] = ()
+    """These are the explanation and the warnings as data."""
     stop_reason: str | None = None
     error: JobError | None = None
     launch: Launch | None = None
@@ -94,3 +108,37 @@ class Result(Frozen):
     """Every default that the job left to Autotune."""
     environment: Environment | None = None
     trials: tuple[Trial, ...] = ()
+    files: dict[str, str] = Field(default_factory=dict)
+    """This holds the text of every download that `launch_by_engine` lists, by its name."""
+
+    def training_arguments(self, **own: Any) -> Any:
+        """Return the winner's `transformers.TrainingArguments`, and set the variables of its launch.
+
+        `own` holds your other arguments, such as `output_dir`, and overrides the tuned ones.
+        """
+        return pkgutil.resolve_name("autotune.trainers.arguments:training_arguments")(self, own)
+
+
+class CandidateEstimate(Frozen):
+    config: Config
+    allocated_gib: float
+    peak_memory_gib: float
+    outside_gib: float
+    host_memory_gib: float
+    nvme_gib: float
+    fits: bool
+    terms_gib: dict[str, float]
+    """These named terms add up to `allocated_gib`."""
+
+
+class Estimates(Frozen):
+    """The memory of each candidate of a job, estimated without a trial."""
+
+    fidelity: Fidelity = "estimated"
+    device: str
+    ranks: int
+    limit_gib: float
+    parameters: int
+    explanation: str | None
+    """This says why nothing fits and what would, or is null if something fits."""
+    candidates: tuple[CandidateEstimate, ...]

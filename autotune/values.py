@@ -6,9 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 GIB = 2**30
-COLOSSALAI_FOLDER = "AUTOTUNE_COLOSSALAI"
-"""The variable that says where a worker keeps Colossal-AI."""
-GET_COLOSSALAI = "run `autotune-worker install-colossalai` on a GPU node"
+MAX_THREADS = 1024
 
 Device = Literal["cuda", "cpu"]
 Precision = Literal["bf16", "fp16", "fp32"]
@@ -45,7 +43,13 @@ def _text(value: Any) -> Any:
 
 Whole = Annotated[int, Field(ge=0, le=10**15), BeforeValidator(_whole_number)]
 Count = Annotated[int, Field(ge=1, le=10**15), BeforeValidator(_whole_number)]
+Threads = Annotated[Count, Field(le=MAX_THREADS)]
 Number = Annotated[float, Field(ge=0, le=1e9), BeforeValidator(_number)]
 Positive = Annotated[float, Field(gt=0, le=1e9), BeforeValidator(_number)]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
 Label = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$"), BeforeValidator(_text)]
+
+
+def omitted(default: Any = None) -> Any:
+    """Return a field that is left out of JSON at its default, since released clients refuse unknown keys."""
+    return Field(default, exclude_if=lambda value: value == default)

@@ -9,8 +9,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from autotune.cli.run import prepare, run_to_folder, serving
 from autotune.jobs.loading import load_job
+from autotune.local.outputs import OutputFolder
+from autotune.local.run import prepare, run_to_folder, serving
 from autotune.result import Result
 from autotune.trial import MEMORY_FAILURES
 from benchmarks.rig import DATA, read_job, save
@@ -20,18 +21,17 @@ def record(paths: list[Path], data: Path, out: Path) -> None:
     started = time.time()
     # The one worker offers Colossal-AI if this job asks for it.
     local = prepare(max(paths, key=lambda path: "colossalai" in read_job(path).engines), 1)
-    with serving(local, out, (), fresh=True) as service:
+    with serving(local, folder := OutputFolder(out), (), fresh=True) as service:
         while not service.client.workers():
             service.check()
             time.sleep(0.1)
         start_up_s = time.time() - started
         for path in paths:
             began, job = time.time(), load_job(path, local.default_device)
-            if not (result := run_to_folder(service, local, job, out / path.stem, name=job["name"])):
-                return
+            result = run_to_folder(service, local, job, folder, f"{path.stem}/")
             # Each job is charged the start-up, as if it had run alone.
             seconds = round(time.time() - began + start_up_s, 1)
-            kept = result.model_dump(mode="json", exclude={"trials": {"__all__": {"log_tail"}}})
+            kept = result.model_dump(mode="json", exclude={"files": True, "trials": {"__all__": {"log_tail"}}})
             save(data / f"job-{path.stem}.json", {"seconds": seconds, "result": kept})
 
 

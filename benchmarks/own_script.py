@@ -13,8 +13,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from autotune.processes import free_port
 from autotune.result import Result
-from autotune_worker.node.network import free_port
 from benchmarks.rig import DATA, EXAMPLES, save
 
 STEPS = 50

@@ -18,11 +18,11 @@ from typing import Any
 import psutil
 
 from autotune.knobs import Config
+from autotune.processes import free_port
 from autotune.result import Result
-from autotune.search.space import accumulations
 from autotune.spec import Job
+from autotune.spec.batch import accumulations
 from autotune_worker.agent import work
-from autotune_worker.node.network import free_port
 from benchmarks.rig import DATA, EXAMPLES, Rig, brief, read_job, save
 from benchmarks.whole_job import run_job
 

@@ -1,6 +1,6 @@
 """An ordinary Hugging Face Trainer script, on random tokens, to try a download with its `launch` command.
 
-torchrun --nproc_per_node 1 train.py LAUNCH_ARGUMENTS --model_config config.json --seq_len 1024 --max_steps 20
+torchrun --nproc_per_node 1 train.py LAUNCH_ARGUMENTS --checkpoint FOLDER --seq_len 1024 --max_steps 20
 """
 
 import json
@@ -16,8 +16,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, HfArgumentParser, Tra
 
 @dataclass
 class ModelArguments:
-    model_config: str
     seq_len: int
+    checkpoint: str | None = None
+    """This folder or hub id is loaded. Without it, the model of `model_config` gets random weights."""
+    model_config: str = "config.json"
 
 
 class Clock(TrainerCallback):
@@ -37,11 +39,15 @@ def main() -> None:
         import deepspeed
 
         deepspeed.init_distributed("gloo")
-    config = AutoConfig.from_pretrained(own.model_config)
+    config = AutoConfig.from_pretrained(own.checkpoint or own.model_config)
     batch = arguments.train_batch_size * arguments.gradient_accumulation_steps * arguments.world_size
     tokens = torch.randint(config.vocab_size, (batch * 4, own.seq_len), generator=torch.Generator().manual_seed(0))
     data, clock = [{"input_ids": row, "labels": row} for row in tokens], Clock()
-    trainer = Trainer(AutoModelForCausalLM.from_config(config), arguments, train_dataset=data, callbacks=[clock])
+    if own.checkpoint:
+        model = AutoModelForCausalLM.from_pretrained(own.checkpoint, dtype=torch.float32)
+    else:
+        model = AutoModelForCausalLM.from_config(config)
+    trainer = Trainer(model, arguments, train_dataset=data, callbacks=[clock])
     trained = trainer.train()
     if trainer.is_world_process_zero():
         step_s = statistics.median(end - start for start, end in zip(clock.ends[1:], clock.ends[2:], strict=False))

@@ -1,5 +1,7 @@
 """The `autotune` command."""
 
+import signal
+
 import typer
 
 from autotune.cli import remote, tokens
@@ -24,4 +26,6 @@ app.add_typer(tokens.app, name="token")
 
 
 def main() -> None:
+    # typer ends an interrupted command with status 130.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     run_command(app)

@@ -5,16 +5,11 @@ from typing import Annotated
 
 import typer
 
+from autotune import api
 from autotune.cli import display
-from autotune.cli.estimate import assumed_machine
+from autotune.cli.options import AsJson
 from autotune.command import NOTHING_FITS
 from autotune.configs.findings import LEVELS, Review
-from autotune.facts import Facts, ModelFacts
-from autotune.jobs.loading import ask_worker, load_without_baseline, read_user_file
-from autotune.jobs.parse import parse_job
-from autotune.report.fit import review_for_job
-from autotune.spec import Job
-from autotune.trainers.reading import review
 
 _STYLES = {"error": "red", "warning": "yellow", "advice": ""}
 
@@ -22,25 +17,15 @@ _STYLES = {"error": "red", "warning": "yellow", "advice": ""}
 def check(
     file: Annotated[Path, typer.Argument(help="A DeepSpeed JSON, accelerate YAML or Trainer fsdp_config file.")],
     job: Annotated[Path | None, typer.Option(help="Also check the batch and the fit against this job.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Review a config file. Exits 1 if it has an error."""
-    text, _ = read_user_file(file)
-    if job:
-        data, outside = load_without_baseline(job)
-        found = review_for_job(text, file.name, parse_job(data), outside, _probe)
-    else:
-        found = review(text, file.name)
+    found = api.check(file, job)
     if as_json:
         print(found.model_dump_json(indent=2))
     else:
         _show(file, found)
     raise typer.Exit(NOTHING_FITS if found.errors else 0)
-
-
-def _probe(job: Job) -> Facts:
-    data = job.model_dump(mode="json", exclude_unset=True, exclude={"baseline"})
-    return Facts(model=ModelFacts.model_validate(ask_worker("model", data)), machine=assumed_machine(job))
 
 
 def _show(file: Path, found: Review) -> None:

@@ -1,30 +1,24 @@
 """Commands that are clients of a server."""
 
-import os
 import time
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from pydantic import ValidationError
 
+from autotune.api import connect, tune
 from autotune.cli import display
-from autotune.client import DEFAULT_SERVER, Client, Refused
+from autotune.cli.options import AsJson, JobFile, Server
+from autotune.cli.run import finish
+from autotune.client import DEFAULT_SERVER, Refused
 from autotune.errors import BadInput
 from autotune.files import write_atomically
-from autotune.jobs.loading import JobFile, load_job
-from autotune.local.outputs import FILE_NAMES, write_outputs
+from autotune.jobs.loading import load_job
 from autotune.spec import Budget
 
-Server = Annotated[str, typer.Option(envvar="AUTOTUNE_SERVER", help="The token comes from AUTOTUNE_TOKEN.")]
 JobId = Annotated[str, typer.Argument(metavar="ID")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-# A job outlasts a restart of the server, so whoever waits for it should too.
-_WAIT_PATIENCE_S = 120
-
-
-def connect(server: str) -> Client:
-    return Client(server, os.environ.get("AUTOTUNE_TOKEN"), patience_s=2)
 
 
 def submit(
@@ -35,20 +29,13 @@ def submit(
     server: Server = DEFAULT_SERVER,
 ) -> None:
     """Submit a job to a server, and print its id."""
-    client, data = connect(server), load_job(job_file)
-    if taken := [out / name for name in FILE_NAMES if out and (out / name).exists()]:
-        raise BadInput("--out", f"{taken[0]} would be overwritten; use another --out")
-    job = client.submit(data, key)
-    print(job.id, flush=True)
-    if not (wait or out):
-        if job.waiting_for:
-            display.say(job.waiting_for, error=True)
-        return
-    client.patience_s = _WAIT_PATIENCE_S
-    display.follow(client, job.id)
-    result = write_outputs(client, job.id, out) if out else client.result(job.id)
-    display.show_result(result, own_loop="factory" in data["model"])
-    raise typer.Exit(display.exit_status(result))
+    if wait or out:
+        announce = partial(print, flush=True)
+        finish(tune(job_file, out, server, key=key, on_submit=announce, raise_on_error=False), out)
+    job = connect(server).submit(load_job(job_file), key)
+    print(job.id)
+    if job.waiting_for:
+        display.say(job.waiting_for, error=True)
 
 
 def status(

@@ -7,13 +7,12 @@ from typing import Annotated, Any
 import typer
 
 from autotune.cli import display
-from autotune.cli.run import Fresh, Out, prepare, run_to_folder, serving
-from autotune.command import FAILED, INTERRUPTED, NOTHING_FITS
+from autotune.cli.options import AsJson, Fresh, JobFile, Out
+from autotune.command import FAILED, NOTHING_FITS
 from autotune.errors import BadInput
-from autotune.files import write_atomically
-from autotune.jobs.loading import JobFile
 from autotune.jobs.parse import parse_job
-from autotune.local.outputs import FILE_NAMES
+from autotune.local.outputs import FILE_NAMES, OutputFolder
+from autotune.local.run import prepare, run_to_folder, serving
 from autotune.report.scaling import Scaling, compare_sizes, resized
 from autotune.result import Result
 
@@ -33,7 +32,7 @@ def scale(
     devices: Annotated[str, typer.Option(metavar="N,N,...", help="Cluster sizes, in devices.")],
     out: Out = Path("out"),
     fresh: Fresh = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Emulate a job at several cluster sizes: the smallest that fits, and each one's throughput and efficiency."""
     sizes, local = _sizes(devices), prepare(job_file, 1, any_size=True)
@@ -45,16 +44,15 @@ def scale(
             raise BadInput(error.field, f"at {size} devices, {error}") from None
     results: dict[int, Result] = {}
     outputs = [SUMMARY, *(f"{size}-devices/{name}" for size in sizes for name in FILE_NAMES)]
-    with serving(local, out, outputs, fresh) as service:
+    with serving(local, folder := OutputFolder(out), outputs, fresh) as service:
         for size, data in jobs.items():
             display.say(f"{size} device{'s' * (size > 1)}", "bold", error=True)
-            if not (result := run_to_folder(service, local, data, out / f"{size}-devices", name=data["name"])):
-                raise typer.Exit(INTERRUPTED)
+            result = run_to_folder(service, local, data, folder, f"{size}-devices/")
             if result.error and result.error.kind == "bad_input":
                 raise BadInput(result.error.field or "job", result.error.message)
             results[size] = result
     scaling = compare_sizes(results)
-    write_atomically(out / SUMMARY, text := json.dumps(scaling.model_dump(mode="json"), indent=2) + "\n")
+    folder.write(SUMMARY, text := json.dumps(scaling.model_dump(mode="json"), indent=2) + "\n")
     if as_json:
         print(text, end="")
     else:

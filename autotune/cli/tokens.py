@@ -5,8 +5,9 @@ from urllib.parse import quote
 
 import typer
 
+from autotune.api import connect
 from autotune.cli import display
-from autotune.cli.remote import Server, connect
+from autotune.cli.options import Server
 from autotune.client import DEFAULT_SERVER
 
 app = typer.Typer(help="Make, list and revoke tokens. Needs an admin's.", no_args_is_help=True)

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from autotune.configs.findings import Finding, Place
+from autotune.configs.findings import Finding, Place, Review
 from autotune.configs.paths import Data
+from autotune.configs.text import Document
 from autotune.knobs import KnobValue
 from autotune.values import EngineName, Precision
 
@@ -23,6 +24,8 @@ class Settings:
     """The other knobs that it sets outright."""
     precisions: tuple[Precision, ...] = PRECISIONS
     """Those that it can run in. If it rules out bf16, the first is its own."""
+    added_by_trainer: tuple[Precision, ...] = ()
+    """It has no block for these, so only a trainer can turn them on."""
     optimizers: tuple[str, ...] = ()
     """The names that describe its optimizer, the most exact first. Empty if the trainer chooses."""
     clipping: float | None = None
@@ -35,3 +38,19 @@ class Settings:
     unsupported: tuple[str, ...] = ()
     """Settings that a trial cannot reproduce, each as the start of a sentence."""
     findings: tuple[Finding, ...] = ()
+
+
+Kind = Literal["deepspeed", "accelerate", "trainer_fsdp"]
+
+
+@dataclass(frozen=True)
+class UserFile:
+    settings: Settings
+    documents: dict[Kind, Document]
+    """An accelerate file may come with the DeepSpeed file that it names."""
+
+    @property
+    def review(self) -> Review:
+        optimizer, parameters = self.settings.offloads
+        found = Review(stage=self.settings.stage, offload_optimizer=optimizer, offload_param=parameters)
+        return found.with_findings(*self.settings.findings)

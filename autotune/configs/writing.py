@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import yaml
@@ -98,3 +99,19 @@ def _yaml_block(lines: list[str], node: Any, old: Data, new: Data, start: int, e
             yield from (line for line in lines[first + 1 : last] if line.lstrip()[:1] in ("", "#"))
     if added := {key: value for key, value in new.items() if key not in old}:
         yield _dumped(added, margin)
+
+
+@dataclass(frozen=True)
+class Export:
+    """One file that the user downloads."""
+
+    name: str
+    data: Data
+    original: Document | None = None
+    """It is written into the text of this file of the user's."""
+    before: Data | None = None
+    """It was made from these settings of the user's."""
+
+    @property
+    def text(self) -> str:
+        return (yaml_text if self.name.endswith(".yaml") else json_text)(self.data, self.original)

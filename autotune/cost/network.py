@@ -1,8 +1,8 @@
 """The network's part in the rough model of step time."""
 
-from autotune.cost.cards import rates
-from autotune.engines.fsdp.memory import mesh_shape
-from autotune.engines.gemini.memory import Chunks, kept_share
+from autotune.cards import rates
+from autotune.engines.base import NetworkTimes
+from autotune.engines.registry import ENGINES
 from autotune.facts import Facts, ModelFacts
 from autotune.knobs import Config
 from autotune.links import Links, Span
@@ -32,41 +32,16 @@ def _element_s(job: Job, links: Links | None, span: Span) -> float:
 
 def network_s(config: Config, job: Job, model: ModelFacts, links: Links | None) -> tuple[float, float]:
     """(what overlaps each micro-step, what is exposed in each optimizer step)"""
-    accum, world = config.grad_accum, Span(job.hardware.ranks, job.hardware.nodes)
+    dims, world = job.dims(config), Span(job.hardware.ranks, job.hardware.nodes)
     group = config.shard_group_size or config.hpz_partition_size or world.ranks
     element_s = _element_s(job, links, world)
-    nearby_s = _element_s(job, links, links.neighbours(group)) if links and group > 1 else element_s
-    scatter = model.trainable_parameters * element_s
-    bucket = config.reduce_bucket_size or model.block_parameters or model.parameters
-    latency = _COLLECTIVE_S * model.trainable_parameters / bucket
-    # The last bucket starts only when backward has ended.
-    tail = min(bucket / model.trainable_parameters, 1)
-    if config.engine == "fsdp":
-        if config.stage == 0:
-            reduce = 2 * scatter * 4 / job.compute_bytes + latency
-            return reduce / accum, reduce * tail
-        replicas, _ = mesh_shape(config, job)
-        across_s = _element_s(job, links, Span(replicas, min(replicas, world.nodes)))
-        reduce = model.trainable_parameters * (nearby_s + 2 * across_s / group)
-        reduces = 1 / accum if config.sync_each_micro_batch is False else 1
-        gathers = config.stage - 1 - (config.reshard_after_backward is False) * (1 - 1 / accum)
-        return model.parameters * nearby_s * gathers + reduce * reduces, reduce * tail
-    if config.engine == "colossalai":
-        gathers = scatter * (2 - kept_share(config, Chunks.of(model)))
-        overlapped = gathers * bool(config.max_prefetch) + scatter * bool(config.pin_memory)
-        return overlapped, accum * (gathers + scatter - overlapped + scatter * tail)
-    if config.stage == 0:
-        return 0, 2 * scatter
-    if config.stage == 3:
-        kept = min(config.kept_for_reuse / model.parameters, 1)
-        ahead = min(config.prefetch_bucket_size or 0, config.max_live_parameters or 0)
-        hidden = ahead / (ahead + (model.block_parameters or model.parameters) / 2)
-        # With hpZ, only a step's first gather crosses the whole cluster.
-        gathers = model.parameters * (nearby_s * (2 - kept) + (element_s - nearby_s) / accum)
-        reduce = scatter + latency
-        overlapped = (gathers * hidden + reduce) if config.overlap_comm else 0
-        return overlapped, accum * (gathers + reduce - overlapped + reduce * tail)
-    reduce = 2 * scatter + latency
-    if config.overlap_comm:
-        return reduce, scatter + accum * reduce * tail
-    return 0, scatter + reduce * (accum if config.stage == 2 else 1)
+    bucket = config.reduce_bucket_size or model.unit_parameters
+    times = NetworkTimes(
+        world=element_s,
+        nearby=_element_s(job, links, links.neighbours(group)) if links and group > 1 else element_s,
+        across=_element_s(job, links, Span(dims.replicate, min(dims.replicate, world.nodes))),
+        scatter=model.trainable_parameters * element_s,
+        latency=_COLLECTIVE_S * model.trainable_parameters / bucket,
+        tail=min(bucket / model.trainable_parameters, 1),
+    )
+    return ENGINES[config.engine].network_s(config, job, model, times)

@@ -9,22 +9,16 @@ _PCIE_BYTES_PER_S = {"pinned": 15e9, "paged": 6e9}
 _DRIVE_BYTES_PER_S = 3e9
 # A thread is bound by its core, and all the threads of a node by its memory.
 _THREAD_ELEMENTS_PER_S, _NODE_ELEMENTS_PER_S = 0.1e9, 1e9
-_UNFUSED_PASSES = 4
 
 
 def host_elements(config: Config, job: Job, facts: Facts) -> float:
     """What one rank's CPU updates in a step."""
     share = ENGINES[config.engine].host_share(config, job, facts.model)
-    return share * facts.model.trainable_parameters / (config.shard_group_size or job.hardware.ranks)
+    return share * facts.model.trainable_parameters / job.dims(config).shard
 
 
 def threads_of(config: Config, job: Job, facts: Facts) -> int:
     return config.cpu_threads or facts.machine.threads(job.hardware.devices_per_node)
-
-
-def updates_unfused(config: Config, job: Job) -> bool:
-    """Colossal-AI's CPU kernel takes no bf16, so torch's operations go over the state one by one."""
-    return config.engine == "colossalai" and job.precision == "bf16"
 
 
 def offload_s(config: Config, job: Job, facts: Facts) -> float:
@@ -33,9 +27,8 @@ def offload_s(config: Config, job: Job, facts: Facts) -> float:
     rate = min(
         _THREAD_ELEMENTS_PER_S * threads_of(config, job, facts), _NODE_ELEMENTS_PER_S / hardware.devices_per_node
     )
-    if updates_unfused(config, job):
-        rate /= _UNFUSED_PASSES
-    shard, weights = model.trainable_parameters / hardware.ranks, model.parameters / hardware.ranks
+    rate /= ENGINES[config.engine].host_update_passes(job)
+    shard, weights = model.trainable_parameters / job.dims().shard, model.parameters / job.dims().shard
     fetched = 2 * job.compute_bytes * weights * config.grad_accum
     copied = 2 * job.compute_bytes * shard * config.grad_accum + fetched * config.offload_param
     # Master weights, two moments and gradients, each read and written.

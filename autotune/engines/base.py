@@ -1,106 +1,232 @@
-"""What the search and the result need to know about an engine."""
+"""The questions that the rest of Autotune asks an engine, so that it never has to know which engine it has."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
+from autotune.configs.paths import Data
+from autotune.configs.settings import UserFile
+from autotune.configs.writing import Export
 from autotune.engines.footprint import Footprint
-from autotune.facts import Architecture, ModelFacts, Trace
-from autotune.knobs import Config, KnobValue
+from autotune.facts import Architecture, Machine, ModelFacts, Trace
+from autotune.knobs import ENGINE_DECLARATIONS, KNOBS, Config, KnobValue
 from autotune.spec.job import Job
+from autotune.values import EngineName
 
 Choices = dict[str, tuple[KnobValue, ...]]
 Knobs = dict[str, KnobValue]
 Offload = tuple[bool, bool]
-"""(optimizer, parameters)"""
+"""This says whether the optimizer is offloaded, and whether the parameters are."""
+Lines = tuple[list[str], list[str]]
+"""These are the imports and the body of a training loop."""
+
+
+class FileRequest(NamedTuple):
+    """What the files of one config are made from."""
+
+    config: Config
+    job: Job
+    model: Architecture
+    theirs: UserFile | None = None
+    baseline: bool = False
+    """The config is the user's own, and keeps what only that has, such as its wrapping or its drive."""
+    as_it_is: bool = False
+    """The user's file already describes this config."""
+
+
+class NetworkTimes(NamedTuple):
+    """The parts from which an engine adds up its time on the network. All but `tail` are seconds."""
+
+    world: float
+    """It takes this long to gather or scatter one element among all ranks."""
+    nearby: float
+    """It takes this long within the config's sharding group."""
+    across: float
+    """It takes this long between the replicas of such a group."""
+    scatter: float
+    """It takes this long to scatter all gradients among all ranks."""
+    latency: float
+    """It takes this long to start the collectives of all buckets."""
+    tail: float
+    """This share of the gradients is in the last bucket, which starts only when backward has ended."""
 
 
 class Engine(ABC):
-    file_name: str
-    stages: tuple[int, ...]
-    torch_only_knobs: tuple[str, ...] = ()
-    """Knobs that neither Trainer nor accelerate can express."""
-    leaner_when_larger: tuple[str, ...] = ()
-    """Every other knob needs least memory at its smallest value."""
-    has_trainer = True
-    """Whether Trainer and accelerate can run it."""
+    name: ClassVar[EngineName]
+    library: ClassVar[str]
+    """A worker offers the engine if it has this package."""
+    file_name: ClassVar[str]
+    space_rules: ClassVar[str]
+    """This tells a user whose `search.space` is empty which configs the engine has."""
+    file_arguments: ClassVar[tuple[str, ...]] = ()
+    """These TrainingArguments turn it on. An engine with none cannot run under Trainer or accelerate."""
+    key_reasons: ClassVar[dict[tuple[str, ...], str]] = {}
+    """This gives the reason why a download changes these keys of the user's file, which hold no knob."""
+    filling_knobs: ClassVar[tuple[str, ...]] = ()
+    """These knobs act only where it fills the device, which no plain starting point does."""
+    default_stage: ClassVar[int | None] = None
+    """Trainer runs this stage when it is given no file."""
+    one_offload_switch = False
     casts_buffers = True
-    """Whether the model's buffers take the compute type, as its parameters do."""
+    """The model's buffers take the compute type, as its parameters do."""
+    regathers = False
+    """It gathers the weights for each micro-batch, and has no knob under Trainer that keeps them."""
+
+    @property
+    def stages(self) -> tuple[int, ...]:
+        return tuple(ENGINE_DECLARATIONS[self.name].methods)
+
+    @property
+    def has_trainer(self) -> bool:
+        return bool(self.file_arguments)
+
+    # The search space
 
     @abstractmethod
     def offloads(self, stage: int) -> tuple[Offload, ...]:
-        """The offload settings that exist at this stage, none first."""
+        """Return the offload settings that are searched at this stage, none first."""
 
-    @abstractmethod
-    def acting_knobs(self, stage: int, *, offload: bool, accumulates: bool) -> tuple[str, ...]:
-        """The knobs that change a run here, beyond those that every config has."""
-
-    @abstractmethod
-    def choices(self, stage: int, job: Job, model: ModelFacts) -> Choices:
-        """Values worth trying for each knob: the likely fastest first."""
-
-    @abstractmethod
-    def file(self, config: Config, job: Job, model: Architecture) -> dict[str, Any]:
-        """The contents of the download."""
-
-    @abstractmethod
-    def trainer_arguments(self, config: Config, job: Job) -> dict[str, Any]:
-        """The TrainingArguments that are particular to this engine."""
-
-    @abstractmethod
-    def number_types(self, config: Config, job: Job) -> dict[str, str]:
-        """The types in which gradients are accumulated and reduced."""
-
-    @abstractmethod
-    def footprint(self, config: Config, job: Job, model: ModelFacts) -> Footprint:
-        """The memory that the engine holds on one rank, activations aside."""
+    def obstacle(self, job: Job) -> str | None:
+        """Return why the engine cannot run this job, with the fix, if it cannot."""
+        return None
 
     def forced(self, job: Job, *, checkpointing: bool) -> Choices:
-        """Knobs whose other values are known to crash here. `search.space` overrides this."""
+        """Return the knobs whose other values are known to crash here. `search.space` overrides this."""
         return {}
 
     def narrowed(self, choices: Choices, offload: Offload) -> Choices:
-        """The choices that go with this offload setting. A knob that is left with none rules the setting out."""
+        """Return the choices that go with this offload setting. A knob that is left with none rules it out."""
         return choices
 
     def settled(self, knobs: Knobs, job: Job, model: ModelFacts) -> Knobs:
-        """Without the knobs that another's value leaves idle."""
+        """Return the knobs without those that another's value leaves idle."""
         return knobs
 
     def placements(self, choices: Choices) -> list[Knobs]:
-        """Other ways to divide the state among device, host and drive than the first choice of each knob."""
+        """Return the other ways to divide the state among device, host and drive."""
         return []
 
+    # Costs
+
+    @abstractmethod
+    def footprint(self, config: Config, job: Job, model: ModelFacts) -> Footprint:
+        """Return the memory that the engine holds on one rank, activations aside."""
+
+    @abstractmethod
+    def network_s(self, config: Config, job: Job, model: ModelFacts, times: NetworkTimes) -> tuple[float, float]:
+        """Return the seconds that overlap each micro-step, and those that are exposed in each optimizer step."""
+
+    @abstractmethod
+    def hooks_s(self, config: Config, model: ModelFacts) -> float:
+        """Return the time of the Python that it runs around modules and parameters in one micro-step."""
+
+    def update_s(self, config: Config, model: ModelFacts, byte_s: float) -> float:
+        """Return the time of the update on the device. `byte_s` moves one byte of each element that it updates."""
+        return 40 * byte_s
+
+    def host_update_passes(self, job: Job) -> int:
+        """Return how many times the update on the CPU goes over the state. A fused kernel goes once."""
+        return 1
+
     def host_share(self, config: Config, job: Job, model: ModelFacts) -> float:
-        """The share of the trainable elements that the CPU updates."""
+        """Return the share of the trainable elements that the CPU updates."""
         return config.offload_optimizer
 
-    def environment(self, config: Config, job: Job) -> dict[str, str]:
-        """Variables for the knobs that Trainer takes in no other way."""
-        return {}
+    def hooks_every_layer(self, config: Config) -> bool:
+        return False
 
     def ranks_differ(self, config: Config) -> bool:
-        """Whether ranks own different tensors, rather than a slice of each, so that their memory differs."""
+        """Return whether ranks own different tensors, rather than a slice of each, so that their memory differs."""
         return False
 
     def uses_autocast(self, config: Config) -> bool:
         return False
 
     def trace(self, config: Config, model: ModelFacts) -> Trace:
-        """The micro-step, in the types in which this config runs it."""
+        """Return the traced micro-step, in the types in which this config runs it."""
         return model.trace(
             autocast=self.uses_autocast(config),
             checkpointing=config.activation_checkpointing,
             fp32_buffers=not self.casts_buffers,
         )
 
+    # The user's own config
+
+    def adopt(self, job: Job, theirs: UserFile) -> Job:
+        """Return the job with whatever else the user's file settles for the search."""
+        return job
+
+    def implied(self, given: Knobs, theirs: UserFile | None) -> Knobs:
+        """Return the common knobs that follow from those in `baseline.config`."""
+        return {}
+
+    def baseline_offloads(self, stage: int) -> tuple[Offload, ...]:
+        return self.offloads(stage)
+
+    @abstractmethod
+    def baseline_knobs(self, stated: Knobs, job: Job, model: Architecture, theirs: UserFile | None) -> Knobs:
+        """Return the stated knobs together with the values that the library gives to the rest."""
+
+    def idle_knobs(self, config: Config, job: Job) -> Knobs:
+        """Return the value that stands for each knob which a config may leave out of use."""
+        return {}
+
+    # Files and launching
+
+    @abstractmethod
+    def file(self, config: Config, job: Job, model: Architecture) -> Data:
+        """Return the contents of the download, for a user who has no file of their own."""
+
+    def trial_file(self, request: FileRequest) -> Data:
+        """Return the file that a trial trains from, with no "auto" left in it."""
+        return self.file(*request[:3])
+
+    def download(self, request: FileRequest) -> Export:
+        return Export(self.file_name, self.file(*request[:3]))
+
+    def uses_drive(self, file: Data) -> bool:
+        return False
+
+    def revise_accelerate_file(self, file: Data, request: FileRequest) -> None:
+        """Make an accelerate file launch this config."""
+        raise NotImplementedError
+
+    def change_reason(self, path: list[str], removed: bool) -> str | None:
+        """Return why the download changes this key of an accelerate file, if the reason is the engine's own."""
+        return None
+
+    def checkpoints_in_file(self, config: Config, file: Data) -> bool:
+        """Return whether this file does the checkpointing, which Trainer then refuses to do as well."""
+        return False
+
+    def trainer_arguments(self, config: Config, job: Job) -> dict[str, Any]:
+        return {}
+
+    def accelerate_flags(self, job: Job) -> list[str]:
+        return []
+
+    def environment(self, config: Config, job: Job) -> dict[str, str]:
+        """Return the variables that every launcher needs."""
+        return {}
+
+    def torchrun_environment(self, config: Config, job: Job) -> dict[str, str]:
+        """Return the variables that `accelerate launch` would set from its file."""
+        return {}
+
     def calls(self, config: Config) -> tuple[str, ...]:
-        """Python calls that set the torch-only knobs."""
+        """Return Python calls for the knobs that Trainer cannot express."""
         return ()
 
+    def number_types(self, config: Config, job: Job, file: Data) -> dict[str, str]:
+        """Return the types in which gradients are accumulated and reduced under this download."""
+        return {"accumulation": job.precision, "reduction": job.precision}
 
-def hybrid(job: Job) -> bool:
-    """Whether a node's ranks make a group that is worth sharding over by itself."""
-    return job.hardware.nodes > 1 and job.hardware.devices_per_node > 1
+    @abstractmethod
+    def python_lines(self, request: FileRequest, limit_gib: float) -> Lines:
+        """Return a training loop for users who have no trainer."""
+
+    def caveat(self, config: Config, job: Job) -> str | None:
+        """Return a warning about training with this config's download, if there is one."""
+        return None
 
 
 def binds_cores(config: Config, job: Job) -> bool:
@@ -109,11 +235,7 @@ def binds_cores(config: Config, job: Job) -> bool:
     return job.hardware.device == "cuda" and (shared if config.bind_cores is None else config.bind_cores)
 
 
-def sizes(*wanted: float, most: int) -> tuple[int, ...]:
-    """Distinct sizes of two significant digits. All sizes above `most` act alike, so one stands for them."""
-
-    def rounded_up(size: float) -> int:
-        unit = 10 ** max(len(str(int(size))) - 2, 0)
-        return int(-(-int(size) // unit) * unit)
-
-    return tuple(dict.fromkeys(rounded_up(min(size, most)) for size in wanted))
+def knob_environment(config: Config, machine: Machine) -> dict[str, str]:
+    """Return the variables that the config's knobs declare."""
+    spelt = (KNOBS[name].environment(value, machine) for name, value in config.knobs.items())
+    return {variable: text for each in spelt for variable, text in each.items()}

@@ -1,4 +1,4 @@
-"""Each engine's knobs, files and memory. Its runner is in the worker."""
+"""Lists the engines by name. Each one's runner is in the worker."""
 
 from autotune.engines.base import Engine
 from autotune.engines.deepspeed.engine import DeepSpeed
@@ -6,4 +6,5 @@ from autotune.engines.fsdp.engine import Fsdp
 from autotune.engines.gemini.engine import Gemini
 from autotune.values import EngineName
 
-ENGINES: dict[EngineName, Engine] = {"deepspeed": DeepSpeed(), "fsdp": Fsdp(), "colossalai": Gemini()}
+ENGINES: dict[EngineName, Engine] = {engine.name: engine for engine in (DeepSpeed(), Fsdp(), Gemini())}
+FILE_ARGUMENTS = tuple(name for engine in ENGINES.values() for name in engine.file_arguments)

@@ -1,50 +1,63 @@
-"""Reads a job file, and asks the worker's code about this machine and the model."""
+"""Loads a job with every file that it names, so that the server needs none of them."""
 
-import json
 import os
-import subprocess
-import sys
 from pathlib import Path
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from autotune.configs.paths import get, put
 from autotune.configs.text import LINK, parse
-from autotune.errors import BadInput, Failure
+from autotune.errors import BadInput
 from autotune.jobs.code import with_code_folder
 from autotune.jobs.hub import fetch_config, read_config
-from autotune.jobs.parse import parse_job
-from autotune.processes import die_with_parent
-from autotune.spec import read_document
+from autotune.jobs.parse import MAX_DEPTH, parse_job
+from autotune.spec import Job, read_document
 from autotune.spec.job import MAX_BASELINE_CHARS
-from autotune.trainers.accelerate_settings import linked_path
+from autotune.trainers.reading import linked_path
 from autotune.values import Device
 
-JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A job, in YAML or JSON.")]
+JobSource = str | os.PathLike[str] | dict[str, Any] | Job
+"""A job is given as the path of its file, as plain data, or already typed."""
 
 
-def load_job(path: Path, default_device: Device = "cuda") -> dict[str, Any]:
-    """The checked job as plain data. Every path in it is replaced by its contents, so the server needs none."""
-    return load_inputs(path, default_device)[0]
+def _document(source: JobSource) -> tuple[Any, Path, list[Path]]:
+    """Return the job's data, the folder beside which its paths are looked for, and its own file if it has one."""
+    if isinstance(source, Job):
+        return source.model_dump(mode="json", exclude_unset=True), Path(), []
+    if isinstance(source, str | os.PathLike):
+        return read_document(Path(source)), Path(source).parent, [Path(source)]
+    return _plain(source), Path(), []
 
 
-def load_inputs(path: Path, default_device: Device = "cuda") -> tuple[dict[str, Any], list[Path]]:
-    """The job as `load_job` gives it, and the files that were read for it."""
-    document, read = read_document(path), [path]
+def _plain(value: Any, depth: int = 0) -> Any:
+    """Copy a program's data, with its tuples as lists and its paths as text. The job's parser refuses deeper data."""
+    if isinstance(value, dict) and depth <= MAX_DEPTH:
+        return {key: _plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple) and depth <= MAX_DEPTH:
+        return [_plain(item, depth + 1) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def load_job(source: JobSource, default_device: Device = "cuda") -> dict[str, Any]:
+    """Return the checked job as plain data, in which every path is replaced by its contents."""
+    return load_inputs(source, default_device)[0]
+
+
+def load_inputs(source: JobSource, default_device: Device = "cuda") -> tuple[dict[str, Any], list[Path]]:
+    """Return the job as `load_job` does, and the files that were read for it."""
+    document, beside, read = _document(source)
     if isinstance(document, dict):
-        read += _inline_baseline(document, path.parent) + _inline_profile(document, path.parent)
-    data, more = resolve_job(document, path.parent, default_device)
+        read += _inline_baseline(document, beside) + _inline_profile(document, beside)
+    data, more = resolve_job(document, beside, default_device)
     return data, read + more
 
 
-def load_without_baseline(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The job, whatever is wrong with its baseline's file; and that baseline's `config`."""
-    document, knobs = read_document(path), None
+def load_without_baseline(source: JobSource) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the job, whatever is wrong with its baseline's file, and that baseline's `config`."""
+    (document, beside, _), knobs = _document(source), None
     if isinstance(document, dict):
         knobs = get(document.pop("baseline", None), "config")
-        _inline_profile(document, path.parent)
-    return resolve_job(document, path.parent)[0], knobs if isinstance(knobs, dict) else {}
+        _inline_profile(document, beside)
+    return resolve_job(document, beside)[0], knobs if isinstance(knobs, dict) else {}
 
 
 def resolve_job(document: Any, beside: Path, default_device: Device = "cuda") -> tuple[dict[str, Any], list[Path]]:
@@ -119,20 +132,3 @@ def _inline_profile(document: dict[str, Any], beside: Path) -> list[Path]:
         raise BadInput(field, f"{field} is {name}, which is not a profile that `autotune-worker links` saved")
     put(document, field, profile)
     return [place]
-
-
-def ask_worker(question: str, argument: Any) -> Any:
-    """In a child process, since only the worker's package knows torch and the cards."""
-    child = subprocess.run(
-        [sys.executable, "-P", "-m", "autotune_worker.query", question],
-        input=json.dumps(argument),
-        capture_output=True,
-        text=True,
-        preexec_fn=die_with_parent,
-    )
-    if child.returncode:
-        raise Failure(f"the probe failed: {child.stderr[-1500:]}")
-    reply = json.loads(child.stdout.splitlines()[-1])
-    if "bad_input" in reply:
-        raise BadInput(*reply["bad_input"])
-    return reply["answer"]

@@ -9,10 +9,11 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from autotune.errors import BadInput, suggest
+from autotune.jobs.command import adopt_command
 from autotune.jobs.rules import OWN_CODE, check_job
 from autotune.spec import job as fields
-from autotune.spec.command import adopt_command
 from autotune.spec.job import Job
+from autotune.trainers.baseline import adopt_baseline
 from autotune.values import Device
 
 MAX_DEPTH = 16
@@ -48,9 +49,6 @@ def parse_job(data: Any, default_device: Device = "cuda") -> Job:
     except ValidationError as error:
         # A misspelt key also shows as a missing one; the misspelling is the cause.
         raise _explain(min(error.errors(), key=lambda item: item["type"] != "extra_forbidden")) from None
-    # Imported late, because the config readers use the job's types.
-    from autotune.trainers.baseline import adopt_baseline
-
     job = adopt_baseline(adopt_command(job))
     check_job(job.on_default_device(default_device))
     return job

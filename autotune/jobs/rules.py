@@ -4,11 +4,12 @@ import re
 from pathlib import PurePosixPath
 from typing import Any
 
+from autotune.engines.registry import ENGINES
 from autotune.errors import BadInput, suggest
 from autotune.links import Span
+from autotune.search.space import check_space
 from autotune.spec.job import Job
 from autotune.spec.presets import PRESETS
-from autotune.values import GET_COLOSSALAI
 
 MAX_LAYERS = 512
 MAX_PARAMETERS = 2 * 10**12
@@ -25,10 +26,7 @@ def check_job(job: Job) -> None:
     _check_training(job)
     _check_emulation(job)
     _check_nvme(job)
-    _check_gemini(job)
-    # Imported late, because the engines read the job's types.
-    from autotune.search.space import check_space
-
+    _check_engines(job)
     check_space(job)
 
 
@@ -85,7 +83,7 @@ def _check_lengths(job: Job, allowed: int, key: str) -> None:
 
 
 def _check_training(job: Job) -> None:
-    training, ranks = job.training, job.hardware.ranks
+    training, ranks = job.training, job.dims().data_parallel
     if (training.typical_seq_len or 0) > training.seq_len:
         raise BadInput(
             "training.typical_seq_len",
@@ -112,25 +110,15 @@ def _check_nvme(job: Job) -> None:
     if path and not (path.startswith("/") and ".." not in PurePosixPath(path).parts):
         raise BadInput(field, f"{field} is {path}, but must be a whole path with no `..` or `~`, such as /mnt/nvme")
     for knob in ("nvme_optimizer", "nvme_param"):
-        if not path and (True in job.search.space.values(knob) or (job.baseline and job.baseline.config.get(knob))):
+        if not path and any(job.named_knobs.get(knob, ())):
             raise BadInput(field, f"{field} is missing, and {knob} needs it; name a folder on the drive")
 
 
-def _check_gemini(job: Job) -> None:
-    if "colossalai" not in job.engines:
-        return
-    training = job.training
-    needs = {
-        f"runs only on GPUs, and hardware.device is cpu; {GET_COLOSSALAI}, and use cuda": job.hardware.device == "cpu",
-        "has no fp32; set training.precision to bf16 or fp16": job.precision == "fp32",
-        f"has no {training.optimizer}; set training.optimizer to adamw or adam": not training.optimizer.startswith(
-            "adam"
-        ),
-        "cannot be set in a script; use model.factory in place of model.command": job.model.command,
-    }
-    if lack := next((words for words, holds in needs.items() if holds), None):
-        field = "search.engines" if "colossalai" in job.search.engines else "baseline.config.engine"
-        raise BadInput(field, f"{field} holds colossalai, whose Gemini {lack}, or leave that engine out")
+def _check_engines(job: Job) -> None:
+    for name in job.engines:
+        if obstacle := ENGINES[name].obstacle(job):
+            field = "search.engines" if name in job.search.engines else "baseline.config.engine"
+            raise BadInput(field, f"{field} holds {name}, whose {obstacle}, or leave that engine out")
 
 
 def _check_emulation(job: Job) -> None:

@@ -1,30 +1,108 @@
-"""The files of a result."""
+"""Writes a result into the user's folder, without ever destroying a file that Autotune did not write."""
 
+import hashlib
+import itertools
+import json
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from autotune.client import Client
 from autotune.engines.registry import ENGINES
-from autotune.files import write_atomically
+from autotune.errors import BadInput
+from autotune.files import try_lock, write_atomically
+from autotune.local.progress import say
 from autotune.result import Result
 from autotune.trainers.exports import file_names
 
+_REPORTS = ("result.json", "report.html", "scale.json")
 FILE_NAMES = ("result.json", "report.html", *(name for engine in ENGINES for name in file_names(engine)))
+STATE_FOLDER = ".autotune"
 
 
-def write_outputs(client: Client, job_id: str, folder: Path) -> Result:
+def fetch_result(client: Client, job_id: str) -> Result:
+    """Return the result with its files, which a server of the first release sends only one by one."""
     result = client.result(job_id)
-    files = {}
-    for engine, launch in result.launch_by_engine.items():
-        # Only names that this client knows become paths.
-        for name in (each for each in file_names(engine) if each in launch.files):
-            files[name] = client.of_job("GET", job_id, f"/files/{name}").text
-        if not launch.files:
-            # An older server has one file for each engine.
-            files[ENGINES[engine].file_name] = client.best_config(job_id, engine)
-    files["report.html"] = client.of_job("GET", job_id, "/report").text
-    # Last, so that whoever sees it finds the files that it names.
-    files["result.json"] = result.model_dump_json(indent=2) + "\n"
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, text in files.items():
-        write_atomically(folder / name, text)
-    return result
+    # Only names that this client knows can become paths.
+    names = [name for engine in result.launch_by_engine for name in file_names(engine)]
+    files = {name: result.files.get(name) or client.of_job("GET", job_id, f"/files/{name}").text for name in names}
+    return result.model_copy(update={"files": files})
+
+
+def _digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+class OutputFolder:
+    """A folder that remembers a digest of each file that was written to it, so that it can tell the user's own."""
+
+    def __init__(self, root: Path) -> None:
+        self.root, self.data = root, root / STATE_FOLDER / "data"
+        self._record = root / STATE_FOLDER / "written.json"
+
+    def _written(self) -> dict[str, str]:
+        return json.loads(self._record.read_text()) if self._record.exists() else {}
+
+    def _is_ours(self, name: str) -> bool:
+        path, digest = self.root / name, self._written().get(name)
+        # The first release kept no digests.
+        return path.is_file() and (digest == _digest(path) if digest else path.name in _REPORTS)
+
+    def write(self, name: str, text: str) -> None:
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.exists() and not self._is_ours(name) and path.read_bytes() != text.encode():
+            copies = (path.with_name(f"{path.stem}.yours-{number}{path.suffix}") for number in itertools.count(1))
+            copy = path.rename(next(each for each in copies if not each.exists()))
+            say(f"{path} is not as Autotune left it, so it is kept as {copy}.", "yellow", error=True)
+        write_atomically(path, text)
+        if self._record.parent.is_dir():
+            write_atomically(self._record, json.dumps(self._written() | {name: _digest(path)}))
+
+    def remove(self, name: str) -> None:
+        if self._is_ours(name):
+            (self.root / name).unlink()
+        elif (self.root / name).exists():
+            say(
+                f"{self.root / name} is not as Autotune left it, so it stays. It is no part of this result.", error=True
+            )
+
+    def write_result(self, client: Client, job_id: str, prefix: str = "") -> Result:
+        """Write the job's files under this prefix, and remove those of an earlier result."""
+        result = fetch_result(client, job_id)
+        files = result.files | {"report.html": client.of_job("GET", job_id, "/report").text}
+        # It comes last, so that whoever sees it finds the files that it names.
+        files["result.json"] = result.model_dump_json(indent=2) + "\n"
+        for name in (each for each in FILE_NAMES if each not in files):
+            self.remove(prefix + name)
+        for name, text in files.items():
+            self.write(prefix + name, text)
+        return result
+
+    @contextmanager
+    def claim(self, outputs: Sequence[str], inputs: Sequence[Path], *, fresh: bool) -> Iterator[None]:
+        """Hold the folder for one run that will write these outputs. `fresh` discards an earlier run."""
+        state = self.data.parent
+        for path in (self.root / name for name in outputs):
+            if path.is_dir() or (path.exists() and (any(map(path.samefile, inputs)) or not state.is_dir())):
+                raise BadInput(
+                    "--out", f"{path} is not Autotune's own output, and would be overwritten; use another --out"
+                )
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+            state.mkdir(mode=0o700, exist_ok=True)
+            lock = try_lock(state / "run.lock")
+        except OSError as error:
+            raise BadInput(
+                "--out", f"--out is {self.root}, which cannot be used as a folder: {error.strerror}"
+            ) from None
+        if not lock:
+            raise BadInput("--out", f"another `autotune run` is using {self.root}; wait, or use another --out")
+        with lock:
+            if fresh:
+                shutil.rmtree(self.data, ignore_errors=True)
+                for name in filter(self._is_ours, outputs):
+                    self.remove(name)
+            self.data.mkdir(exist_ok=True)
+            yield

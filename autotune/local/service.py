@@ -5,16 +5,18 @@ import secrets
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from autotune.client import Client
+from autotune.client import Client, Unreachable
 from autotune.errors import Failure
+from autotune.knobs import SEPARATE_INSTALLS
 from autotune.processes import die_with_parent
 from autotune.spec import Job
-from autotune.values import COLOSSALAI_FOLDER, Device
+from autotune.values import Device
 
 _STOP_S = 10
 
@@ -47,19 +49,18 @@ class LocalService:
 
 
 @contextmanager
-def local_service(
-    folder: Path, device: Device, default_device: Device, ranks_per_device: int, job: Job | None = None
-) -> Iterator[LocalService]:
+def local_service(folder: Path, job: Job, default_device: Device, ranks_per_device: int) -> Iterator[LocalService]:
     token = secrets.token_urlsafe(32)
     env = {name: value for name, value in os.environ.items() if not name.startswith("AUTOTUNE_")}
     env |= {"AUTOTUNE_TOKEN": token, "AUTOTUNE_DEFAULT_DEVICE": default_device}
-    nvme_path = job and job.hardware.nvme_path
+    device, nvme_path = job.hardware.device, job.hardware.nvme_path
     allowed = ["--allow-user-code", *([f"--allow-nvme={nvme_path}"] if nvme_path else [])]
-    if not (job and "colossalai" in job.engines):
-        # Its self-test would add to the wait.
-        env[COLOSSALAI_FOLDER] = ""
-    elif COLOSSALAI_FOLDER in os.environ:
-        env[COLOSSALAI_FOLDER] = os.environ[COLOSSALAI_FOLDER]
+    for engine, install in SEPARATE_INSTALLS.items():
+        if engine not in job.engines:
+            # Its self-test would add to the wait.
+            env[install.variable] = ""
+        elif install.variable in os.environ:
+            env[install.variable] = os.environ[install.variable]
     with ExitStack() as stack:
         # Bound here, so that nobody can take the port and early requests wait for the server.
         with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -85,4 +86,10 @@ def local_service(
                     preexec_fn=die_with_parent,
                 )
                 stack.callback(service.stop, name)
-        yield service
+        try:
+            yield service
+        except Unreachable:
+            # If the server has died, its own words say more.
+            time.sleep(0.5)
+            service.check()
+            raise

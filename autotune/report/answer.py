@@ -5,16 +5,24 @@ from typing import Any
 
 from autotune.engines.registry import ENGINES
 from autotune.protocol import JobStatus
+from autotune.report.communication import where_it_loses
 from autotune.report.diagnoses import diagnoses
-from autotune.report.explain import explain, utilisation, warnings, where
+from autotune.report.explain import explain, utilisation, where
+from autotune.report.findings import Findings, explanation, found
 from autotune.report.suggestions import explain_infeasible
-from autotune.result import NOT_COVERED, Environment, Finalist, Launch, Result
+from autotune.report.warnings import warnings
+from autotune.result import NOT_COVERED, Environment, Finalist, Launch, Result, ResultFinding
 from autotune.search import baseline
 from autotune.search.candidates import Candidates
 from autotune.search.standings import Standing, standings, winner
+from autotune.trainers.exports import downloads
 from autotune.trainers.launch import launch_for
 from autotune.trainers.script import script_launch
-from autotune.trial import Trial
+from autotune.trial import PENDING, Trial
+
+
+def files_of(trial: Trial, candidates: Candidates) -> dict[str, str]:
+    return downloads(trial.config, candidates.job, candidates.facts.model, baseline=trial.purpose == "baseline")
 
 
 def _launch(best: Standing, candidates: Candidates) -> Launch:
@@ -23,22 +31,48 @@ def _launch(best: Standing, candidates: Candidates) -> Launch:
     return script_launch(launch, best.config, job, facts.model.script) if facts.model.script else launch
 
 
+def _with_findings(result: Result, findings: list[ResultFinding]) -> Result:
+    cautions = tuple(each.text for each in findings if each.topic == "warning")
+    return result.model_copy(
+        update={"findings": tuple(findings), "explanation": explanation(findings), "warnings": cautions}
+    )
+
+
+def _without_winner(status: JobStatus) -> ResultFinding:
+    if status.error:
+        return found("failed", message=status.error.message)
+    return found("waiting", message=status.waiting_for) if status.waiting_for else found("no_winner")
+
+
+def _of_baseline(trial: Trial, comparison: baseline.Comparison | None, candidates: Candidates) -> Findings:
+    figures = {
+        "config": trial.config.label,
+        "tokens_per_s": trial.speed,
+        "fidelity": trial.fidelity,
+        "peak_gib": trial.peak_memory_gib,
+    }
+    if comparison:
+        figures |= {"speedup": comparison.speedup, "spread": comparison.speedup * comparison.spread}
+        yield found("keep_baseline" if comparison.keep else "speedup", rival=comparison.rival.config.label, **figures)
+        yield from () if comparison.keep else where_it_loses(comparison.rival.trial, trial)
+    elif trial.state == "ok":
+        yield found("baseline_alone", limit_gib=candidates.limit_gib, **figures)
+    elif trial.state not in PENDING:
+        yield found("baseline_failed", config=trial.config.label, state=trial.state, reason=trial.reason)
+
+
 def build_result(
     status: JobStatus, assumed: dict[str, Any], candidates: Candidates | None, trials: Sequence[Trial]
 ) -> Result:
-    """`candidates` is None until the probe has reported."""
-    result = Result(
-        **status.model_dump(include={"id", "name", "state", "stop_reason", "error"}),
-        explanation=(status.error and status.error.message) or status.waiting_for or "No config has run whole steps.",
-        assumed=assumed,
-        trials=tuple(trials),
-    )
+    """Return the answer so far. `candidates` is None until the probe has reported."""
+    about = status.model_dump(include={"id", "name", "state", "stop_reason", "error"})
+    result, findings = Result(**about, explanation="", assumed=assumed, trials=tuple(trials)), [_without_winner(status)]
     if not candidates:
-        return result
+        return _with_findings(result, findings)
     job, machine = candidates.job, candidates.facts.machine
     ranked = standings(trials)
     best = winner(ranked, screened=job.screened)
-    bests = {engine: found for engine in ENGINES if (found := winner(ranked, engine, screened=job.screened))}
+    bests = {engine: top for engine in ENGINES if (top := winner(ranked, engine, screened=job.screened))}
     own, own_trial = baseline.standing_of(trials), baseline.shown_trial(trials)
     comparison = baseline.Comparison(own, best) if own and best else None
     if own and comparison and comparison.keep and baseline.may_win(own, candidates):
@@ -63,7 +97,7 @@ def build_result(
             for each in ranked
             if each.reruns
         ),
-        "warnings": tuple(warnings(best, trials, candidates)),
+        "files": {name: text for each in bests.values() for name, text in files_of(each.trial, candidates).items()},
         "environment": Environment(
             **dict(machine),
             nodes=job.hardware.nodes,
@@ -78,24 +112,22 @@ def build_result(
             "best": best.trial,
             "not_covered": tuple(each for each in NOT_COVERED if not any(each in run.proved for run in best.runs)),
             "launch": launches[best.config.engine],
-            "explanation": explain(best, ranked, trials, candidates),
             "model_flops_utilisation": utilisation(best, candidates),
         }
+        findings = list(explain(best, ranked, trials, candidates))
     elif status.state == "infeasible":
         searched = [trial for trial in trials if trial.purpose != "baseline"]
-        origin = f"\nThe trials were emulated {where(candidates)}." if job.hardware.emulated and searched else ""
-        update["explanation"] = explain_infeasible(candidates, searched) + origin
+        findings = list(explain_infeasible(candidates, searched))
+        if job.hardware.emulated and searched:
+            findings.append(found("trials_emulated", where=where(candidates)))
     if comparison and best:
         update |= {
             "speedup": best.trial.speed / comparison.baseline.trial.speed,
             "speedup_spread": round(comparison.spread, 4),
             "keep_baseline": comparison.keep,
         }
-    parts = (
-        comparison.verdict if comparison else "",
-        update.get("explanation", result.explanation),
-        baseline.without_comparison(own_trial, candidates) if own_trial and not comparison else "",
-        *diagnoses(best.trial if best else None, own_trial, candidates),
-    )
-    update["explanation"] = "\n".join(filter(None, parts))
-    return result.model_copy(update=update)
+    own_findings = list(_of_baseline(own_trial, comparison, candidates)) if own_trial else []
+    # A comparison is the headline. Without one, the baseline is an aside.
+    findings = own_findings + findings if comparison else findings + own_findings
+    findings += (*diagnoses(best.trial if best else None, own_trial, candidates), *warnings(best, trials, candidates))
+    return _with_findings(result.model_copy(update=update), findings)

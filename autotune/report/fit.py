@@ -9,7 +9,7 @@ from autotune.engines.deepspeed.keys import MICRO, TOTAL
 from autotune.errors import BadInput
 from autotune.facts import Facts
 from autotune.knobs import Config
-from autotune.search.space import accumulations
+from autotune.spec.batch import accumulations
 from autotune.spec.job import Baseline, Job, Listed
 from autotune.trainers.baseline import adopt_baseline, baseline_config
 from autotune.trainers.batch import Unresolved

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from autotune.report.communication import where_it_loses
 from autotune.search.candidates import Candidates
 from autotune.search.finals import rerun_seconds
 from autotune.search.standings import Standing
@@ -57,16 +56,6 @@ class Comparison:
         # Twice the standard error of the difference.
         return self.speedup <= 1 + max(2 * self.spread / math.sqrt(max(steps, 1)), _WORTH_CHANGING)
 
-    @property
-    def verdict(self) -> str:
-        own, rival = self.baseline.trial, self.rival.trial
-        yours = f"{own.config.label}: {own.speed:,.0f} tokens/s, {own.fidelity}, {own.peak_memory_gib:.2f} GiB"
-        ratio = f"{self.speedup:.2f}x (spread {self.speedup * self.spread:.2f})"
-        if self.keep:
-            return f"Keep your config ({yours}). The search's best, {rival.config.label}, runs at {ratio} its speed."
-        gain = f"The recommendation runs at {ratio} the speed of your config."
-        return f"{gain} Yours is {yours}{where_it_loses(rival, own)}."
-
 
 def shown_trial(trials: Sequence[Trial]) -> Trial | None:
     """The run that stands for it in the result: its typical one, or the one that failed."""
@@ -75,20 +64,9 @@ def shown_trial(trials: Sequence[Trial]) -> Trial | None:
     return min(runs_of(trials), key=lambda run: run.state in ("ok", "cancelled", *PENDING), default=None)
 
 
-def without_comparison(trial: Trial, candidates: Candidates) -> str:
-    if trial.state in PENDING:
-        return ""
-    if trial.state != "ok":
-        return f"Your config ({trial.config.label}) ended as {trial.state}: {trial.reason}. So there is no speed-up."
-    return (
-        f"Your config ({trial.config.label}) ran at {trial.speed:,.0f} tokens/s ({trial.fidelity}) in "
-        f"{trial.peak_memory_gib:.2f} GiB; a candidate may take {candidates.limit_gib:.2f}."
-    )
-
-
 def may_win(baseline: Standing, candidates: Candidates) -> bool:
     """It runs whatever the job allows, but is recommended only on a candidate's terms."""
-    search, knobs = candidates.job.search, baseline.config.knobs
+    search, knobs = candidates.job.search, baseline.config.settings
     return (
         baseline.trial.fidelity != "estimated"
         and baseline.peak_memory_gib <= candidates.limit_gib

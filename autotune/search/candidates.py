@@ -1,11 +1,13 @@
 """What can be said of each config before any trial, worked out once."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 from autotune.cost.memory import Estimate, estimate, host_limit_gib, limit_gib
 from autotune.cost.network import links_for
 from autotune.cost.speed import forecast
+from autotune.engines.registry import ENGINES
 from autotune.facts import Facts
 from autotune.knobs import Config
 from autotune.search.space import SHAPE, Space
@@ -15,8 +17,8 @@ from autotune.trainers.baseline import baseline_config
 
 # An estimate this near a limit may be on either side of it.
 _NEAR = 0.85
-# No plain start holds their values, so listing one would not get it measured.
-_OF_AUTOMATIC_PLACEMENT = ("placement_policy", "warmup_non_model_data_ratio", "gpu_margin_mem_ratio")
+# Between these shares of the limit, a few percent of memory may decide whether a config fits.
+_TIGHT = (0.95, 1.2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,20 +64,28 @@ class Candidates:
         # Of a shape's two starts, the lean one comes second.
         leanest = {(config.family, *map(config.knobs.get, SHAPE)): config for config in plain}
         divided = [each for config in leanest.values() if config.offload_optimizer for each in self._divided(config)]
-        return [self[config] for config in dict.fromkeys((*plain, *divided))]
+        return self.rescued((*plain, *divided))
+
+    def rescued(self, configs: Iterable[Config]) -> list[Candidate]:
+        """Return these configs, and those near the limit once more with the knobs that only save memory."""
+        found = [self[config] for config in configs]
+        tight = [each.config for each in found if _TIGHT[0] < each.memory.peak_memory_gib / self.limit_gib < _TIGHT[1]]
+        return list(dict.fromkeys((*found, *(self[self.space.with_last_resorts(each)] for each in tight))))
 
     def without_offload(self, config: Config) -> Candidate | None:
         """The same config with all its state on the device, if the job allows that."""
         if (False, False) not in self.space.offloads.get(config.family, ()):
             return None
-        return self[self.space.make(config.family, config.knobs | {"offload_optimizer": False, "offload_param": False})]
+        return self[
+            self.space.make(config.family, config.settings | {"offload_optimizer": False, "offload_param": False})
+        ]
 
     def _divided(self, leanest: Config) -> list[Config]:
         """Partial offload and its like, for a shape that could fit with all of it, and needs some."""
         memory = self[leanest].memory
         if _NEAR * memory.peak_memory_gib > self.limit_gib:
             return []
-        asked = any(map(self.job.search.space.values, _OF_AUTOMATIC_PLACEMENT))
+        asked = any(map(self.job.search.space.values, ENGINES[leanest.engine].filling_knobs))
         if (
             not asked
             and (whole := self.without_offload(leanest))

@@ -6,20 +6,20 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from autotune.knobs import Config
+from autotune.knobs import NEWER_KNOBS, Config
 from autotune.search.candidates import Candidate, Candidates
 from autotune.trial import BROKEN, Trial
 
 # How sharply the chance falls around the limit, before and after a like config has been measured.
 _BLUR, _BLUR_MEASURED = 0.025, 0.015
 _CRASHES_TO_GIVE_UP = 2
-_LIKELY_CAUSES = ("nvme_param", "nvme_optimizer", "leaf_blocks", "offload_optimizer", "overlap_comm")
+_LIKELY_CAUSES = (*NEWER_KNOBS, "nvme_param", "nvme_optimizer", "leaf_blocks", "offload_optimizer", "overlap_comm")
 
 
 def _kin(config: Config) -> tuple[Any, ...]:
     """Configs whose estimates err alike."""
-    placement = config.offload_optimizer, config.offload_param, config.partly_offloaded, config.placement_policy
-    return config.family, config.activation_checkpointing, *placement
+    placement = config.offload_optimizer, config.offload_param, config.partly_offloaded, config.fills_device
+    return config.family, config.activation_checkpointing, *placement, *map(config.knobs.get, NEWER_KNOBS)
 
 
 def _host_kin(config: Config) -> tuple[Any, ...]:
@@ -32,7 +32,7 @@ class Feasibility:
         ran = [trial for trial in trials if trial.state in ("ok", "pruned") and trial.allocated_gib]
         self._errors: dict[Any, list[tuple[float, float]]] = defaultdict(list)
         # Automatic placement fills what is free, which says nothing of what it needs.
-        for trial in (each for each in ran if each.config.placement_policy != "auto"):
+        for trial in (each for each in ran if not each.config.fills_device):
             expected = candidates[trial.config].memory.allocated_gib
             self._errors[_kin(trial.config)].append((expected, trial.allocated_gib or 0))
         ratios = [real / expected for pairs in self._errors.values() for expected, real in pairs]
@@ -81,13 +81,13 @@ class Feasibility:
         return max(min(1, failed - 2 * _BLUR), fitted)
 
     def ruled_out(self, candidate: Candidate) -> bool:
-        memory, config = candidate.memory, candidate.config
+        memory, config, settings = candidate.memory, candidate.config, candidate.config.settings.items()
         return (
             memory.state_gib > self.candidates.limit_gib
             or memory.host_state_gib > self.candidates.host_limit_gib
             or memory.allocated_gib >= 0.98 * self._too_large.get(_kin(config), math.inf)
             or memory.host_memory_gib >= self._host_too_large
-            or any(all(getattr(config, knob) == value for knob, value in each.items()) for each in self._suspects)
+            or any(each.items() <= settings for each in self._suspects)
         )
 
     def chance(self, candidate: Candidate) -> float:
@@ -105,8 +105,8 @@ def _suspects(trials: Sequence[Trial]) -> list[dict[str, Any]]:
             config = trial.config
             place = {"engine": config.engine, "stage": config.stage}
             sound = [t.config for t in trials if t.state in ("ok", "pruned") and t.config.family == config.family]
-            if differences := [config.knobs.items() - other.knobs.items() for other in sound if other != config]:
-                found.append(place | dict(min(differences, key=len) or config.knobs.items()))
+            if differences := [config.settings.items() - other.settings.items() for other in sound if other != config]:
+                found.append(place | dict(min(differences, key=len) or config.settings.items()))
             else:
                 alone[config.family].append(config.knobs)
     for (engine, stage), failed in alone.items():

@@ -88,7 +88,7 @@ class Proposer:
             return None if any(trial.state in PENDING for trial in self.trials) else self._last_resort(starts)
         leaders = list({each.config.family: each.config for each in reversed(self.ranked)}.values())
         leaders = sorted(leaders, key=[each.config for each in self.ranked].index)[:_LEADERS]
-        near = self._prospects(self.candidates[each] for leader in leaders for each in self.space.neighbours(leader))
+        near = self._prospects(self.candidates.rescued(c for leader in leaders for c in self.space.neighbours(leader)))
         return self._promising([*near, *starts]) or self._listed([*near, *starts]) or self._optuna(leaders)
 
     def _prospects(self, candidates: Iterable[Candidate]) -> list[Prospect]:
@@ -138,17 +138,17 @@ class Proposer:
 
     def _listed(self, prospects: list[Prospect]) -> Proposal | None:
         """Someone who lists a value wants to see it measured."""
-        seen = {item for config in self.tried for item in config.knobs.items()}
+        seen = {item for config in self.tried for item in config.settings.items()}
         missing = {(knob, value) for knob, values in self.job.search.space for value in values or ()} - seen
         likely = sorted((each for each in prospects if missing and each.chance > 0.5), key=lambda each: -each.appeal)
         # A knob that acts in no leader, as offload's may not, is varied in the best config where it does act.
         varied = [
-            self.space.make(holder.family, holder.knobs | {knob: value})
+            self.space.make(holder.family, holder.settings | {knob: value})
             for knob, value in sorted(missing)
-            if (holder := next((each.config for each in likely if getattr(each.config, knob) is not None), None))
+            if (holder := next((each.config for each in likely if knob in each.config.settings), None))
         ]
         likely += self._prospects(self.candidates[config] for config in varied)
-        wanted = [each for each in likely if each.chance > 0.5 and missing & each.config.knobs.items()]
+        wanted = [each for each in likely if each.chance > 0.5 and missing & each.config.settings.items()]
         return Proposal(max(wanted, key=lambda each: each.appeal).config, "listed value") if wanted else None
 
     def _optuna(self, leaders: list[Config]) -> Proposal | None:

@@ -2,44 +2,22 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
-from functools import cache
 
+from autotune.declarations import Context, Shape
 from autotune.engines.base import Choices, Knobs, Offload
 from autotune.engines.registry import ENGINES
 from autotune.errors import BadInput
 from autotune.facts import Machine, ModelFacts
-from autotune.knobs import HOST_KNOBS, MAX_THREADS, Config, KnobValue, distance
-from autotune.spec.job import Job
+from autotune.knobs import KNOBS, NEWER_KNOBS, Config, KnobValue, knobs_of
+from autotune.spec.batch import accumulations
+from autotune.spec.job import Job, Listed
 from autotune.values import EngineName
 
 Family = tuple[EngineName, int]
 """An engine and a stage."""
 
-_MAX_MICRO_BATCH = 2**14
 SHAPE = ("micro_batch", "activation_checkpointing", "offload_optimizer", "offload_param")
-# They cost the device nothing.
-_NOT_LEANER = (*HOST_KNOBS, "pin_memory")
-
-
-@cache
-def _accumulations(low: int, high: int, ranks: int, listed: tuple[int, ...]) -> dict[int, int]:
-    most = high // ranks
-    # The deepest accumulation that the range allows spreads the optimizer's cost furthest.
-    valid = {
-        micro: most // micro
-        for micro in sorted(listed) or range(1, min(most, _MAX_MICRO_BATCH) + 1)
-        if micro * (most // micro) * ranks >= low
-    }
-    if listed or low == high:
-        return valid
-    # A range admits nearly every size. Sizes of three significant bits are at most a quarter apart.
-    round_sizes = {micro for micro in valid if micro % (1 << max(micro.bit_length() - 3, 0)) == 0}
-    return {micro: steps for micro, steps in valid.items() if micro in round_sizes or micro == max(valid)}
-
-
-def accumulations(job: Job) -> dict[int, int]:
-    """Each micro-batch that can hold the global batch, smallest first, with its accumulation."""
-    return _accumulations(*job.training.batch_bounds, job.hardware.ranks, job.search.space.values("micro_batch"))
+"""Only these knobs are multiplied out. Each other knob adds neighbours, and never multiplies the starting points."""
 
 
 def offloads(job: Job, family: Family) -> list[Offload]:
@@ -76,7 +54,7 @@ def check_space(job: Job) -> None:
     listed, training = job.search.space, job.training
     if not accumulations(job):
         low, high = training.batch_bounds
-        valid = ", ".join(map(str, list(_accumulations(low, high, job.hardware.ranks, ()))[-12:]))
+        valid = ", ".join(map(str, list(accumulations(job.changed("search", space=Listed())))[-12:]))
         raise BadInput(
             "search.space.micro_batch",
             f"search.space.micro_batch is {list(listed.values('micro_batch'))}, and none of these makes a global "
@@ -87,70 +65,62 @@ def check_space(job: Job) -> None:
         raise BadInput(
             "search.space",
             f"search.space {named} leaves no config for {' or '.join(job.search.engines)} with {training.optimizer}; "
-            "widen it. fsdp has stages 0, 2 and 3, and one switch for both offloads; optimizer offload needs adam or "
-            "adamw and a stage above 0; deepspeed's parameter offload needs that and stage 3; adafactor needs stage 0; "
-            "colossalai is stage 3, and its offload_param_frac and auto placement need the other fractions at 1",
+            "widen it. Offload needs adam or adamw; adafactor needs stage 0; "
+            + "; ".join(ENGINES[name].space_rules for name in job.search.engines),
         )
     ranks = job.hardware.ranks
-    for knob, least in {"hpz_partition_size": 1, "shard_group_size": min(ranks, 2)}.items():
-        if wrong := [size for size in listed.values(knob) if ranks % size or size < least]:
-            valid = ", ".join(str(size) for size in range(least, ranks + 1) if ranks % size == 0)
-            field = f"search.space.{knob}"
-            raise BadInput(field, f"{field} holds {wrong[0]}, which does not split {ranks} ranks; use {valid}")
-    for knob in (knob for engine in ENGINES.values() for knob in engine.torch_only_knobs):
-        if listed.values(knob) and job.search.launcher != "torch":
-            raise BadInput(
-                f"search.space.{knob}",
-                f"search.space.{knob} cannot be set through {job.search.launcher}; use search.launcher: torch",
-            )
+    for name, values in listed:
+        knob, field = KNOBS[name], f"search.space.{name}"
+        if values and job.search.launcher not in knob.launchers:
+            fix = f"use search.launcher: {' or '.join(knob.launchers)}"
+            raise BadInput(field, f"{field} cannot be set through {job.search.launcher}; {fix}")
+        if values and knob.splits_ranks:
+            sizes = [size for size in range(min(knob.splits_ranks, ranks), ranks + 1) if ranks % size == 0]
+            if wrong := [size for size in values if size not in sizes]:
+                valid = ", ".join(map(str, sizes))
+                raise BadInput(field, f"{field} holds {wrong[0]}, which does not split {ranks} ranks; use {valid}")
 
 
 class Space:
-    def __init__(self, job: Job, model: ModelFacts, machine: Machine | None = None) -> None:
-        self.job, self.model, self.machine = job, model, machine
+    def __init__(self, job: Job, model: ModelFacts, machine: Machine) -> None:
+        self.job, self.model, context = job, model, Context(job, model, machine)
         self.families = families(job)
         self.accumulations = accumulations(job)
         self.offloads = {family: offloads(job, family) for family in self.families}
-        self.choices = {family: self._choices(family, model) for family in self.families}
-        allowed = job.search.space.values("activation_checkpointing") or (False, True)
-        self.checkpointing = sorted(bool(on) for on in allowed if model.checkpointed or not on)
+        self.choices = {engine: _choices(engine, context) for engine, _ in self.families}
+        self._acting: dict[tuple[EngineName, Shape, bool], Choices] = {}
+        possible = KNOBS["activation_checkpointing"].values(context)
+        self.checkpointing = [on for on in possible if on in (job.search.space.activation_checkpointing or possible)]
         if not self.checkpointing:
             field = "search.space.activation_checkpointing"
             raise BadInput(field, f"{field} is true, but this model cannot checkpoint; remove it")
 
-    def _choices(self, family: Family, model: ModelFacts) -> Choices:
-        engine, search = ENGINES[family[0]], self.job.search
-        choices = {}
-        for knob, usual in (engine.choices(family[1], self.job, model) | _host_choices(self.job, self.machine)).items():
-            listed = search.space.values(knob)
-            if listed and usual:
-                # Nearest to the engine's favourite first.
-                listed = tuple(sorted(listed, key=lambda value: distance(value, usual[0])))
-            if (listed or usual) and (search.launcher == "torch" or knob not in engine.torch_only_knobs):
-                choices[knob] = listed or usual
-        return choices
+    def acting(self, family: Family, values: Mapping[str, KnobValue]) -> Choices:
+        """Return the choices of each knob that acts at the shape which these values give."""
+        (name, stage), checkpointing = family, bool(values["activation_checkpointing"])
+        offload = bool(values["offload_optimizer"]), bool(values["offload_param"])
+        shape = Shape(stage, *offload, accumulates=self.accumulations[values["micro_batch"]] > 1)
+        if (key := (name, shape, checkpointing)) not in self._acting:
+            forced = ENGINES[name].forced(self.job, checkpointing=checkpointing)
+            choices = self.choices[name] | {k: v for k, v in forced.items() if not self.job.search.space.values(k)}
+            acting = {knob: choices[knob] for knob in knobs_of(name, shape) if knob in choices}
+            self._acting[key] = ENGINES[name].narrowed(acting, offload)
+        return self._acting[key]
 
-    def acting(self, family: Family, shape: Mapping[str, KnobValue]) -> Choices:
-        engine, listed = ENGINES[family[0]], self.job.search.space
-        accumulates = self.accumulations[shape["micro_batch"]] > 1
-        knobs = engine.acting_knobs(family[1], offload=bool(shape["offload_optimizer"]), accumulates=accumulates)
-        forced = engine.forced(self.job, checkpointing=bool(shape["activation_checkpointing"]))
-        choices = self.choices[family] | {knob: values for knob, values in forced.items() if not listed.values(knob)}
-        offload = bool(shape["offload_optimizer"]), bool(shape["offload_param"])
-        return engine.narrowed({knob: choices[knob] for knob in knobs if knob in choices}, offload)
+    def _held_back(self, knob: str) -> bool:
+        return KNOBS[knob].last_resort and not self.job.search.space.values(knob)
 
     def tunable(self, config: Config) -> Choices:
-        knobs = config.knobs
-        return {knob: values for knob, values in self.acting(config.family, knobs).items() if knob in knobs}
+        settings = config.settings
+        acting = self.acting(config.family, settings)
+        return {knob: values for knob, values in acting.items() if knob in settings and not self._held_back(knob)}
 
     def make(self, family: Family, values: Mapping[str, KnobValue], *, lean: bool = False) -> Config:
-        """A config from these values. Knobs that do not act are dropped; those with no valid value get a default."""
-        engine, acting = ENGINES[family[0]], self.acting(family, values)
+        """Make a config from these values. Knobs that do not act are dropped, and the rest get a default if need be."""
+        acting = self.acting(family, values)
 
         def default(knob: str) -> KnobValue:
-            if not lean or knob in _NOT_LEANER:
-                return acting[knob][0]
-            return (max if knob in engine.leaner_when_larger else min)(acting[knob])
+            return _leanest(knob, acting[knob]) if lean and not self._held_back(knob) else acting[knob][0]
 
         knobs: Knobs = {
             "stage": family[1],
@@ -158,7 +128,13 @@ class Space:
             **{knob: values[knob] for knob in SHAPE},
             **{knob: values[knob] if values.get(knob) in acting[knob] else default(knob) for knob in acting},
         }
-        return Config.model_validate({"engine": family[0], **engine.settled(knobs, self.job, self.model)})
+        return Config.model_validate({"engine": family[0], **ENGINES[family[0]].settled(knobs, self.job, self.model)})
+
+    def with_last_resorts(self, config: Config) -> Config:
+        """Return the config with the knobs that only save memory set to do so."""
+        acting = self.acting(config.family, config.knobs)
+        saving = {knob: _leanest(knob, values) for knob, values in acting.items() if self._held_back(knob)}
+        return self.make(config.family, config.settings | saving) if saving else config
 
     def shapes(self, family: Family) -> Iterator[dict[str, KnobValue]]:
         """Every setting of the knobs that all configs have."""
@@ -181,26 +157,30 @@ class Space:
         """The same knobs at every other shape, and the same shape with one knob changed."""
         changes = [*self.shapes(config.family)]
         changes += [{knob: value} for knob, values in self.tunable(config).items() for value in values]
-        changes += ENGINES[config.engine].placements(self.acting(config.family, knobs := config.knobs))
+        changes += ENGINES[config.engine].placements(self.acting(config.family, knobs := config.settings))
         return [self.make(config.family, knobs | change) for change in changes]
 
     def everything(self) -> Iterator[Config]:
         seen = set()
         for family in self.families:
             for shape in self.shapes(family):
-                acting = self.acting(family, shape)
+                acting = {k: v for k, v in self.acting(family, shape).items() if not self._held_back(k)}
                 for values in itertools.product(*acting.values()):
                     if (config := self.make(family, shape | dict(zip(acting, values, strict=True)))) not in seen:
                         seen.add(config)
                         yield config
 
 
-def _host_choices(job: Job, machine: Machine | None) -> Choices:
-    # A worker that does not report its NUMA nodes is too old to set either knob.
-    if not (machine and machine.numa_nodes and machine.device == "cuda"):
-        return dict.fromkeys(HOST_KNOBS, ())
-    threads = machine.threads(job.hardware.devices_per_node)
-    # Memory bandwidth bounds the update, so the second thread of each core may only get in the way.
-    counts = tuple(dict.fromkeys((min(threads, MAX_THREADS), min(max(threads // 2, 1), MAX_THREADS))))
-    near_and_far = machine.numa_nodes > 1 and job.hardware.devices_per_node > 1
-    return {"cpu_threads": counts, "bind_cores": (True, False) if near_and_far else ()}
+def _choices(engine: EngineName, context: Context) -> Choices:
+    search, choices = context.job.search, {}
+    for name, knob in knobs_of(engine).items():
+        known = name not in NEWER_KNOBS or name in context.machine.knobs
+        listed, usual = search.space.values(name), knob.values(context) if known else ()
+        if (listed or usual) and search.launcher in knob.launchers:
+            choices[name] = tuple(knob.nearest_first(listed, usual[0])) if listed and usual else listed or usual
+    return choices
+
+
+def _leanest(name: str, values: tuple[KnobValue, ...]) -> KnobValue:
+    knob = KNOBS[name]
+    return (max if knob.leaner == "larger" else min)(values, key=knob.position) if knob.leaner else values[0]

@@ -7,7 +7,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState
 
-from autotune.knobs import Config, distance
+from autotune.knobs import KNOBS, Config
 from autotune.search.candidates import Candidates
 from autotune.search.space import Space
 from autotune.trial import MEMORY_FAILURES, PENDING, Trial
@@ -20,22 +20,19 @@ _ATTRIBUTES = ("state", "reason", "fidelity", "purpose", "allocated_gib", "peak_
 
 def _distribution(knob: str, value: Any, space: Space) -> BaseDistribution:
     # Sizes are ranges, not choices: Optuna refuses choices that change within a study, as a new release's might.
-    if knob == "engine":
-        return CategoricalDistribution(["deepspeed", "fsdp", "colossalai"])
-    if knob == "placement_policy":
-        return CategoricalDistribution(["static", "auto"])
+    if names := KNOBS[knob].names:
+        return CategoricalDistribution(names)
     if isinstance(value, bool):
         return _SWITCH
+    searched = [each for known in space.choices.values() for each in known.get(knob, ())]
     if isinstance(value, float):
-        return FloatDistribution(0, 1)
+        return FloatDistribution(0, max(1, value, *searched))
     if knob in ("micro_batch", "grad_accum"):
         values = space.accumulations if knob == "micro_batch" else space.accumulations.values()
         return IntDistribution(1, max(value, *values), log=True)
     if knob == "stage":
         return IntDistribution(0, 3)
-    return IntDistribution(
-        0, max(value, *(each for known in space.choices.values() for each in known.get(knob, ())), 1)
-    )
+    return IntDistribution(0, max(1, value, *searched))
 
 
 def record(study: optuna.Study, trials: Sequence[Trial], candidates: Candidates) -> None:
@@ -75,7 +72,7 @@ def _frozen(trial: Trial, candidates: Candidates, identity: str) -> optuna.trial
 def refinements(study: optuna.Study, leader: Config, space: Space, seed: int, draws: int) -> Iterator[Config]:
     """TPE's suggestions for the leader's micro-batch and small knobs, each moved to its nearest allowed value."""
     allowed = {"micro_batch": tuple(space.accumulations), **space.tunable(leader)}
-    knobs = leader.knobs
+    knobs = leader.settings
     distributions = {knob: _distribution(knob, knobs[knob], space) for knob in allowed if len(allowed[knob]) > 1}
     # The seed follows the history, since a sampler rebuilt with the same seed would repeat itself.
     sampler = optuna.samplers.TPESampler(
@@ -84,7 +81,7 @@ def refinements(study: optuna.Study, leader: Config, space: Space, seed: int, dr
     asking = optuna.trial.create_trial(state=TrialState.RUNNING)
     for _ in range(draws if distributions else 0):
         drawn = sampler.sample_relative(study, asking, distributions)
-        snapped = {knob: min(allowed[knob], key=lambda value: distance(value, drawn[knob])) for knob in drawn}
+        snapped = {knob: KNOBS[knob].nearest_first(allowed[knob], drawn[knob])[0] for knob in drawn}
         yield space.make(leader.family, knobs | snapped)
         # A poor micro-batch should not cost the other knobs their trial.
         yield space.make(leader.family, knobs | snapped | {"micro_batch": leader.micro_batch})

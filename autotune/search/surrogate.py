@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from autotune.knobs import COMMON_KNOBS, HOST_KNOBS, Config
+from autotune.knobs import COMMON_KNOBS, KNOBS, Config
 
 Features = dict[Hashable, float]
 Array = NDArray[np.float64]
@@ -22,14 +22,6 @@ _DOUBT = {
     "optimizer": (0.4, 0.3),
     "offload": (0.6, 0.3),
 }
-# Offload's trials are dear, so only knobs that touch its copies or its update are in doubt on its account.
-_OFFLOAD_LEVERAGE = {
-    **dict.fromkeys(("placement_policy", "gpu_margin_mem_ratio"), 0.1),
-    **dict.fromkeys(("sub_group_size", "overlap_comm", "max_prefetch", "prefetch_blocks"), 0.03),
-    **dict.fromkeys(("reduce_bucket_size", "prefetch_bucket_size", "max_reuse_distance"), 0.01),
-}
-# What these do depends on the host, so one engine's trial speaks for the others.
-_OF_THE_HOST = ("pin_memory", *HOST_KNOBS)
 
 
 def features(config: Config, shares: dict[str, float]) -> Features:
@@ -47,8 +39,10 @@ def features(config: Config, shares: dict[str, float]) -> Features:
     offload = shares.get("offload", 0)
     for knob, value in config.knobs.items():
         if knob not in COMMON_KNOBS:
-            found[family, knob, value] = leverage + offload * _OFFLOAD_LEVERAGE.get(knob, 0)
-        if knob in _OF_THE_HOST:
+            # Offload's trials are dear, so only knobs that touch its copies or its update are in doubt on its account.
+            found[family, knob, value] = leverage + offload * KNOBS[knob].offload_effect
+        if KNOBS[knob].leaner is None:
+            # What a knob of the host does under one engine speaks for the others.
             found[knob, value] = 0.1 * offload
     return found
 

@@ -1,18 +1,14 @@
-"""Reads `model.command`: its placeholders, and what its flags say about the job."""
+"""Reads the placeholders and flags of `model.command`."""
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
-from autotune.errors import BadInput, suggest
 from autotune.spec.job import Job
 
 PLACEHOLDERS = ("config", "micro_batch", "grad_accum", "global_batch", "activation_checkpointing")
 PLACEHOLDER = re.compile(r"(?<!\{)\{(\w+)\}")
 # Later releases of Trainer have both, and the second overrules the first.
 CHECKPOINTING_FLAGS = ("gradient_checkpointing", "activation_checkpointing")
-_LAUNCHERS = ("torchrun", "deepspeed", "accelerate", "srun", "bash", "sh")
-_FIELD = "model.command"
 
 
 def placeholders(job: Job) -> set[str]:
@@ -31,54 +27,3 @@ def flag_value(words: Sequence[str], name: str) -> str | None:
 
 def is_on(value: str | None) -> bool:
     return (value or "").lower() in ("true", "t", "yes", "y", "1")
-
-
-def adopt_command(job: Job) -> Job:
-    """Check the command, and take from it the defaults that it settles."""
-    if not (words := job.model.command):
-        return job
-    if re.fullmatch(r"(.*/)?python[0-9.]*", words[0]) and len(words) > 1:
-        return adopt_command(job.changed("model", command=words[1:]))
-    if words[0] in _LAUNCHERS or words[0].endswith(".sh") or (words[0].startswith("-") and words[:-1][:1] != ("-m",)):
-        raise BadInput(_FIELD, f"{_FIELD} starts with {words[0]}, but Autotune starts the ranks; begin with the script")
-    if unknown := sorted(placeholders(job) - set(PLACEHOLDERS)):
-        name, fix = f"{{{unknown[0]}}}", suggest(unknown[0], PLACEHOLDERS).rstrip("?")
-        raise BadInput(_FIELD, f"{_FIELD} holds {name}, which is no placeholder; {fix}, or {{{name}}} for that text")
-    return _adopt_todays_knobs(_adopt_training(_adopt_engine(job, words), words), words)
-
-
-def _adopt_engine(job: Job, words: Sequence[str]) -> Job:
-    """The flag that takes the file fixes it."""
-    flags = [f"{before} {word}" for before, word in zip(("", *words), words, strict=False) if "{config}" in word]
-    if not flags:
-        return job
-    engine = "fsdp" if "fsdp" in flags[0] else "deepspeed"
-    if "engines" in job.search.model_fields_set and set(job.search.engines) != {engine}:
-        raise BadInput(
-            "search.engines",
-            f"search.engines is {list(job.search.engines)}, but {_FIELD} takes only {engine}'s file; "
-            f"use [{engine}], or for a Trainer script remove {{config}} and its flag",
-        )
-    return job.changed("search", engines=(engine,))
-
-
-def _adopt_training(job: Job, words: Sequence[str]) -> Job:
-    for precision in ("bf16", "fp16"):
-        if is_on(flag_value(words, precision)) and not job.training.precision:
-            job = job.changed("training", precision=precision)
-    norm = flag_value(words, "max_grad_norm") or ""
-    if re.fullmatch(r"[0-9]{1,6}(\.[0-9]*)?", norm) and "gradient_clipping" not in job.training.model_fields_set:
-        job = job.changed("training", gradient_clipping=float(norm))
-    return job
-
-
-def _adopt_todays_knobs(job: Job, words: Sequence[str]) -> Job:
-    """A value that stands where a placeholder could is what the baseline runs with."""
-    if not job.baseline:
-        return job
-    today: dict[str, Any] = {}
-    if any(is_on(flag_value(words, name)) for name in CHECKPOINTING_FLAGS):
-        today["activation_checkpointing"] = True
-    if re.fullmatch(r"[0-9]{1,9}", size := flag_value(words, "per_device_train_batch_size") or ""):
-        today["micro_batch"] = int(size)
-    return job.changed("baseline", config=today | job.baseline.config) if today else job

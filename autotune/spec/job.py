@@ -1,11 +1,12 @@
 """The job's fields. Rules that span fields are in rules.py."""
 
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, create_model
 
-from autotune.knobs import KnobValue, Policy, Stage, Threads
+from autotune.knobs import KNOBS, SEPARATE_INSTALLS, Config, KnobValue
 from autotune.links import LinkProfile, Links
+from autotune.parallel import ParallelDims
 from autotune.spec.presets import PRESETS
 from autotune.values import (
     Count,
@@ -17,8 +18,8 @@ from autotune.values import (
     Number,
     Positive,
     Precision,
-    Share,
     Whole,
+    omitted,
 )
 
 MAX_SEQ_LEN = 2**21
@@ -35,11 +36,6 @@ def _as_tuple(value: Any) -> Any:
 
 # One value is short for a list of one.
 _ONE_OR_MANY = BeforeValidator(_as_tuple)
-
-
-def _optional(default: Any = None) -> Any:
-    """Left out of the JSON until it is used, since the first release's workers and clients refuse unknown keys."""
-    return Field(default, exclude_if=lambda value: value == default)
 
 
 class Section(Frozen):
@@ -70,11 +66,11 @@ class Model(Section):
     """A hub id, or with the CLI a folder. Only its config.json is read."""
     config: dict[str, Any] | None = None
     """The contents of a config.json."""
-    factory: Label | None = _optional()
+    factory: Label | None = omitted()
     """Your own function, as `module:name`, which returns `(model, make_batch, loss)`. The worker must allow code."""
-    command: Annotated[tuple[Word, ...], Field(min_length=1, max_length=500)] | None = _optional()
+    command: Annotated[tuple[Word, ...], Field(min_length=1, max_length=500)] | None = omitted()
     """Your own script and its arguments, with placeholders such as `{config}`. The worker must allow code."""
-    folder: Word | None = _optional()
+    folder: Word | None = omitted()
     """Where your code runs, and is imported from. The CLI sets it to where it finds that code."""
     attention: Literal["sdpa", "eager", "flash_attention_2", "flash_attention_3"] | None = None
     """As transformers names it. Default: `sdpa` where the model has it, else `eager`."""
@@ -120,7 +116,7 @@ class Training(Section):
     """`adamw`, `adam`, `sgd` or `adafactor`. Offload needs an Adam; `adafactor` runs only at stage 0."""
     gradient_clipping: Number = 1.0
     """The largest gradient norm; 0 turns clipping off."""
-    eval_micro_batch: Batch = _optional(8)
+    eval_micro_batch: Batch = omitted(8)
     """Samples in one evaluation pass on one rank, for `search.prove`. The default is Trainer's."""
 
     @property
@@ -161,9 +157,9 @@ class Hardware(Section):
     """A cap per device, to tune for a smaller card."""
     host_memory_gib: Positive | None = None
     """A cap per node."""
-    nvme_path: Label | None = _optional()
+    nvme_path: Label | None = omitted()
     """A folder on each node's fast drive, which allows DeepSpeed's NVMe offload. The worker must allow it."""
-    emulate: Emulate | None = _optional()
+    emulate: Emulate | None = omitted()
     """One device plays one rank of this cluster."""
 
     @property
@@ -188,49 +184,33 @@ class Hardware(Section):
 
 
 _LISTED = Field(min_length=1, max_length=64)
-Counts = Annotated[tuple[Count, ...], _ONE_OR_MANY, _LISTED] | None
-Wholes = Annotated[tuple[Whole, ...], _ONE_OR_MANY, _LISTED] | None
-Shares = Annotated[tuple[Share, ...], _ONE_OR_MANY, _LISTED] | None
-Switches = Annotated[tuple[bool, ...], _ONE_OR_MANY, _LISTED] | None
 Engines = Annotated[tuple[EngineName, ...], _ONE_OR_MANY, _LISTED]
+# The released JSON has these as null while they are unused, and an idempotency key is checked against that text.
+_WRITTEN_AS_NULL = (
+    *("engine", "stage", "micro_batch", "activation_checkpointing", "offload_optimizer", "offload_param"),
+    *("reduce_bucket_size", "overlap_comm", "allgather_bucket_size", "prefetch_bucket_size", "leaf_blocks"),
+    *("param_persistence_threshold", "max_live_parameters", "max_reuse_distance", "sub_group_size"),
+    *("prefetch_blocks", "sync_each_micro_batch", "reshard_after_backward"),
+)
+
+if TYPE_CHECKING:
+
+    class _Lists(Section):
+        def __getattr__(self, knob: str) -> tuple[Any, ...] | None: ...
+else:
+    _lists = {
+        name: (
+            Annotated[tuple[knob.type, ...], _ONE_OR_MANY, _LISTED] | None,
+            None if name in _WRITTEN_AS_NULL else omitted(),
+        )
+        for name, knob in KNOBS.items()
+        if name != "grad_accum"
+    }
+    _Lists = create_model("_Lists", __base__=Section, **_lists)
 
 
-class Listed(Section):
-    """The values that the user allows for a knob. One value pins it."""
-
-    engine: Engines | None = None
-    stage: Annotated[tuple[Stage, ...], _ONE_OR_MANY, _LISTED] | None = None
-    micro_batch: Counts = None
-    activation_checkpointing: Switches = None
-    offload_optimizer: Switches = None
-    offload_param: Switches = None
-    reduce_bucket_size: Counts = None
-    overlap_comm: Switches = None
-    allgather_bucket_size: Counts = None
-    prefetch_bucket_size: Wholes = None
-    param_persistence_threshold: Wholes = None
-    max_live_parameters: Wholes = None
-    max_reuse_distance: Wholes = None
-    leaf_blocks: Switches = None
-    hpz_partition_size: Counts = _optional()
-    sub_group_size: Counts = None
-    offload_ratio: Shares = _optional()
-    nvme_optimizer: Switches = _optional()
-    nvme_param: Switches = _optional()
-    pin_memory: Switches = _optional()
-    cpu_threads: Annotated[tuple[Threads, ...], _ONE_OR_MANY, _LISTED] | None = _optional()
-    bind_cores: Switches = _optional()
-    prefetch_blocks: Wholes = None
-    shard_group_size: Counts = _optional()
-    sync_each_micro_batch: Switches = None
-    reshard_after_backward: Switches = None
-    placement_policy: Annotated[tuple[Policy, ...], _ONE_OR_MANY, _LISTED] | None = _optional()
-    shard_param_frac: Shares = _optional()
-    offload_optim_frac: Shares = _optional()
-    offload_param_frac: Shares = _optional()
-    warmup_non_model_data_ratio: Shares = _optional()
-    gpu_margin_mem_ratio: Shares = _optional()
-    max_prefetch: Wholes = _optional()
+class Listed(_Lists):
+    """The values that the user allows for each knob. One value pins it."""
 
     def values(self, knob: str) -> tuple[KnobValue, ...]:
         """Empty if the knob is left to Autotune."""
@@ -255,9 +235,9 @@ class Search(Budget):
     """`trainer`, `accelerate` or `torch`. Only knobs that it can express are searched."""
     space: Listed = Listed()
     """Any knob's values, wherever that knob acts. One value pins it."""
-    screen: bool = _optional(False)
+    screen: bool = omitted(False)
     """Emulate the candidates, one on each device, and spend the real cluster on the finalists and the baseline."""
-    prove: Annotated[tuple[LaterPhase, ...], _ONE_OR_MANY] = _optional(())
+    prove: Annotated[tuple[LaterPhase, ...], _ONE_OR_MANY] = omitted(())
     """`evaluation`, `saving` or both: each finalist must also fit in these."""
     headroom: Annotated[Number, Field(le=0.9)] = 0.05
     """The share of device memory to leave unused."""
@@ -287,7 +267,7 @@ class Job(Section):
     training: Training
     hardware: Hardware = Hardware()
     search: Search = Search()
-    baseline: Annotated[Baseline | None, BeforeValidator(_as_baseline)] = _optional()
+    baseline: Annotated[Baseline | None, BeforeValidator(_as_baseline)] = omitted()
 
     @property
     def title(self) -> str:
@@ -297,9 +277,25 @@ class Job(Section):
 
     @property
     def engines(self) -> tuple[EngineName, ...]:
-        """Those that its worker needs. Only Gemini can be missing where a baseline alone asks for an engine."""
-        own = self.baseline and self.baseline.config.get("engine") == "colossalai"
-        return (*self.search.engines, "colossalai") if own else self.search.engines
+        """Return the engines that its worker needs. A baseline adds its own, if a worker may lack that."""
+        own: Any = self.baseline and self.baseline.config.get("engine")
+        return (*self.search.engines, own) if own in list(SEPARATE_INSTALLS) else self.search.engines
+
+    @property
+    def named_knobs(self) -> dict[str, list[KnobValue]]:
+        """Return each knob that `search.space` or the baseline names, with all the values that they give it."""
+        own = self.baseline.config if self.baseline else {}
+        named = {name: [*(values or ()), *([own[name]] if name in own else ())] for name, values in self.search.space}
+        return {name: values for name, values in named.items() if values}
+
+    def dims(self, config: Config | None = None) -> ParallelDims:
+        """Return the layout of the ranks under this config, or without one, under full sharding."""
+        ranks = self.hardware.ranks
+        shard = ranks if not config else (config.shard_group_size or ranks) if config.stage else 1
+        return ParallelDims(replicate=ranks // shard, shard=shard)
+
+    def samples_per_step(self, config: Config) -> int:
+        return config.micro_batch * config.grad_accum * self.dims(config).data_parallel
 
     @property
     def screened(self) -> bool:

@@ -4,26 +4,19 @@ from pydantic import TypeAdapter, ValidationError
 
 from autotune.configs.findings import quoted
 from autotune.configs.paths import Data
-from autotune.configs.settings import Settings
-from autotune.engines.deepspeed import file as deepspeed_file
-from autotune.engines.deepspeed.autotuning import adopt_autotuning
-from autotune.engines.deepspeed.keys import OFFLOADS
-from autotune.engines.gemini import engine as gemini
+from autotune.configs.settings import Settings, UserFile
+from autotune.declarations import Knob, Shape
 from autotune.engines.registry import ENGINES
 from autotune.errors import BadInput, suggest
 from autotune.facts import Architecture
-from autotune.knobs import COMMON_KNOBS, Config, show
+from autotune.knobs import COMMON_KNOBS, KNOBS, Config, knobs_of, show
 from autotune.spec.job import Job
 from autotune.trainers.batch import split_batch
-from autotune.trainers.reading import UserFile, baseline_file
+from autotune.trainers.reading import baseline_file
 
+OFFLOADS = ("offload_optimizer", "offload_param")
 _OPTIMIZERS = ("adamw", "adam", "sgd", "adafactor")
-# DDP's own default of 25 MiB.
-_DDP_BUCKET = 25 * 2**18
-_TORCH_DEFAULTS = {"prefetch_blocks": 0, "reshard_after_backward": True}
-_KNOBS: dict[str, TypeAdapter[object]] = {
-    name: TypeAdapter(field.rebuild_annotation()) for name, field in Config.model_fields.items()
-}
+_KNOBS: dict[str, TypeAdapter[object]] = {name: TypeAdapter(knob.type) for name, knob in KNOBS.items()}
 
 
 def adopt_baseline(job: Job) -> Job:
@@ -31,9 +24,9 @@ def adopt_baseline(job: Job) -> Job:
     if not job.baseline:
         return job
     if theirs := _usable_file(job):
-        job = adopt_autotuning(_adopt_training(job, theirs.settings), theirs)
+        job = ENGINES[theirs.settings.engine].adopt(_adopt_training(job, theirs.settings), theirs)
     low, high = job.training.batch_bounds
-    if high // job.hardware.ranks * job.hardware.ranks < low:
+    if high - high % job.dims().data_parallel < low:
         # No baseline could make this batch, and the job's own rules say why.
         return job
     engine = _stated(job)["engine"]
@@ -46,28 +39,10 @@ def baseline_config(job: Job, model: Architecture) -> Config | None:
     """FSDP1 is given as its FSDP2 equivalent."""
     if not job.baseline:
         return None
-    stated, theirs = _stated(job), baseline_file(job)
-    if stated["engine"] == "deepspeed":
-        file = deepspeed_file.understood((theirs and theirs.settings.deepspeed) or {})
-        knobs: Data = deepspeed_file.effective_knobs(file, model)
-        if not theirs:
-            knobs["overlap_comm"] = stated["stage"] == 3
-    elif stated["engine"] == "colossalai":
-        return Config(**gemini.acting_only(gemini.DEFAULT_KNOBS | stated))
-    else:
-        knobs = {"reduce_bucket_size": _DDP_BUCKET, "sync_each_micro_batch": False}
-        knobs |= _TORCH_DEFAULTS if job.search.launcher == "torch" else {}
-    knobs |= stated
-    unused: Data = {"hpz_partition_size": 1, "shard_group_size": job.hardware.ranks}
-    if job.hardware.device == "cpu":
-        # CPU ranks have no device for them to act on.
-        unused |= {"offload_ratio": 1, "pin_memory": True}
-    elif knobs.get("nvme_optimizer"):
-        unused["offload_ratio"] = 1
-    if not (job.search.space.allgather_bucket_size or "allgather_bucket_size" in job.baseline.config):
-        knobs.pop("allgather_bucket_size", None)
+    stated = _stated(job)
+    knobs = ENGINES[stated["engine"]].baseline_knobs(stated, job, model, baseline_file(job))
     acting = (*COMMON_KNOBS, *_acting(stated))
-    return Config(**{knob: value for knob, value in knobs.items() if knob in acting and value != unused.get(knob)})
+    return Config(**{knob: value for knob, value in knobs.items() if knob in acting})
 
 
 def _usable_file(job: Job) -> UserFile | None:
@@ -99,10 +74,9 @@ def _adopt_training(job: Job, settings: Settings) -> Job:
         problem = f"the baseline's optimizer.type is {settings.optimizers[0]}, which Autotune cannot run"
         raise BadInput("baseline.file", f"{problem}; use one of {', '.join(_OPTIMIZERS)}")
     precisions = settings.precisions
-    if job.search.launcher == "torch" and settings.deepspeed and len(precisions) > 1:
+    if job.search.launcher == "torch" and len(precisions) > 1:
         # No trainer will add the block that the file lacks.
-        present = deepspeed_file.understood(settings.deepspeed)
-        precisions = tuple(name for name in precisions if name in present or name == "fp32")
+        precisions = tuple(name for name in precisions if name not in settings.added_by_trainer)
     if (settings.clipping or 0) > 1e9:
         raise BadInput("baseline.file", "the baseline's gradient_clipping is above 1e9; use 0 to turn clipping off")
     allowed: dict[str, tuple[object, ...]] = {
@@ -144,38 +118,25 @@ def _stated(job: Job) -> Data:
         if given[knob] != stated[knob]:
             field = f"baseline.config.{knob}"
             raise BadInput(field, f"{field} is {show(given[knob])}, but the file's is {show(stated[knob])}; remove one")
-    knobs = dict.fromkeys(OFFLOADS, False) | stated | given
+    knobs: Data = dict.fromkeys(OFFLOADS, False) | stated | given
     engines = job.search.space.engine or job.search.engines
     knobs.setdefault("engine", engines[0] if len(engines) == 1 else None)
-    if knobs["engine"] == "colossalai":
-        knobs = {"stage": 3} | knobs | _gemini_offloads(given)
-    for knob, fix in (("engine", "deepspeed, fsdp or colossalai"), ("stage", "0, 1, 2 or 3")):
+    if engine := ENGINES.get(knobs["engine"]):
+        knobs |= engine.implied(given, theirs)
+    for knob, fix in (("engine", " or ".join(ENGINES)), ("stage", "0, 1, 2 or 3")):
         if knobs.get(knob) is None:
             raise BadInput(
                 f"baseline.config.{knob}", f"baseline.config.{knob} is missing; give {fix}, or baseline.file"
             )
     knobs["micro_batch"], knobs["grad_accum"] = split_batch(job, theirs, given)
-    if knobs["engine"] == "fsdp" and not theirs and len(switches := {given[k] for k in OFFLOADS if k in given}) == 1:
-        knobs |= dict.fromkeys(OFFLOADS, switches.pop())
     _check_knobs(job, knobs, given)
     return knobs
-
-
-def _gemini_offloads(given: Data) -> Data:
-    offloads = dict(zip(OFFLOADS, gemini.offload_of(gemini.DEFAULT_KNOBS | given), strict=True))
-    for name in OFFLOADS:
-        if given.get(name, offloads[name]) != offloads[name]:
-            field = f"baseline.config.{name}"
-            raise BadInput(
-                field, f"{field} follows from Gemini's placement_policy and fractions; set those in its place"
-            )
-    return offloads
 
 
 def _from_file(job: Job, settings: Settings) -> Data:
     knobs: Data = {"engine": settings.engine, "stage": settings.stage, **settings.knobs}
     knobs |= {name: place != "none" for name, place in zip(OFFLOADS, settings.offloads, strict=True)}
-    if job.hardware.nvme_path and settings.engine == "deepspeed" and settings.stage == 3:
+    if job.hardware.nvme_path and "nvme_optimizer" in knobs_of(settings.engine, Shape(settings.stage or 0)):
         places = zip(("nvme_optimizer", "nvme_param"), settings.offloads, strict=True)
         knobs |= {knob: place == "nvme" for knob, place in places if place != "none"}
     if settings.shard_over:
@@ -185,9 +146,9 @@ def _from_file(job: Job, settings: Settings) -> Data:
     return knobs
 
 
-def _acting(knobs: Data) -> tuple[str, ...]:
-    engine = ENGINES[knobs["engine"]]
-    return engine.acting_knobs(knobs["stage"], offload=knobs["offload_optimizer"], accumulates=knobs["grad_accum"] > 1)
+def _acting(knobs: Data) -> dict[str, Knob]:
+    shape = Shape(knobs["stage"], knobs["offload_optimizer"], knobs["offload_param"], knobs["grad_accum"] > 1)
+    return knobs_of(knobs["engine"], shape)
 
 
 def _check_knobs(job: Job, knobs: Data, given: Data) -> None:
@@ -196,16 +157,15 @@ def _check_knobs(job: Job, knobs: Data, given: Data) -> None:
     if stage not in engine.stages:
         stages = " or ".join(", ".join(map(str, engine.stages)).rsplit(", ", 1))
         raise BadInput("baseline.config.stage", f"baseline.config.stage is {stage}, which {name} lacks; use {stages}")
-    # The search never offloads parameters alone, but ZeRO-3 can.
-    if offload not in engine.offloads(stage) and (name, stage) != ("deepspeed", 3):
+    if offload not in engine.baseline_offloads(stage):
         field = f"baseline.config.{OFFLOADS[offload[1]]}"
         raise BadInput(field, f"{field} is true, but {name} has no such offload at stage {stage}; remove it")
-    for knob in given.keys() - {*COMMON_KNOBS, *engine.acting_knobs(stage, offload=True, accumulates=True)}:
+    for knob in given.keys() - {*COMMON_KNOBS, *knobs_of(name, Shape(stage))}:
         field = f"baseline.config.{knob}"
         raise BadInput(field, f"{field} does nothing in {name} at stage {stage}; remove it")
     if knobs.get("nvme_param") and not knobs["offload_param"]:
         raise BadInput("baseline.config.nvme_param", "baseline.config.nvme_param needs offload_param: true; add that")
-    for knob in ("hpz_partition_size", "shard_group_size"):
-        if knob in _acting(knobs) and ranks % knobs.get(knob, 1):
+    for knob, declared in _acting(knobs).items():
+        if declared.splits_ranks and ranks % knobs.get(knob, 1):
             problem = f"the baseline's {knob} is {knobs[knob]}, which does not split {ranks} ranks"
             raise BadInput(f"baseline.config.{knob}", f"{problem}; use a divisor of {ranks}, or correct the hardware")

@@ -2,11 +2,11 @@
 
 from autotune.configs.paths import Data, get
 from autotune.configs.schema import AUTO
+from autotune.configs.settings import UserFile
 from autotune.engines.deepspeed.file import tunes, understood
 from autotune.engines.deepspeed.keys import ACCUM, BATCH_KEYS, MICRO, TOTAL
 from autotune.errors import BadInput
 from autotune.spec.job import Job
-from autotune.trainers.reading import UserFile
 
 FIELD = "baseline.config.micro_batch"
 
@@ -17,7 +17,7 @@ class Unresolved(BadInput):
 
 def split_batch(job: Job, theirs: UserFile | None, given: Data) -> tuple[int, int]:
     """(micro-batch, accumulation)"""
-    ranks, (low, high) = job.hardware.ranks, job.training.batch_bounds
+    ranks, (low, high) = job.dims().data_parallel, job.training.batch_bounds
     written = (theirs and theirs.settings.deepspeed) or {}
     file = understood(written)
     total, micro, accum = (None if file.get(key) == AUTO else file.get(key) for key in BATCH_KEYS)

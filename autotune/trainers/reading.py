@@ -1,35 +1,19 @@
 """Tells which library a file is for, and reads it."""
 
 import dataclasses
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Literal
 
 from autotune.configs.findings import Review, finding
 from autotune.configs.paths import Data
-from autotune.configs.settings import Settings
-from autotune.configs.text import LINK, Document, parse
+from autotune.configs.settings import Kind, Settings, UserFile
+from autotune.configs.text import LINK, parse
 from autotune.engines.deepspeed import keys as deepspeed_keys
+from autotune.engines.deepspeed.accelerate import linked_path as linked_path
 from autotune.engines.deepspeed.settings import deepspeed_settings
 from autotune.engines.fsdp.settings import TRAINER_FILE, trainer_fsdp_settings
 from autotune.errors import BadInput
 from autotune.spec.job import Job
 from autotune.trainers import accelerate_settings as accelerate
-
-Kind = Literal["deepspeed", "accelerate", "trainer_fsdp"]
-
-
-@dataclass(frozen=True)
-class UserFile:
-    settings: Settings
-    documents: dict[Kind, Document]
-    """An accelerate file may come with the DeepSpeed file that it names."""
-
-    @property
-    def review(self) -> Review:
-        optimizer, parameters = self.settings.offloads
-        found = Review(stage=self.settings.stage, offload_optimizer=optimizer, offload_param=parameters)
-        return found.with_findings(*self.settings.findings)
 
 
 def review(text: str, source: str = "the file") -> Review:
@@ -52,7 +36,7 @@ def read(text: str, source: str) -> UserFile:
     documents, findings = {kind: document}, document.findings
     if kind == "accelerate":
         linked = None
-        if link and accelerate.linked_path(data):
+        if link and linked_path(data):
             inner = documents["deepspeed"] = parse(named, "the deepspeed_config_file")
             linked = Settings("deepspeed", None) if inner.data is None else deepspeed_settings(inner.data)
             findings += inner.findings

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from autotune.engines.registry import ENGINES
+from autotune.engines.registry import ENGINES, FILE_ARGUMENTS
 from autotune.facts import Script
 from autotune.knobs import Config, show
 from autotune.result import Launch
@@ -19,7 +19,7 @@ def filled(words: Sequence[str], config: Config, job: Job, file: str) -> list[st
     values = {
         **config.knobs,
         "config": file,
-        "global_batch": config.micro_batch * config.grad_accum * job.hardware.ranks,
+        "global_batch": job.samples_per_step(config),
     }
     texts = {name: show(value) if isinstance(value, bool) else str(value) for name, value in values.items()}
     return [_ESCAPED.sub(r"\1", PLACEHOLDER.sub(lambda found: texts[found[1]], word)) for word in words]
@@ -29,7 +29,7 @@ def trainer_settings(config: Config, job: Job, file: str) -> dict[str, Any]:
     """The script's optimizer and schedule stay its own. Its other engines' files are turned off."""
     name = ENGINES[config.engine].file_name
     decided = {key: file if value == name else value for key, value in decided_arguments(config, job).items()}
-    return dict.fromkeys(("deepspeed", "fsdp", "fsdp_config")) | decided
+    return dict.fromkeys(FILE_ARGUMENTS) | decided
 
 
 def script_launch(launch: Launch, config: Config, job: Job, script: Script) -> Launch:

@@ -10,9 +10,12 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from sqlalchemy import Select
 from sqlalchemy.orm import Session
 
-from autotune.protocol import MAX_PAGE, Role
+from autotune.protocol import MAX_PAGE, JobStatus, Role
+from autotune_server import views
 from autotune_server.auth.access import Caller, Gate
 from autotune_server.db.database import Database
+from autotune_server.db.records import find_job
+from autotune_server.db.tables import JobRow
 from autotune_server.metrics import Metrics
 from autotune_server.planner.scheduler import Scheduler
 from autotune_server.queue.dispatcher import Dispatcher
@@ -30,6 +33,16 @@ class Parts:
     metrics: Metrics
     dispatcher: Dispatcher
     gate: Gate
+
+    def steer(self, caller: Caller, job_id: str, change: Callable[[Session, JobRow], None]) -> JobStatus:
+        """Apply one of the queue's operations to a job that the caller owns."""
+        with self.database.write() as session:
+            row = find_job(session, job_id)
+            caller.require_owner(row)
+            change(session, row)
+            status = views.status(session, self.settings, row)
+        self.scheduler.wake()
+        return status
 
 
 async def _parts(request: Request) -> Parts:

@@ -9,14 +9,16 @@ from urllib.parse import quote
 
 from fastapi import Response
 
-from autotune.knobs import Config
+from autotune.knobs import KNOBS, NEWER_KNOBS
 from autotune.trial import Trial
 
 _COLUMNS = (
     *("number", "state", "purpose", "fidelity", "tokens_per_s", "spread"),
     *("allocated_gib", "peak_memory_gib", "host_memory_gib", "seconds"),
-    *Config.model_fields,
+    *(knob for knob in KNOBS if knob not in NEWER_KNOBS),
     *("worker", "reason", "emulated", "exposed_s"),
+    # These come last, so that the released columns keep their places.
+    *NEWER_KNOBS,
 )
 _MEDIA_TYPES = {".json": "application/json", ".yaml": "application/yaml", ".csv": "text/csv", ".html": "text/html"}
 

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from sqlalchemy.orm import Session
 
-from autotune.errors import BadInput
-from autotune.protocol import JobStatus
-from autotune.report.answer import build_result
+from autotune.protocol import ENDED, JobStatus
+from autotune.report.answer import build_result, files_of
 from autotune.result import Result
-from autotune_server.db.records import candidates_of, trials_of
+from autotune.search.candidates import Candidates
+from autotune.trial import Trial
+from autotune_server.db.records import trials_of, usable_candidates
 from autotune_server.db.tables import JobRow
 from autotune_server.queue.fleet import live_workers, waiting_for
 from autotune_server.queue.jobs import ACTIVE
@@ -19,7 +20,7 @@ def statuses(session: Session, settings: Settings, rows: Sequence[JobRow]) -> li
     workers = live_workers(session, settings) if any(row.state in ACTIVE for row in rows) else ()
     return [
         JobStatus.model_validate(row, from_attributes=True).model_copy(
-            update={"waiting_for": waiting_for(row, workers)}
+            update={"waiting_for": waiting_for(session, row, workers)}
         )
         for row in rows
     ]
@@ -30,9 +31,14 @@ def status(session: Session, settings: Settings, row: JobRow) -> JobStatus:
 
 
 def result(session: Session, settings: Settings, row: JobRow) -> Result:
-    try:
-        candidates = candidates_of(row)
-    except BadInput:
-        # The planner is about to fail the job for this.
-        candidates = None
-    return build_result(status(session, settings, row), row.assumed, candidates, trials_of(session, row.id))
+    if row.state in ENDED and row.result:
+        return Result.model_validate_json(row.result)
+    return build_result(status(session, settings, row), row.assumed, usable_candidates(row), trials_of(session, row.id))
+
+
+def files(result: Result, trial: Trial, candidates: Candidates | None) -> dict[str, str]:
+    """Return a trial's downloads. Those of a winner are the result's own, which may be stored."""
+    best = result.best_by_engine.get(engine := trial.config.engine)
+    if best and best.number == trial.number and result.files:
+        return {name: result.files[name] for name in result.launch_by_engine[engine].files}
+    return files_of(trial, candidates) if candidates else {}

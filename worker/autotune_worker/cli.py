@@ -73,7 +73,7 @@ def serve(
     address = address or network.address_facing(client.server)
     network.use_interface_of(address)
     launcher = Launcher(here, work_dir)
-    rendezvous = f"{address}:{rendezvous_port or network.free_port()}"
+    rendezvous = network.rendezvous(address, rendezvous_port)
     registration = work.self_test(launcher, machine.registration(here, name, rendezvous))
     registration = registration.model_copy(update={"allows_code": allow_user_code, "nvme_paths": nvme_paths})
     worker_id = worker_id or secrets.token_hex(6)

@@ -9,19 +9,19 @@ import torch.distributed as dist
 
 from autotune.errors import BadInput
 from autotune.facts import ModelFacts
+from autotune.knobs import SEPARATE_INSTALLS
 from autotune.protocol import Assignment, JobError
 from autotune.spec import Job
 from autotune.trial import Outcome, Plan
 from autotune.values import EngineName
 from autotune_worker.emulation import Peers, emulated_peers
 from autotune_worker.launch.rank import MachineFault, Rank
-from autotune_worker.node import swap
 from autotune_worker.probe import probe_model
 from autotune_worker.runners import RUNNERS, runner_class
 from autotune_worker.training.group import join, select_device
 from autotune_worker.training.loop import TrialLoop
 from autotune_worker.training.meters import Meter, meter_for
-from autotune_worker.training.runner import Setup
+from autotune_worker.training.runner import Setup, Unrunnable
 from autotune_worker.training.script_loop import time_script, trainer_file
 
 
@@ -36,7 +36,7 @@ def self_test(rank: Rank, devices: int) -> tuple[tuple[EngineName, ...], float]:
     if product.sum().item() != 512 or any(torch.ones(8, device=f"cuda:{i}").sum().item() != 8 for i in others):
         raise MachineFault("a device computed a wrong result")
     engines = []
-    for engine in (each for each in RUNNERS if each != "colossalai"):
+    for engine in (each for each in RUNNERS if each not in SEPARATE_INSTALLS):
         try:
             runner_class(engine)
             engines.append(engine)
@@ -55,29 +55,23 @@ def probe(rank: Rank, job: Job) -> ModelFacts | JobError:
     try:
         return probe_model(job)
     except BadInput as error:
+        if error.__cause__:
+            traceback.print_exception(error.__cause__)
         return JobError(kind="bad_input", field=error.field, message=error.message)
 
 
 def trial(rank: Rank, assignment: Assignment) -> Outcome:
     plan, architecture, job = assignment.plan, assignment.architecture, assignment.job
     assert plan and architecture and assignment.engine_file is not None
-    # Colossal-AI starts CUDA as it loads, and would do so on the first card.
+    # An engine may start CUDA as it loads, and would do so on the first card.
     select_device(rank)
     runner_type, file = runner_class(plan.config.engine), assignment.engine_file
     if architecture.script and architecture.script.trainer:
         file = trainer_file(file, plan, job, architecture)
-    if swap.uses_nvme(file):
-        if not rank.swap_folder:
-            return Outcome(
-                state="crashed", reason="it offloads to NVMe, which a trial does only with hardware.nvme_path"
-            )
-        needed_gib = plan.nvme_gib / (rank.local_world if rank.emulating else 1)
-        if (free_gib := swap.free_gib(rank.swap_folder)) < needed_gib:
-            reason = (
-                f"it needs an estimated {needed_gib:.1f} GiB under hardware.nvme_path, which has {free_gib:.1f} free"
-            )
-            return Outcome(state="crashed", reason=reason)
-        file = swap.swapping_to(file, rank.swap_folder)
+    try:
+        file = runner_type.file_on_this_node(file, plan, rank)
+    except Unrunnable as error:
+        return Outcome(state="crashed", reason=str(error))
     runner_type.prepare(plan.config, rank, file)
     device = join(rank)
     meter = meter_for(device, rank)
@@ -88,7 +82,7 @@ def trial(rank: Rank, assignment: Assignment) -> Outcome:
     meter.cap(plan.limit_gib)
     guarded = partial(_guarded, meter, plan)
     if architecture.script:
-        time_script(rank, setup, plan, meter, peers, guarded)
+        time_script(runner_type, rank, setup, plan, meter, peers, guarded)
     return guarded(lambda: TrialLoop(runner_type(setup), setup, plan, meter, peers).run(rank.phase_file.write_text))
 
 

@@ -3,25 +3,22 @@
 from typing import Any
 
 from autotune.configs.paths import Data, get, put
+from autotune.configs.settings import UserFile
 from autotune.engines.deepspeed import file as meaning
 from autotune.engines.deepspeed.keys import MICRO, ZERO
+from autotune.spec.batch import accumulations
 from autotune.spec.job import BatchRange, Job, Listed
-from autotune.trainers.reading import UserFile, read
 
 _MOST_LISTED = 64
 
 
-def autotuning_of(text: str, source: str = "the file") -> Data | None:
-    """None unless the block is enabled. Else:
+def autotuning_of(theirs: UserFile) -> Data | None:
+    """Return what the block asks for, or None unless it is enabled.
 
     - `space`: each listed knob's values, as `search.space` takes them
     - `micro_batch`, `global_batch`: `{"min", "max"}`, with None for no limit
     - `arg_mappings`: the script's flag for each DeepSpeed key
     """
-    return _asked(read(text, source))
-
-
-def _asked(theirs: UserFile) -> Data | None:
     data = theirs.settings.deepspeed or {}
     if not meaning.tunes(data):
         return None
@@ -54,12 +51,9 @@ def _knobs_at(path: str, value: Any) -> Data:
 
 def adopt_autotuning(job: Job, theirs: UserFile) -> Job:
     """The block fills only what the job leaves open."""
-    # Imported late, because the search reads config files.
-    from autotune.search.space import accumulations
-
-    if not (asked := _asked(theirs)):
+    if not (asked := autotuning_of(theirs)):
         return job
-    (low, high), ranks = job.training.batch_bounds, job.hardware.ranks
+    (low, high), ranks = job.training.batch_bounds, job.dims().data_parallel
     least, most = max(low, asked["global_batch"]["min"]), min(high, asked["global_batch"]["max"] or high)
     if (least, most) != (low, high) and least <= most // ranks * ranks:
         job = job.changed("training", global_batch=BatchRange(min=least, max=most))

@@ -1,78 +1,44 @@
-"""DeepSpeed ZeRO: its knobs and its ds_config.json."""
+"""Answers for DeepSpeed ZeRO, and writes its ds_config.json."""
 
-from typing import Any
+from typing import Any, ClassVar
 
-from autotune.engines.base import Choices, Engine, Knobs, Offload, hybrid, sizes
+from autotune.configs.paths import Data, get
+from autotune.configs.schema import AUTO
+from autotune.configs.settings import UserFile
+from autotune.configs.writing import Export
+from autotune.engines.base import Choices, Engine, FileRequest, Knobs, Lines, NetworkTimes, Offload
+from autotune.engines.deepspeed import file as meaning
+from autotune.engines.deepspeed import revision, speed
+from autotune.engines.deepspeed.accelerate import launch_deepspeed, linked_path
+from autotune.engines.deepspeed.autotuning import adopt_autotuning
+from autotune.engines.deepspeed.keys import ACCUM, TOTAL
+from autotune.engines.deepspeed.lines import deepspeed_lines
 from autotune.engines.deepspeed.memory import zero_footprint
-from autotune.engines.deepspeed.offload import SubGroups, offload_blocks, sub_groups
+from autotune.engines.deepspeed.offload import SubGroups, offload_blocks, sub_groups, uses_nvme
 from autotune.engines.footprint import Footprint
 from autotune.facts import Architecture, ModelFacts
-from autotune.knobs import HOST_KNOBS, Config
+from autotune.knobs import Config
 from autotune.spec.job import Job
-
-_ZERO_KEYS = {
-    "reduce_bucket_size": "reduce_bucket_size",
-    "overlap_comm": "overlap_comm",
-    "allgather_bucket_size": "allgather_bucket_size",
-    "prefetch_bucket_size": "stage3_prefetch_bucket_size",
-    "param_persistence_threshold": "stage3_param_persistence_threshold",
-    "max_live_parameters": "stage3_max_live_parameters",
-    "max_reuse_distance": "stage3_max_reuse_distance",
-    "hpz_partition_size": "zero_hpz_partition_size",
-    "sub_group_size": "sub_group_size",
-}
-_BUCKET_KNOBS = ("reduce_bucket_size", "overlap_comm", "allgather_bucket_size")
-_GATHER_KNOBS = (
-    "prefetch_bucket_size",
-    "param_persistence_threshold",
-    "max_live_parameters",
-    "max_reuse_distance",
-    "leaf_blocks",
-    "hpz_partition_size",
-)
-_PLACEMENT_KNOBS = ("sub_group_size", "offload_ratio", "nvme_optimizer", "nvme_param")
 
 
 class DeepSpeed(Engine):
+    name = "deepspeed"
+    library = "deepspeed"
     file_name = "ds_config.json"
-    stages = (0, 1, 2, 3)
-    leaner_when_larger = ("offload_ratio",)
+    space_rules = "deepspeed offloads the optimizer from stage 1, and parameters with it at stage 3"
+    file_arguments = ("deepspeed",)
+    key_reasons: ClassVar = {
+        (TOTAL,): "It is the global batch that ran",
+        ("gradient_clipping", "bf16", "fp16", "bfloat16"): "It states the job's own setting, as every loader reads it",
+        ("autotuning",): "With this block, DeepSpeed stops training after a few steps",
+        ("gather_16bit_weights_on_model_save",): "Without it, a model saved at stage 3 holds no weights",
+        ("zero_allow_untested_optimizer",): "ZeRO refuses the job's optimizer without it",
+        ("nvme_path",): "It is the job's hardware.nvme_path, and is needed only where state lies on the drive",
+        ("buffer_size", "buffer_count", "max_in_cpu"): "They size the host's buffers for state on the drive",
+    }
 
     def offloads(self, stage: int) -> tuple[Offload, ...]:
         return ((False, False), (True, False), (True, True))[: (1, 2, 2, 3)[stage]]
-
-    def acting_knobs(self, stage: int, *, offload: bool, accumulates: bool) -> tuple[str, ...]:
-        on_host = ("pin_memory", *HOST_KNOBS) if offload else ()
-        if stage < 3:
-            return (*_BUCKET_KNOBS, *on_host) if stage else ()
-        return (*_BUCKET_KNOBS, *_GATHER_KNOBS, *(_PLACEMENT_KNOBS if offload else ()), *on_host)
-
-    def choices(self, stage: int, job: Job, model: ModelFacts) -> Choices:
-        total, trainable = model.parameters, model.trainable_parameters
-        block = model.block_parameters or total
-        largest = max(group.elements for group in model.tensors)
-        bucket, cuda = min(max(2 * block, 5e7), 4e8), job.hardware.device == "cuda"
-        return {
-            "reduce_bucket_size": sizes(bucket, max(4 * bucket, 5e8), bucket / 5, most=trainable),
-            # With one rank there is nothing to overlap, and the second buffer costs memory.
-            "overlap_comm": (True, False) if job.hardware.ranks > 1 else (False, True),
-            "allgather_bucket_size": (),
-            "prefetch_bucket_size": sizes(2 * block, 8 * block, block / 4, most=total),
-            "param_persistence_threshold": sizes(1e5, largest, 1e7, 1e4, most=largest),
-            "max_live_parameters": sizes(max(1e9, 4 * block), total, 2 * block, most=total),
-            "max_reuse_distance": sizes(1e9, 2 * total, 0, most=2 * total),
-            "leaf_blocks": (True, False) if model.blocks else (False,),
-            "hpz_partition_size": (job.hardware.devices_per_node, 1) if hybrid(job) else (),
-            # A ratio needs many sub-groups to divide.
-            "sub_group_size": sizes(1e9, 1e8, min(trainable / job.hardware.ranks / 20 + 1, 1e8), most=trainable),
-            "offload_ratio": tuple(tenths / 10 for tenths in range(10, 0, -1)) if cuda else (),
-            "nvme_optimizer": (False, True) if job.hardware.nvme_path else (),
-            "nvme_param": (False, True) if job.hardware.nvme_path else (),
-            "pin_memory": (True, False) if cuda else (),
-        }
-
-    def narrowed(self, choices: Choices, offload: Offload) -> Choices:
-        return {knob: values for knob, values in choices.items() if offload[1] or knob != "nvme_param"}
 
     def settled(self, knobs: Knobs, job: Job, model: ModelFacts) -> Knobs:
         if knobs.get("nvme_optimizer"):
@@ -103,7 +69,7 @@ class DeepSpeed(Engine):
         # No optimizer or scheduler block: the trainer's own learning rate and schedule stay in charge.
         knobs = config.knobs
         zero: dict[str, Any] = {"stage": config.stage}
-        zero |= {key: knobs[knob] for knob, key in _ZERO_KEYS.items() if knob in knobs}
+        zero |= {key: knobs[knob] for knob, key in meaning.ZERO_KEYS.items() if knob in knobs}
         zero |= offload_blocks(config, job, model)
         if config.leaf_blocks:
             zero["leaf_module"] = {"classes": list(model.block_classes)}
@@ -111,7 +77,7 @@ class DeepSpeed(Engine):
             # Without it, Trainer saves a checkpoint that holds no weights.
             zero["stage3_gather_16bit_weights_on_model_save"] = True
         file = {
-            "train_batch_size": config.micro_batch * config.grad_accum * job.hardware.ranks,
+            "train_batch_size": job.samples_per_step(config),
             "train_micro_batch_size_per_gpu": config.micro_batch,
             "gradient_accumulation_steps": config.grad_accum,
             "gradient_clipping": job.training.gradient_clipping,
@@ -126,8 +92,84 @@ class DeepSpeed(Engine):
     def trainer_arguments(self, config: Config, job: Job) -> dict[str, Any]:
         return {"deepspeed": self.file_name}
 
-    def number_types(self, config: Config, job: Job) -> dict[str, str]:
-        return {"accumulation": job.precision, "reduction": job.precision}
-
     def footprint(self, config: Config, job: Job, model: ModelFacts) -> Footprint:
         return zero_footprint(config, job, model)
+
+    def network_s(self, config: Config, job: Job, model: ModelFacts, times: NetworkTimes) -> tuple[float, float]:
+        return speed.network_s(config, model, times)
+
+    def hooks_s(self, config: Config, model: ModelFacts) -> float:
+        return speed.hooks_s(config, model)
+
+    def update_s(self, config: Config, model: ModelFacts, byte_s: float) -> float:
+        # It checks and norms each gradient by itself.
+        return 60 * byte_s + model.trainable_tensors * (80e-6 if config.stage else 160e-6)
+
+    def hooks_every_layer(self, config: Config) -> bool:
+        return config.stage == 3 and not config.leaf_blocks
+
+    def adopt(self, job: Job, theirs: UserFile) -> Job:
+        return adopt_autotuning(job, theirs)
+
+    def baseline_offloads(self, stage: int) -> tuple[Offload, ...]:
+        # The search never offloads parameters alone, but ZeRO-3 can.
+        return self.offloads(stage) + ((False, True),) * (stage == 3)
+
+    def baseline_knobs(self, stated: Knobs, job: Job, model: Architecture, theirs: UserFile | None) -> Knobs:
+        knobs = meaning.effective_knobs(meaning.understood((theirs and theirs.settings.deepspeed) or {}), model)
+        knobs |= stated if theirs else {"overlap_comm": stated["stage"] == 3} | stated
+        unused: Knobs = {"hpz_partition_size": 1}
+        if job.hardware.device == "cpu":
+            # CPU ranks have no device for them to act on.
+            unused |= {"offload_ratio": 1, "pin_memory": True}
+        elif knobs.get("nvme_optimizer"):
+            unused["offload_ratio"] = 1
+        if "allgather_bucket_size" not in job.named_knobs:
+            del knobs["allgather_bucket_size"]
+        return {knob: value for knob, value in knobs.items() if value != unused.get(knob)}
+
+    def idle_knobs(self, config: Config, job: Job) -> Knobs:
+        return {"hpz_partition_size": 1} if config.stage == 3 else {}
+
+    def trial_file(self, request: FileRequest) -> Data:
+        export = self.download(request._replace(as_it_is=False))
+        return revision.for_trial(export.data, *request[:3]) if export.before else export.data
+
+    def download(self, request: FileRequest) -> Export:
+        if not (request.theirs and (own := request.theirs.settings.deepspeed)):
+            return super().download(request)
+        original = request.theirs.documents.get("deepspeed")
+        unchanged = original and request.as_it_is and not meaning.tunes(own)
+        data = own if unchanged else revision.revised(own, *request[:3], baseline=request.baseline)
+        return Export(self.file_name, data, original, own)
+
+    def uses_drive(self, file: Data) -> bool:
+        return uses_nvme(file)
+
+    def revise_accelerate_file(self, file: Data, request: FileRequest) -> None:
+        if not request.as_it_is or linked_path(file):
+            launch_deepspeed(file, request.config, request.job, self.file_name)
+        elif get(file, f"deepspeed_config.{ACCUM}") not in (None, AUTO):
+            file["deepspeed_config"][ACCUM] = request.config.grad_accum
+
+    def change_reason(self, path: list[str], removed: bool) -> str | None:
+        if path[0] not in ("deepspeed_config", "mixed_precision"):
+            return None
+        if path[-1] in ("deepspeed_config_file", "deepspeed_multinode_launcher"):
+            return "It launches with the tuned file, which holds settings that accelerate has no keys for"
+        return "The DeepSpeed file holds it now, and accelerate refuses it in both" if removed else None
+
+    def accelerate_flags(self, job: Job) -> list[str]:
+        # accelerate refuses it in its own file, beside a DeepSpeed file.
+        return [] if job.precision == "fp32" else ["--mixed_precision", job.precision]
+
+    def environment(self, config: Config, job: Job) -> dict[str, str]:
+        on_cpu = {"DS_ACCELERATOR": "cpu", "LOCAL_SIZE": str(job.hardware.devices_per_node)}
+        return on_cpu if job.hardware.device == "cpu" else {}
+
+    def number_types(self, config: Config, job: Job, file: Data) -> dict[str, str]:
+        paths = {"accumulation": "data_types.grad_accum_dtype", "reduction": "communication_data_type"}
+        return {name: str(get(file, path) or job.precision).lower() for name, path in paths.items()}
+
+    def python_lines(self, request: FileRequest, limit_gib: float) -> Lines:
+        return deepspeed_lines(*request[:3], self.file_name, self.download(request).data)

@@ -7,21 +7,17 @@ from autotune.configs.findings import Place
 from autotune.configs.paths import Data, get, leaves, put, rename
 from autotune.configs.schema import AUTO, Sieve
 from autotune.engines.deepspeed.keys import AUTO_PATHS, BATCH_KEYS, FILE, OFFLOADS, PREFIXED, ZERO
+from autotune.engines.deepspeed.knobs import KNOBS
 from autotune.facts import Architecture, ModelFacts
 from autotune.knobs import KnobValue
+from autotune.values import Count, Whole
 
 _MOST = 10**15
-# Each knob's key, DeepSpeed's default, and the least value that acts differently from those below it.
+# Each size knob's key, DeepSpeed's default, and the least value that acts differently from those below it.
 SIZES = {
-    "reduce_bucket_size": ("reduce_bucket_size", 5 * 10**8, 1),
-    "allgather_bucket_size": ("allgather_bucket_size", 5 * 10**8, 1),
-    "prefetch_bucket_size": ("stage3_prefetch_bucket_size", 5 * 10**7, 0),
-    "param_persistence_threshold": ("stage3_param_persistence_threshold", 10**5, 0),
-    "max_live_parameters": ("stage3_max_live_parameters", 10**9, 0),
-    "max_reuse_distance": ("stage3_max_reuse_distance", 10**9, 0),
-    "hpz_partition_size": ("zero_hpz_partition_size", 1, 1),
-    "sub_group_size": ("sub_group_size", 10**9, 1),
+    knob.name: (knob.keys[0], knob.default, int(knob.type is Count)) for knob in KNOBS if knob.type in (Count, Whole)
 }
+ZERO_KEYS = {knob.name: knob.keys[0] for knob in KNOBS if knob.name in (*SIZES, "overlap_comm")}
 GATHER_ON_SAVE = "stage3_gather_16bit_weights_on_model_save"
 OLD_OFFLOADS = {"cpu_offload": "offload_optimizer", "cpu_offload_param": "offload_param"}
 DEFAULT_CLIPPING = 1.0
@@ -134,8 +130,7 @@ def stated_knobs(file: Data) -> dict[str, KnobValue]:
 
 
 def default_knobs(stage: int) -> dict[str, KnobValue]:
-    sizes = {knob: size[1] for knob, size in SIZES.items()}
-    return {"overlap_comm": stage == 3, "leaf_blocks": False, "offload_ratio": 1.0, "pin_memory": True, **sizes}
+    return {"overlap_comm": stage == 3} | {knob.name: knob.default for knob in KNOBS if knob.default is not None}
 
 
 def effective_knobs(file: Data, model: Architecture) -> dict[str, KnobValue]:

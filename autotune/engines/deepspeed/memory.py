@@ -38,7 +38,7 @@ def _replicated(config: Config, job: Job, model: ModelFacts) -> Footprint:
 
 def _optimizer_sharded(config: Config, job: Job, model: ModelFacts) -> Footprint:
     low, trainable = job.compute_bytes, model.trainable_parameters
-    shard = trainable / job.hardware.ranks
+    shard = trainable / job.dims().shard
     bucket = config.reduce_bucket_size or 0
     accumulates, offload = config.grad_accum > 1, config.offload_optimizer
     # Each reduction flattens a copy of the bucket, or of a gradient too large for it.
@@ -73,7 +73,7 @@ def _optimizer_sharded(config: Config, job: Job, model: ModelFacts) -> Footprint
 
 
 def _parameters_sharded(config: Config, job: Job, model: ModelFacts) -> Footprint:
-    low, ranks, trainable = job.compute_bytes, job.hardware.ranks, model.trainable_parameters
+    low, ranks, trainable = job.compute_bytes, job.dims().shard, model.trainable_parameters
     shard = trainable / ranks
     bucket = config.reduce_bucket_size or 0
     threshold = config.param_persistence_threshold or 0

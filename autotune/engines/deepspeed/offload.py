@@ -2,14 +2,16 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from autotune.engines.deepspeed.keys import OFFLOADS, ZERO
 from autotune.engines.footprint import Terms, optimizer_bytes, pinning_waste, pinning_waste_by_tensor
 from autotune.facts import Architecture, ModelFacts
-from autotune.knobs import Config
+from autotune.knobs import KNOBS, Config
 from autotune.spec.job import Job
 
-DEFAULT_SUB_GROUP = 10**9
+DEFAULT_SUB_GROUP = KNOBS["sub_group_size"].default
 # DeepSpeed's default number of sub-group buffers for an optimizer on NVMe.
 _OPTIMIZER_BUFFERS = 4
 # A smaller shard stays in host memory.
@@ -30,7 +32,7 @@ class SubGroups:
 
     @classmethod
     def of(cls, size: int | None, ratio: float | None, job: Job, model: ModelFacts) -> "SubGroups":
-        trainable, ranks = model.trainable_parameters, job.hardware.ranks
+        trainable, ranks = model.trainable_parameters, job.dims().shard
         # A sub-group ends with the tensor that fills it, which is more likely a large one.
         squares = sum(group.count * group.elements**2 for group in model.tensors if group.trainable)
         shard = trainable / ranks
@@ -52,7 +54,7 @@ def parameter_buffers(config: Config, job: Job, model: Architecture) -> dict[str
     """For parameters on NVMe. Each tensor holds a buffer while it is gathered, and DeepSpeed stops if none is left."""
     if not isinstance(model, ModelFacts):
         return {}
-    ranks, blocks = job.hardware.ranks, model.blocks or 1
+    ranks, blocks = job.dims().shard, model.blocks or 1
     swapped = [group for group in model.tensors if group.elements / ranks * job.compute_bytes >= _LEAST_SWAPPED_BYTES]
     tensors = sum(group.count for group in swapped)
     kept = math.ceil(config.kept_for_reuse * blocks / (model.parameters - model.root_parameters or model.parameters))
@@ -91,7 +93,7 @@ class Offloaded:
 
 def offloaded_shard(config: Config, job: Job, model: ModelFacts) -> Offloaded:
     """Stages 1 and 2 keep a rank's shard in one flat tensor of each kind."""
-    low, shard = job.compute_bytes, model.trainable_parameters / job.hardware.ranks
+    low, shard = job.compute_bytes, model.trainable_parameters / job.dims().shard
     accumulated = low * shard * (config.grad_accum > 1)
     host = {"optimizer_state": (4 + optimizer_bytes(job)) * shard, "gradients": 4 * shard + accumulated}
     waste = sum(map(pinning_waste, (4 * shard, 4 * shard, low * shard, accumulated)))
@@ -101,7 +103,7 @@ def offloaded_shard(config: Config, job: Job, model: ModelFacts) -> Offloaded:
 def offloaded_sub_groups(config: Config, job: Job, model: ModelFacts) -> Offloaded:
     if not (config.offload_optimizer or config.offload_param):
         return Offloaded({}, 0)
-    low, ranks, groups = job.compute_bytes, job.hardware.ranks, sub_groups(config, job, model)
+    low, ranks, groups = job.compute_bytes, job.dims().shard, sub_groups(config, job, model)
     pinned, state_bytes = config.pin_memory is not False, 4 + optimizer_bytes(job)
     host: Terms = {}
     waste = drive = 0.0
@@ -128,3 +130,14 @@ def offloaded_sub_groups(config: Config, job: Job, model: ModelFacts) -> Offload
         # Each tensor is pinned by itself before the flat copy is made, and torch keeps what they free.
         waste += pinning_waste(weights) + pinned * (weights + pinning_waste_by_tensor(model, low / ranks))
     return Offloaded(host, waste, drive)
+
+
+def uses_nvme(file: dict[str, Any]) -> bool:
+    return any(file.get(ZERO, {}).get(name, {}).get("device") == "nvme" for name in OFFLOADS)
+
+
+def swapping_to(file: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The file, with this folder in place of any path that it names."""
+    zero = file[ZERO]
+    moved = {name: zero[name] | {"nvme_path": str(folder)} for name in OFFLOADS if name in zero}
+    return file | {ZERO: zero | moved}

@@ -54,7 +54,7 @@ def revised(theirs: Data, config: Config, job: Job, model: Architecture, *, base
 
 def job_values(config: Config, job: Job) -> Data:
     """What a trainer fills in from its arguments."""
-    sizes = (config.micro_batch * config.grad_accum * job.hardware.ranks, config.micro_batch, config.grad_accum)
+    sizes = (job.samples_per_step(config), config.micro_batch, config.grad_accum)
     return {
         **dict(zip(BATCH_KEYS, sizes, strict=True)),
         "gradient_clipping": job.training.gradient_clipping,
@@ -88,9 +88,8 @@ def _set_offloads(zero: Data, config: Config, job: Job, model: Architecture, *, 
 def _set_knobs(file: Data, config: Config, model: Architecture) -> None:
     zero, now = file[ZERO], meaning.effective_knobs(meaning.understood(file), model)
     wanted = ({"hpz_partition_size": 1} if config.stage == 3 else {}) | config.knobs
-    keys = {knob: size[0] for knob, size in meaning.SIZES.items()} | {"overlap_comm": "overlap_comm"}
     unfilled = meaning.SIZES.keys() - meaning.auto_sizes(model).keys()
-    for knob, key in keys.items():
+    for knob, key in meaning.ZERO_KEYS.items():
         name = meaning.spelling(zero, key)
         idle_auto = zero.get(name) == AUTO and (knob in unfilled or name != key)
         if knob in wanted and (now[knob] != wanted[knob] or idle_auto):

@@ -27,7 +27,9 @@ _DEGREES = {
 
 def deepspeed_settings(data: Data) -> Settings:
     file, findings = meaning.understood(data), tuple(deepspeed_findings(data))
-    unknown = any(each.key in (ZERO, f"{ZERO}.stage") and " must be " in each.message for each in findings)
+    # The file gives a stage, or a block, that DeepSpeed cannot read.
+    written = meaning.modernised(data).get(ZERO, {})
+    unknown = not isinstance(written, dict) or "stage" in written
     asked = {path: feature for path, feature in _SWITCHES.items() if get(file, path)}
     asked |= {path: feature for path, feature in _DEGREES.items() if (get(file, path) or 1) > 1}
     asked |= {f"{ZERO}.{key}": "its own optimizer step" for key in ("zenflow", "reflow") if key in file.get(ZERO, {})}
@@ -38,6 +40,7 @@ def deepspeed_settings(data: Data) -> Settings:
         offloads=meaning.offloads_of(file),
         knobs=meaning.stated_knobs(file),
         precisions=_precisions(file),
+        added_by_trainer=tuple(name for name in PRECISIONS if name not in (*file, "fp32")),
         optimizers=_optimizers(file),
         clipping=None if clipping == AUTO else clipping,
         deepspeed=data,

@@ -1,47 +1,39 @@
-"""PyTorch DDP and FSDP2: their knobs, and the fsdp_config.json that Trainer reads."""
+"""Answers for PyTorch DDP and FSDP2, and writes the fsdp_config.json that Trainer reads."""
 
-from typing import Any
+from typing import Any, ClassVar
 
-from autotune.engines.base import Choices, Engine, Offload, hybrid
+from autotune.configs.paths import Data, leaves
+from autotune.configs.settings import UserFile
+from autotune.configs.writing import Export
+from autotune.declarations import Shape
+from autotune.engines.base import Engine, FileRequest, Knobs, Lines, NetworkTimes, Offload
 from autotune.engines.footprint import Footprint
-from autotune.engines.fsdp.memory import ddp_footprint, fsdp_footprint, mesh_shape
+from autotune.engines.fsdp import revision
+from autotune.engines.fsdp.knobs import KNOBS
+from autotune.engines.fsdp.lines import bucket_cap_mb, fsdp_lines
+from autotune.engines.fsdp.memory import ddp_footprint, fsdp_footprint
 from autotune.facts import Architecture, ModelFacts
-from autotune.knobs import HOST_KNOBS, Config
+from autotune.knobs import Config
 from autotune.spec.job import Job
-
-_ELEMENTS_PER_MIB = 2**20 // 4
-
-
-def bucket_cap_mb(config: Config) -> int:
-    """DDP takes its bucket in whole MiB of fp32 gradients."""
-    return max(round((config.reduce_bucket_size or 0) / _ELEMENTS_PER_MIB), 1)
 
 
 class Fsdp(Engine):
+    name = "fsdp"
+    library = "torch"
     file_name = "fsdp_config.json"
-    stages = (0, 2, 3)
-    torch_only_knobs = ("prefetch_blocks", "reshard_after_backward")
-    leaner_when_larger = ("shard_group_size", "sync_each_micro_batch", "reshard_after_backward")
+    space_rules = "fsdp has stages 0, 2 and 3, and one switch for both offloads"
+    file_arguments = ("fsdp", "fsdp_config")
+    key_reasons: ClassVar = {
+        ("version",): "FSDP2 is what ran",
+        revision.WRAP_KEYS: "Each block is one unit, as in the trials",
+        ("activation_checkpointing",): "The launch arguments set checkpointing, and Trainer refuses both ways at once",
+    }
+    default_stage = 0
+    one_offload_switch = regathers = True
     casts_buffers = False
 
     def offloads(self, stage: int) -> tuple[Offload, ...]:
         return ((False, False), (True, True)) if stage else ((False, False),)
-
-    def acting_knobs(self, stage: int, *, offload: bool, accumulates: bool) -> tuple[str, ...]:
-        if stage == 0:
-            return ("reduce_bucket_size",)
-        between_micro_batches = ("sync_each_micro_batch", "reshard_after_backward") if accumulates else ()
-        return ("prefetch_blocks", "shard_group_size", *between_micro_batches, *(HOST_KNOBS if offload else ()))
-
-    def choices(self, stage: int, job: Job, model: ModelFacts) -> Choices:
-        whole_model = -(-model.trainable_parameters // _ELEMENTS_PER_MIB)
-        return {
-            "reduce_bucket_size": tuple({min(mib, whole_model) * _ELEMENTS_PER_MIB: 0 for mib in (100, 400, 25)}),
-            "prefetch_blocks": (1, 2, 0),
-            "shard_group_size": (job.hardware.devices_per_node, job.hardware.ranks) if hybrid(job) else (),
-            "sync_each_micro_batch": (False, True),
-            "reshard_after_backward": (False, True),
-        }
 
     def file(self, config: Config, job: Job, model: Architecture) -> dict[str, Any]:
         if config.stage == 0:
@@ -58,20 +50,18 @@ class Fsdp(Engine):
     def trainer_arguments(self, config: Config, job: Job) -> dict[str, Any]:
         if config.stage == 0:
             return {"ddp_bucket_cap_mb": bucket_cap_mb(config), "ddp_find_unused_parameters": False}
-        arguments: dict[str, Any] = {"fsdp": True, "fsdp_config": self.file_name}
-        if config.sync_each_micro_batch:
-            arguments["accelerator_config"] = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
-        return arguments
+        return {"fsdp": True, "fsdp_config": self.file_name}
 
-    def environment(self, config: Config, job: Job) -> dict[str, str]:
-        replicas, group = mesh_shape(config, job)
-        if replicas == 1:
-            return {}
-        return {
-            "ACCELERATE_USE_PARALLELISM_CONFIG": "true",
-            "PARALLELISM_CONFIG_DP_REPLICATE_SIZE": str(replicas),
-            "PARALLELISM_CONFIG_DP_SHARD_SIZE": str(group),
-        }
+    def torchrun_environment(self, config: Config, job: Job) -> dict[str, str]:
+        env = {}
+        if config.stage and (dims := job.dims(config)).replicate > 1:
+            env["ACCELERATE_USE_PARALLELISM_CONFIG"] = "true"
+            env["PARALLELISM_CONFIG_DP_REPLICATE_SIZE"] = str(dims.replicate)
+            env["PARALLELISM_CONFIG_DP_SHARD_SIZE"] = str(dims.shard)
+        if config.offload_param and job.hardware.device == "cuda":
+            # The norm of offloaded gradients is reduced on the host, and only these make accelerate start gloo.
+            env |= {"ACCELERATE_USE_FSDP": "true", "FSDP_OFFLOAD_PARAMS": "true"}
+        return env
 
     def calls(self, config: Config) -> tuple[str, ...]:
         calls = []
@@ -83,7 +73,7 @@ class Fsdp(Engine):
             calls.append("model.set_reshard_after_backward(is_last_micro_batch)  # before each forward")
         return tuple(calls)
 
-    def number_types(self, config: Config, job: Job) -> dict[str, str]:
+    def number_types(self, config: Config, job: Job, file: Data) -> dict[str, str]:
         if config.stage == 0:
             return {"accumulation": "fp32", "reduction": "fp32"}
         unsynced = config.sync_each_micro_batch is False
@@ -94,3 +84,60 @@ class Fsdp(Engine):
 
     def footprint(self, config: Config, job: Job, model: ModelFacts) -> Footprint:
         return fsdp_footprint(config, job, model) if config.stage else ddp_footprint(config, job, model)
+
+    def network_s(self, config: Config, job: Job, model: ModelFacts, times: NetworkTimes) -> tuple[float, float]:
+        accum = config.grad_accum
+        if config.stage == 0:
+            reduce = 2 * times.scatter * 4 / job.compute_bytes + times.latency
+            return reduce / accum, reduce * times.tail
+        reduce = model.trainable_parameters * (times.nearby + 2 * times.across / job.dims(config).shard)
+        reduces = 1 / accum if config.sync_each_micro_batch is False else 1
+        gathers = config.stage - 1 - (config.reshard_after_backward is False) * (1 - 1 / accum)
+        return model.parameters * times.nearby * gathers + reduce * reduces, reduce * times.tail
+
+    def hooks_s(self, config: Config, model: ModelFacts) -> float:
+        return model.blocks * 1e-3 + sum(group.count for group in model.tensors) * 40e-6 if config.stage else 0
+
+    def implied(self, given: Knobs, theirs: UserFile | None) -> Knobs:
+        offloads = ("offload_optimizer", "offload_param")
+        switches = {given[name] for name in offloads if name in given}
+        return dict.fromkeys(offloads, switches.pop()) if len(switches) == 1 and not theirs else {}
+
+    def baseline_knobs(self, stated: Knobs, job: Job, model: Architecture, theirs: UserFile | None) -> Knobs:
+        knobs = {knob.name: knob.default for knob in KNOBS if job.search.launcher in knob.launchers} | stated
+        return knobs | {"shard_group_size": None} if knobs["shard_group_size"] == job.dims().shard else knobs
+
+    def idle_knobs(self, config: Config, job: Job) -> Knobs:
+        sharded = {knob.name: knob.default for knob in KNOBS if knob.acts(Shape(config.stage))} | {
+            "shard_group_size": job.dims().shard
+        }
+        return sharded if config.stage else {}
+
+    def _plain_file(self, request: FileRequest) -> Data:
+        return revision.with_their_settings(self.file(*request[:3]), request.theirs, baseline=request.baseline)
+
+    def trial_file(self, request: FileRequest) -> Data:
+        return revision.fsdp_trial_file(self._plain_file(request), request.model)
+
+    def download(self, request: FileRequest) -> Export:
+        original = request.theirs.documents.get("trainer_fsdp") if request.theirs else None
+        data, before = self._plain_file(request), original.data if original else None
+        if before:
+            data = before if request.as_it_is else revision.revised_trainer_file(before, data)
+        return Export(self.file_name, data, original, before)
+
+    def revise_accelerate_file(self, file: Data, request: FileRequest) -> None:
+        if not request.as_it_is:
+            revision.launch_fsdp(file, request.config, request.job, self._plain_file(request))
+
+    def checkpoints_in_file(self, config: Config, file: Data) -> bool:
+        switches = (on is True and path.endswith("activation_checkpointing") for path, on in leaves(file))
+        return config.stage > 0 and any(switches)
+
+    def python_lines(self, request: FileRequest, limit_gib: float) -> Lines:
+        return fsdp_lines(request.config, request.job, self.trial_file(request))
+
+    def caveat(self, config: Config, job: Job) -> str | None:
+        if config.stage and job.hardware.device == "cpu":
+            return "Trainer runs FSDP only on GPUs. On CPU ranks, call fully_shard yourself or use ds_config.json."
+        return None

@@ -6,12 +6,6 @@ from autotune.knobs import Config
 from autotune.spec.job import Job
 
 
-def mesh_shape(config: Config, job: Job) -> tuple[int, int]:
-    """(replicas, ranks that share one replica)"""
-    group = config.shard_group_size or job.hardware.ranks
-    return job.hardware.ranks // group, group
-
-
 def _weight_bytes(job: Job, model: ModelFacts) -> int:
     """Trainable weights are fp32; frozen ones stay in the compute type."""
     return 4 * model.trainable_parameters + job.compute_bytes * (model.parameters - model.trainable_parameters)
@@ -34,7 +28,7 @@ def ddp_footprint(config: Config, job: Job, model: ModelFacts) -> Footprint:
 
 def fsdp_footprint(config: Config, job: Job, model: ModelFacts) -> Footprint:
     low, trainable = job.compute_bytes, model.trainable_parameters
-    replicas, ranks = mesh_shape(config, job)
+    replicas, ranks = job.dims(config)[:2]
     share = trainable / model.parameters
     block, embedding = model.block_parameters, model.embedding_parameters
     root = model.root_parameters - embedding

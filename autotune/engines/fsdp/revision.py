@@ -1,25 +1,25 @@
 """Trainer's fsdp_config.json for a config, keeping the user's other FSDP settings."""
 
 from autotune.configs.paths import Data
+from autotune.configs.settings import UserFile
 from autotune.engines.fsdp.settings import BY_CLASS, BY_SIZE, CLASSES, FSDP1_ONLY, NO_WRAP
-from autotune.engines.registry import ENGINES
 from autotune.facts import Architecture, ModelFacts
 from autotune.knobs import Config
 from autotune.spec.job import Job
-from autotune.trainers.reading import UserFile
 
-_WRAP_KEYS = ("auto_wrap_policy", CLASSES, "min_num_params")
+DATA_PARALLEL = tuple(f"MULTI_{kind}" for kind in ("GPU", "CPU", "NPU", "MLU", "SDAA", "MUSA", "XPU", "HPU", "NEURON"))
+REPLICAS, SHARDS = (f"parallelism_config_dp_{kind}_size" for kind in ("replicate", "shard"))
+WRAP_KEYS = ("auto_wrap_policy", CLASSES, "min_num_params")
 
 
-def fsdp_file(config: Config, job: Job, model: Architecture, theirs: UserFile | None, *, baseline: bool) -> Data:
+def with_their_settings(file: Data, theirs: UserFile | None, *, baseline: bool) -> Data:
     """With `baseline`, it has their wrap policy."""
-    file = ENGINES["fsdp"].file(config, job, model)
     if not (file and theirs and (own := theirs.settings.fsdp)):
         return file
     if own.get("state_dict_type") in ("LOCAL_STATE_DICT", "2"):
         own = own | {"state_dict_type": "SHARDED_STATE_DICT"}
     if not baseline:
-        return file | {key: value for key, value in own.items() if key not in _WRAP_KEYS}
+        return file | {key: value for key, value in own.items() if key not in WRAP_KEYS}
     if own["auto_wrap_policy"] != BY_CLASS:
         file.pop(CLASSES, None)
     return file | own
@@ -38,7 +38,7 @@ def revised_block(block: Data, wanted: Data, prefix: str, defaults: Data) -> Dat
     """Their FSDP keys, under the names that they gave them, set to FSDP2 and to what is `wanted`."""
     # The launch arguments turn checkpointing on, as the trial did, and Trainer refuses both ways at once.
     wanted = wanted | {"activation_checkpointing": False}
-    stale = (*FSDP1_ONLY, "backward_prefetch_policy", *(key for key in _WRAP_KEYS if key not in wanted))
+    stale = (*FSDP1_ONLY, "backward_prefetch_policy", *(key for key in WRAP_KEYS if key not in wanted))
     result = {key: value for key, value in block.items() if key.removeprefix("fsdp_") not in stale}
     for short, value in wanted.items():
         present = [key for key in result if key.removeprefix("fsdp_") == short]
@@ -62,3 +62,19 @@ def revised_accelerate_block(block: Data, file: Data) -> Data:
         wanted = wanted | {"cpu_ram_efficient_loading": False, "state_dict_type": "FULL_STATE_DICT"} | wanted
     defaults = {"offload_params": False, "activation_checkpointing": False, "auto_wrap_policy": NO_WRAP}
     return revised_block(block, wanted, "fsdp_", defaults)
+
+
+def launch_fsdp(file: Data, config: Config, job: Job, engine_file: Data) -> None:
+    """Make an accelerate file launch DDP, or FSDP2 as Trainer would from `engine_file`."""
+    was_fsdp = file.get("distributed_type") == "FSDP"
+    if config.stage:
+        file["distributed_type"] = "FSDP"
+        file["fsdp_config"] = revised_accelerate_block((was_fsdp and file.get("fsdp_config")) or {}, engine_file)
+    elif job.hardware.ranks == 1 or file.get("distributed_type") not in DATA_PARALLEL:
+        file["distributed_type"] = "MULTI_GPU" if job.hardware.ranks > 1 else "NO"
+    for key in ("deepspeed_config", "parallelism_config", *(() if config.stage else ("fsdp_config",))):
+        if file.get(key):
+            del file[key]
+    if config.stage and (dims := job.dims(config)).replicate > 1:
+        file["parallelism_config"] = {REPLICAS: dims.replicate, SHARDS: dims.shard}
+    file["mixed_precision"] = "no" if job.precision == "fp32" else job.precision

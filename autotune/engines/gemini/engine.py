@@ -1,19 +1,23 @@
-"""Colossal-AI's Gemini: its knobs, and the arguments of its GeminiPlugin."""
+"""Answers for Colossal-AI's Gemini, and writes the arguments of its GeminiPlugin."""
 
 from typing import Any
 
-from autotune.engines.base import Choices, Engine, Knobs, Offload
+from autotune.configs.settings import UserFile
+from autotune.engines.base import Choices, Engine, FileRequest, Knobs, Lines, NetworkTimes, Offload
 from autotune.engines.footprint import Footprint
-from autotune.engines.gemini.memory import MEBI, Chunks, gemini_footprint, offloaded_share
+from autotune.engines.gemini.chunks import MEBI, Chunks
+from autotune.engines.gemini.knobs import INSTALL, PLUGIN_KNOBS
+from autotune.engines.gemini.lines import gemini_lines
+from autotune.engines.gemini.memory import gemini_footprint, kept_share, offloaded_share
+from autotune.errors import BadInput
 from autotune.facts import Architecture, ModelFacts
-from autotune.knobs import HOST_KNOBS, Config
+from autotune.knobs import Config
 from autotune.spec.job import Job
 
 _STATIC = ("shard_param_frac", "offload_optim_frac", "offload_param_frac")
 _AUTO = ("warmup_non_model_data_ratio", "gpu_margin_mem_ratio")
-_ARGUMENTS = ("placement_policy", *_STATIC, *_AUTO, "max_prefetch", "pin_memory")
-DEFAULT_KNOBS: Knobs = dict(zip(_ARGUMENTS, ("static", 1.0, 0.0, 0.0, 0.8, 0.0, 0, True), strict=True))
-"""The plugin's own."""
+DEFAULT_KNOBS: Knobs = {knob.name: knob.default for knob in PLUGIN_KNOBS}
+_UNFUSED_PASSES = 4
 
 
 def offload_of(knobs: Knobs) -> Offload:
@@ -30,33 +34,14 @@ def acting_only(knobs: Knobs) -> Knobs:
 
 
 class Gemini(Engine):
+    name = "colossalai"
+    library = "colossalai"
     file_name = "colossalai_config.json"
-    stages = (3,)
-    leaner_when_larger = (*_STATIC, "placement_policy")
-    has_trainer = False
+    space_rules = "colossalai is stage 3, and its offload_param_frac and auto placement need the other fractions at 1"
+    filling_knobs = ("placement_policy", *_AUTO)
 
     def offloads(self, stage: int) -> tuple[Offload, ...]:
         return (False, False), (True, False), (True, True)
-
-    def acting_knobs(self, stage: int, *, offload: bool, accumulates: bool) -> tuple[str, ...]:
-        return (*_ARGUMENTS, *(HOST_KNOBS if offload else ()))
-
-    def choices(self, stage: int, job: Job, model: ModelFacts) -> Choices:
-        chunks = Chunks.of(model)
-        counts = {round(chunks.count * tenths / 10) for tenths in range(1, 10)} - {0, chunks.count}
-        # On one rank a shard is the whole chunk, and releasing it only copies it.
-        half_kept = (round(1 - chunks.fraction(chunks.count // 2 or 1), 6),) if job.hardware.ranks > 1 else ()
-        return {
-            "placement_policy": ("static", "auto"),
-            "shard_param_frac": (0.0, *half_kept, 1.0),
-            "offload_optim_frac": (1.0, *map(chunks.fraction, sorted(counts, reverse=True)), 0.0),
-            # Below 1 it still builds the model on the host, and spares the device the peak of doing that.
-            "offload_param_frac": (0.5, 1.0, 0.0),
-            "warmup_non_model_data_ratio": (0.8, 0.6),
-            "gpu_margin_mem_ratio": (0.6, 0.9, 0.0),
-            "max_prefetch": (1, 2, 0),
-            "pin_memory": (True, False),
-        }
 
     def narrowed(self, choices: Choices, offload: Offload) -> Choices:
         optimizer, parameters = offload
@@ -86,7 +71,7 @@ class Gemini(Engine):
     def file(self, config: Config, job: Job, model: Architecture) -> dict[str, Any]:
         knobs = config.knobs
         file = {
-            **{knob: knobs[knob] for knob in _ARGUMENTS if knob in knobs},
+            **{knob: knobs[knob] for knob in DEFAULT_KNOBS if knob in knobs},
             # It turns pinning on by itself.
             "enable_async_reduce": bool(config.pin_memory),
             "enable_gradient_accumulation": config.grad_accum > 1,
@@ -98,11 +83,46 @@ class Gemini(Engine):
             file |= {"min_chunk_size_m": Chunks.of(model).elements / MEBI, "search_range_m": 0}
         return file
 
-    def trainer_arguments(self, config: Config, job: Job) -> dict[str, Any]:
-        return {}
-
-    def number_types(self, config: Config, job: Job) -> dict[str, str]:
-        return {"accumulation": job.precision, "reduction": job.precision}
-
     def footprint(self, config: Config, job: Job, model: ModelFacts) -> Footprint:
         return gemini_footprint(config, job, model)
+
+    def obstacle(self, job: Job) -> str | None:
+        optimizer = job.training.optimizer
+        needs = {
+            f"runs only on GPUs, and hardware.device is cpu; {INSTALL.hint}, and use cuda": job.hardware.device
+            == "cpu",
+            "has no fp32; set training.precision to bf16 or fp16": job.precision == "fp32",
+            f"has no {optimizer}; set training.optimizer to adamw or adam": not optimizer.startswith("adam"),
+            "cannot be set in a script; use model.factory in place of model.command": job.model.command,
+        }
+        return next((f"Gemini {words}" for words, holds in needs.items() if holds), None)
+
+    def network_s(self, config: Config, job: Job, model: ModelFacts, times: NetworkTimes) -> tuple[float, float]:
+        gathers = times.scatter * (2 - kept_share(config, Chunks.of(model)))
+        overlapped = gathers * bool(config.max_prefetch) + times.scatter * bool(config.pin_memory)
+        return overlapped, config.grad_accum * (gathers + times.scatter - overlapped + times.scatter * times.tail)
+
+    def hooks_s(self, config: Config, model: ModelFacts) -> float:
+        # Its hooks are around each operation that takes a trainable weight.
+        return model.trainable_tensors * (0.4e-3 + 0.15e-3 * config.activation_checkpointing)
+
+    def host_update_passes(self, job: Job) -> int:
+        # Its CPU kernel takes no bf16, so torch's operations go over the state one by one.
+        return _UNFUSED_PASSES if job.precision == "bf16" else 1
+
+    def implied(self, given: Knobs, theirs: UserFile | None) -> Knobs:
+        offloads = dict(zip(("offload_optimizer", "offload_param"), offload_of(DEFAULT_KNOBS | given), strict=True))
+        for name, on in offloads.items():
+            if given.get(name, on) != on:
+                field, cause = f"baseline.config.{name}", "Gemini's placement_policy and fractions"
+                raise BadInput(field, f"{field} follows from {cause}; set those in its place")
+        return {"stage": given.get("stage", 3), **offloads}
+
+    def baseline_knobs(self, stated: Knobs, job: Job, model: Architecture, theirs: UserFile | None) -> Knobs:
+        return acting_only(DEFAULT_KNOBS | stated)
+
+    def python_lines(self, request: FileRequest, limit_gib: float) -> Lines:
+        return gemini_lines(request.config, request.job, self.file_name, limit_gib)
+
+    def caveat(self, config: Config, job: Job) -> str | None:
+        return "Trainer cannot run Gemini. It needs launch.python in a loop of your own, and Colossal-AI's libraries."

@@ -1,6 +1,7 @@
 """A Gemini config as a few lines for a training loop of one's own."""
 
-from autotune.engines.registry import ENGINES
+from autotune.engines.base import Lines
+from autotune.engines.lines import TRAINABLE, loss_line
 from autotune.knobs import Config
 from autotune.spec.job import Job
 
@@ -14,8 +15,7 @@ optimizer.register_step_pre_hook(clip_on_host)
 """
 
 
-def gemini_lines(config: Config, job: Job, loss: str, limit_gib: float | None) -> tuple[list[str], list[str]]:
-    """(imports, body)"""
+def gemini_lines(config: Config, job: Job, name: str, limit_gib: float) -> Lines:
     imports = [
         "import json",
         "import torch",
@@ -24,7 +24,7 @@ def gemini_lines(config: Config, job: Job, loss: str, limit_gib: float | None) -
         "from colossalai.nn.optimizer import HybridAdam",
     ]
     lines = []
-    if config.placement_policy == "auto" and limit_gib:
+    if config.fills_device:
         imports.append("from colossalai.legacy.utils.memory import colo_set_process_memory_fraction")
         lines += [
             "# Automatic placement fills the room that it is told of.",
@@ -34,9 +34,9 @@ def gemini_lines(config: Config, job: Job, loss: str, limit_gib: float | None) -
         ]
     accum, adamw = config.grad_accum, job.training.optimizer == "adamw"
     lines += [
-        f"with open({ENGINES['colossalai'].file_name!r}) as file:",
+        f"with open({name!r}) as file:",
         "    booster = Booster(plugin=GeminiPlugin(**json.load(file)))",
-        "trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]",
+        TRAINABLE,
         f"optimizer = HybridAdam(trainable, lr=learning_rate, adamw_mode={adamw})",
     ]
     if job.precision == "bf16" and job.training.gradient_clipping and config.offload_optimizer:
@@ -44,7 +44,7 @@ def gemini_lines(config: Config, job: Job, loss: str, limit_gib: float | None) -
     lines += [
         "model, optimizer, *_ = booster.boost(model, optimizer)",
         "for number, batch in enumerate(batches, 1):",
-        f"    {loss}",
+        f"    {loss_line(job, 'model')}",
         f"    booster.backward(loss / {accum}, optimizer)",
         f"    if number % {accum} == 0:",
         "        optimizer.step()",

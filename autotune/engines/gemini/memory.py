@@ -1,50 +1,17 @@
-"""How Gemini cuts a model into chunks and places them, and what that holds on one rank."""
-
-import math
-from dataclasses import dataclass
+"""Works out where Gemini places its chunks, and what that holds on one rank."""
 
 from autotune.engines.footprint import Footprint, Terms, optimizer_bytes, pinning_waste
+from autotune.engines.gemini.chunks import Chunks
 from autotune.facts import ModelFacts, Moment
 from autotune.knobs import Config
 from autotune.spec.job import Job
 
-MEBI = 2**20
-# Gemini's own default.
-_LEAST_CHUNK = 32 * MEBI
 # A layer that straddles two chunks needs both.
 _CHUNKS_IN_USE = 2
 
 
-@dataclass(frozen=True)
-class Chunks:
-    elements: int
-    count: int
-    overcount: float
-    """Gemini takes its fractions of a total that counts each chunk once for every tensor in it."""
-
-    @classmethod
-    def of(cls, model: ModelFacts) -> "Chunks":
-        """Whole blocks pack with no gap. Gemini offloads chunks in no set order, so all get one size."""
-        total, tensors = model.trainable_parameters, [group for group in model.tensors if group.trainable]
-        least = max(min(_LEAST_CHUNK, total / 4), *(group.elements for group in tensors))
-        block = model.block_parameters * total / model.parameters or least
-        # Gemini neither shards nor offloads a model that is smaller than one chunk.
-        elements = min(math.ceil(math.ceil(least / block) * block / 1024) * 1024, total)
-        # An output layer starts a chunk of its own if the last blocks leave too little room.
-        count = math.ceil((total + model.embedding_parameters * (total == model.parameters) / 2) / elements)
-        return cls(elements, count, max(sum(group.count for group in tensors) / count, 1))
-
-    def share(self, fraction: float) -> float:
-        """The share of the chunks that one of Gemini's fractions really takes."""
-        return min(math.ceil(fraction * self.overcount * self.count) / self.count, 1)
-
-    def fraction(self, chunks: int) -> float:
-        """The fraction that takes this many."""
-        return float(f"{(chunks - 0.5) / self.count / self.overcount:.3g}")
-
-
 def offloaded_share(config: Config, chunks: Chunks) -> float:
-    return 1 if config.placement_policy == "auto" else chunks.share(config.offload_optim_frac or 0)
+    return 1 if config.fills_device else chunks.share(config.offload_optim_frac or 0)
 
 
 def kept_share(config: Config, chunks: Chunks) -> float:
@@ -55,12 +22,12 @@ def kept_share(config: Config, chunks: Chunks) -> float:
 def evicts(config: Config, chunks: Chunks) -> bool:
     """Whether weights go back to the host after use. The fraction is held against the few chunks that are gathered."""
     kept = (1 - (config.offload_param_frac or 0)) * chunks.overcount * chunks.count
-    return config.placement_policy == "auto" or kept < 1
+    return config.fills_device or kept < 1
 
 
 def gemini_footprint(config: Config, job: Job, model: ModelFacts) -> Footprint:
     """For automatic placement this is the least that it needs: it goes on to fill whatever is free."""
-    low, ranks, chunks = job.compute_bytes, job.hardware.ranks, Chunks.of(model)
+    low, ranks, chunks = job.compute_bytes, job.dims().shard, Chunks.of(model)
     piece, away, kept = chunks.elements / ranks, offloaded_share(config, chunks), kept_share(config, chunks)
     shard, moments = piece * chunks.count, optimizer_bytes(job) * model.trainable_parameters / ranks
     # Without accumulation, gradients overwrite the weights that they belong to.

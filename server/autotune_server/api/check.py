@@ -1,20 +1,17 @@
-"""Reviewing a user's config file, and downloading the revised ones."""
+"""Serves the review of a user's config file."""
 
 from typing import Annotated
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter
 from pydantic import Field
 
 from autotune.configs.findings import Review
 from autotune.report.fit import review_for_job
 from autotune.spec.job import MAX_BASELINE_CHARS, Section
-from autotune.trainers.exports import downloads, file_names
 from autotune.trainers.reading import review
 from autotune.values import Label
-from autotune_server import views
 from autotune_server.context import Server, User
 from autotune_server.db.records import facts_of, find_job, parse_spec
-from autotune_server.refusals import NotFound
 
 router = APIRouter(tags=["config files"])
 
@@ -39,17 +36,3 @@ def check(server: Server, _: User, request: CheckRequest) -> Review:
     # The stored facts hold only at the precision in which they were probed.
     job = job.changed("training", precision=job.precision)
     return review_for_job(request.text, request.file, job, job.baseline.config if job.baseline else {}, lambda _: facts)
-
-
-@router.get("/jobs/{job_id}/files/{name}", response_class=Response)
-def download(server: Server, _: User, job_id: str, name: str) -> Response:
-    """One of the files that the result's `launch_by_engine` lists."""
-    with server.database.read() as session:
-        row = find_job(session, job_id)
-        bests, facts = views.result(session, server.settings, row).best_by_engine, facts_of(row)
-    by_name = {each: trial for engine, trial in bests.items() for each in file_names(engine)}
-    if not (facts and (best := by_name.get(name))):
-        raise NotFound(f"job {job_id} is {row.state}, and has {', '.join(by_name) or 'no files'} but no {name[:80]!r}")
-    text = downloads(best.config, parse_spec(row.spec), facts.model, baseline=best.purpose == "baseline")[name]
-    media_type = "application/json" if name.endswith(".json") else "application/yaml"
-    return Response(text, media_type=media_type, headers={"Content-Disposition": f'attachment; filename="{name}"'})

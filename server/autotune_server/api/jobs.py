@@ -1,11 +1,9 @@
 """Submitting, listing and steering jobs."""
 
-from collections.abc import Callable
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Header, Query, Request
 from sqlalchemy import select
-from sqlalchemy.orm import Session
 
 from autotune.errors import BadInput
 from autotune.jobs.parse import parse_job
@@ -14,9 +12,8 @@ from autotune.spec import Budget
 from autotune.spec.text import parse_text
 from autotune.values import Label
 from autotune_server import views
-from autotune_server.auth.access import Caller
 from autotune_server.auth.sessions import issue_pass
-from autotune_server.context import Page, Parts, Server, User
+from autotune_server.context import Page, Server, User
 from autotune_server.db.records import find_job, parse_spec
 from autotune_server.db.tables import JobRow
 from autotune_server.queue import jobs
@@ -81,32 +78,22 @@ def watch_link(server: Server, caller: User, job_id: str) -> dict[str, str]:
         return {"path": f"/watch/{issue_pass(server.gate, caller, find_job(session, job_id).id)}"}
 
 
-def _steer(server: Parts, caller: Caller, job_id: str, change: Callable[[Session, JobRow], None]) -> JobStatus:
-    with server.database.write() as session:
-        row = find_job(session, job_id)
-        caller.require_owner(row)
-        change(session, row)
-        status = views.status(session, server.settings, row)
-    server.scheduler.wake()
-    return status
-
-
 @router.post("/{job_id}/cancel")
 def cancel(server: Server, caller: User, job_id: str) -> JobStatus:
     """Running trials stop within a heartbeat."""
-    return _steer(server, caller, job_id, jobs.cancel)
+    return server.steer(caller, job_id, jobs.cancel)
 
 
 @router.post("/{job_id}/pause")
 def pause(server: Server, caller: User, job_id: str) -> JobStatus:
     """Running trials go on to their end; no new one starts."""
-    return _steer(server, caller, job_id, lambda _, row: jobs.pause(row))
+    return server.steer(caller, job_id, jobs.pause)
 
 
 @router.post("/{job_id}/resume")
 def resume(server: Server, caller: User, job_id: str, budget: Budget | None = None) -> JobStatus:
     """Go on with a paused or ended job, perhaps with a new budget."""
-    return _steer(server, caller, job_id, lambda session, row: jobs.resume(session, row, budget))
+    return server.steer(caller, job_id, lambda session, row: jobs.resume(session, row, budget))
 
 
 @router.delete("/{job_id}", status_code=204)

@@ -6,14 +6,13 @@ from fastapi import APIRouter, Path, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse
 
 from autotune.result import Result
-from autotune.trainers.exports import downloads
 from autotune.trial import Trial
 from autotune.values import EngineName
 from autotune_server import views
 from autotune_server.context import Page, Server, User
 from autotune_server.dashboard.job_view import JobView
 from autotune_server.dashboard.report import render_view
-from autotune_server.db.records import facts_of, find_job, parse_spec, trial_of, trial_rows, trials_of
+from autotune_server.db.records import find_job, trial_of, trial_rows, trials_of
 from autotune_server.db.tables import TrialRow
 from autotune_server.export import attachment, trials_csv
 from autotune_server.refusals import NotFound
@@ -56,12 +55,20 @@ def best_config(server: Server, _: User, job_id: str, engine: EngineName | None 
     """The winner's file, or one engine's best. The file name shows the engine."""
     with server.database.read() as session:
         row = find_job(session, job_id)
-        answer, facts = views.result(session, server.settings, row), facts_of(row)
-    best = answer.best_by_engine.get(engine) if engine else answer.best
-    if not (best and facts):
+        answer = views.result(session, server.settings, row)
+    if not (launch := answer.launch_by_engine.get(engine) if engine else answer.launch):
         raise NotFound(f"job {job_id} is {row.state}, and has no {f'{engine} ' if engine else ''}config that has run")
-    files = downloads(best.config, parse_spec(row.spec), facts.model, baseline=best.purpose == "baseline")
-    return attachment(*next(iter(files.items())))
+    return attachment(launch.file, answer.files[launch.file])
+
+
+@router.get("/files/{name}", response_class=Response)
+def download(server: Server, user: User, job_id: str, name: str) -> Response:
+    """Return one of the files that the result's `launch_by_engine` lists."""
+    answer = result(server, user, job_id)
+    if name not in answer.files:
+        has = ", ".join(answer.files) or "no files"
+        raise NotFound(f"job {job_id} is {answer.state}, and has {has} but no {name[:80]!r}")
+    return attachment(name, answer.files[name])
 
 
 @router.get("/report", response_class=HTMLResponse)

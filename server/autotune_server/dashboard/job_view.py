@@ -6,24 +6,18 @@ from functools import cached_property
 
 from sqlalchemy.orm import Session
 
-from autotune.errors import BadInput
 from autotune.protocol import ENDED, JobStatus
 from autotune.result import Result
 from autotune.search.candidates import Candidates
 from autotune.spec import Job
-from autotune.trainers.exports import downloads
 from autotune.trial import PENDING, Trial
 from autotune_server import views
 from autotune_server.dashboard.charts import figures
 from autotune_server.dashboard.charts.marks import Figure
 from autotune_server.dashboard.form.values import as_yaml
-from autotune_server.db.records import candidates_of, parse_spec
+from autotune_server.db.records import parse_spec, usable_candidates
 from autotune_server.db.tables import JobRow
 from autotune_server.settings import Settings
-
-
-def files_of(trial: Trial, candidates: Candidates) -> dict[str, str]:
-    return downloads(trial.config, candidates.job, candidates.facts.model, baseline=trial.purpose == "baseline")
 
 
 def searched(trials: tuple[Trial, ...]) -> int:
@@ -42,13 +36,8 @@ class JobView:
 
     @classmethod
     def of(cls, session: Session, settings: Settings, row: JobRow) -> "JobView":
-        try:
-            candidates = candidates_of(row)
-        except BadInput:
-            # The planner is about to fail the job for this.
-            candidates = None
         status = views.status(session, settings, row)
-        return cls(views.result(session, settings, row), status, parse_spec(row.spec), candidates)
+        return cls(views.result(session, settings, row), status, parse_spec(row.spec), usable_candidates(row))
 
     @property
     def ended(self) -> bool:
@@ -67,8 +56,13 @@ class JobView:
         return figures(self.result, self.candidates)
 
     @property
+    def asides(self) -> list[str]:
+        """Return the findings that a job with no winner still has, which are about its baseline."""
+        return [each.text for each in self.result.findings if each.topic not in ("status", "warning")]
+
+    @property
     def job_text(self) -> str:
         return as_yaml(self.job) if self.job else ""
 
     def files(self, trial: Trial) -> dict[str, str]:
-        return files_of(trial, self.candidates) if self.candidates else {}
+        return views.files(self.result, trial, self.candidates)

@@ -21,6 +21,7 @@ from sqlalchemy.exc import ArgumentError
 from sqlalchemy.orm import Session
 
 from autotune.errors import BadInput, Failure
+from autotune.files import try_lock
 from autotune.search.study import IDENTITY
 from autotune_server.settings import Settings
 
@@ -60,7 +61,9 @@ class Database:
         self.commits = 0
         """By this process."""
         if self.sqlite:
-            self._only_server = _lock_file(Path(f"{self.url.database}.lock"))
+            if not (lock := try_lock(Path(f"{self.url.database}.lock"))):
+                raise Failure(f"another server is using {self.url.database}; only PostgreSQL can be shared")
+            self._only_server = lock
             self.engine = create_engine(self.url, connect_args={"timeout": 30}, max_overflow=-1)
             event.listen(self.engine, "connect", _configure_sqlite)
             event.listen(self.engine, "begin", _begin_sqlite)
@@ -142,16 +145,6 @@ class Database:
         self.disconnect()
         if self.sqlite:
             self._only_server.close()
-
-
-def _lock_file(path: Path) -> Any:
-    file = path.open("a")
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        file.close()
-        raise Failure(f"another server is using {path.with_suffix('')}; only PostgreSQL can be shared") from None
-    return file
 
 
 def _configure_sqlite(connection: Any, _: Any) -> None:

@@ -5,6 +5,7 @@ from functools import lru_cache
 from sqlalchemy import Select, select
 from sqlalchemy.orm import Session
 
+from autotune.errors import BadInput
 from autotune.facts import Facts
 from autotune.protocol import Registration
 from autotune.search.candidates import Candidates
@@ -30,6 +31,14 @@ def facts_of(row: JobRow) -> Facts | None:
 
 def candidates_of(row: JobRow) -> Candidates | None:
     return _candidates(row.spec, row.facts) if row.facts else None
+
+
+def usable_candidates(row: JobRow) -> Candidates | None:
+    """Return None also for facts that make no search space, for which the planner is about to fail the job."""
+    try:
+        return candidates_of(row)
+    except BadInput:
+        return None
 
 
 def registration_of(row: WorkerRow) -> Registration:

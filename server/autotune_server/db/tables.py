@@ -60,6 +60,8 @@ class JobRow(Base):
     """Configs of cancelled trials before this number may be tried again."""
     stop_reason: Mapped[str | None]
     error: Mapped[Document | None]
+    result: Mapped[str | None] = mapped_column(Text, deferred=True)
+    """An ended job's result and files are kept as JSON, so that no later release can change them."""
     revision: Mapped[int] = mapped_column(default=0)
     needs_planning: Mapped[bool] = mapped_column(default=True, index=True)
     created_at: Mapped[float]

@@ -1,4 +1,4 @@
-"""Plans one job: brings its Optuna study up to date, then queues its next trials or ends it."""
+"""Plans one job: brings its Optuna study up to date, then queues its next trials, ends it or stores its result."""
 
 import logging
 import math
@@ -10,7 +10,8 @@ from sqlalchemy import delete, func, select, update
 from sqlalchemy.exc import SQLAlchemyError
 
 from autotune.errors import BadInput
-from autotune.protocol import ENDED, JobError
+from autotune.protocol import ENDED, JobError, JobStatus
+from autotune.report.answer import build_result
 from autotune.search.candidates import Candidates
 from autotune.search.planner import Done, plan_next
 from autotune.search.study import record
@@ -66,6 +67,7 @@ class Planning:
             workers = select(func.count()).where(WorkerRow.pool == seen.pool, alive).scalar_subquery()
             rivals = select(func.count()).where(JobRow.pool == seen.pool, JobRow.state == "running").scalar_subquery()
             worker_count, job_count = session.execute(select(workers, rivals)).one()
+            status, assumed, result = JobStatus.model_validate(seen, from_attributes=True), seen.assumed, seen.result
 
         # The slow part runs outside any transaction.
         study = self._study(job_id)
@@ -77,10 +79,16 @@ class Planning:
                 share = math.ceil(_places(candidates, worker_count) / max(job_count, 1))
                 plans, done = _decide(candidates, trials, study, seen, min(max(share, 1), _MAX_SIDE_BY_SIDE))
 
+        if done or (seen.state in ENDED and not result):
+            ended = status.model_copy(update=vars(done) if done else {})
+            result = build_result(ended, assumed, candidates, trials).model_dump_json()
+
         if not (plans or done):
             with self.database.write_blindly() as session:
                 session.execute(
-                    update(JobRow).filter_by(id=job_id, revision=seen.revision).values(needs_planning=False)
+                    update(JobRow)
+                    .filter_by(id=job_id, revision=seen.revision)
+                    .values(needs_planning=False, result=result)
                 )
             return
         with self.database.write() as session:
@@ -92,18 +100,20 @@ class Planning:
                 jobs.enqueue(session, job, plans)
             if done and unchanged and alone:
                 jobs.end(session, job, done.state, done.stop_reason, done.error)
+                job.result = result
                 log.info("job ended", extra={"job": job_id, "state": done.state})
             job.needs_planning = not (unchanged and alone)
 
     def _fail(self, job_id: str, error: JobError) -> None:
         with self.database.write() as session:
             job = find_job(session, job_id)
-            if job.state not in ENDED:
-                jobs.end(session, job, "failed", error=error)
+            if job.state in ENDED:
+                job.needs_planning = False
+                return
+            jobs.end(session, job, "failed", error=error)
             if error.kind == "bad_input":
                 # Facts that make no search space are of no use.
                 job.facts = job.pool = None
-            job.needs_planning = False
 
     def delete(self, job_id: str, caller: Caller) -> None:
         """The study goes first: after a crash in between, the planner makes it again from the trials."""

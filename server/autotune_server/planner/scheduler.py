@@ -14,6 +14,7 @@ import time
 from sqlalchemy import select
 
 from autotune.processes import die_with_parent
+from autotune.protocol import ENDED
 from autotune_server.db.database import Database
 from autotune_server.db.tables import JobRow
 from autotune_server.planner.planning import STORAGE_ERRORS, Planning
@@ -23,6 +24,8 @@ from autotune_server.settings import Settings
 log = logging.getLogger(__name__)
 
 _TICK_S = 0.5
+# After an upgrade every ended job waits to have its result stored, and must not hold up those that run.
+_LIVE_FIRST, _JOBS_A_TICK = (JobRow.state.in_(ENDED), JobRow.served_at), 100
 
 
 class Scheduler:
@@ -78,7 +81,11 @@ class Scheduler:
     def _tick(self) -> None:
         self._reap_if_due()
         with self.database.read() as session:
-            changed = session.scalars(select(JobRow.id).where(JobRow.needs_planning).order_by(JobRow.served_at)).all()
+            changed = session.scalars(
+                select(JobRow.id).where(JobRow.needs_planning).order_by(*_LIVE_FIRST).limit(_JOBS_A_TICK)
+            ).all()
+        if len(changed) == _JOBS_A_TICK:
+            self.wake()
         for job_id in changed:
             self.planning.plan(job_id)
             self._reap_if_due()

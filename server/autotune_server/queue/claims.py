@@ -14,7 +14,7 @@ from autotune.protocol import PROBE_TIMEOUT_S, Assignment
 from autotune.trainers.exports import trial_file
 from autotune.trial import Plan
 from autotune_server.db.records import facts_of, parse_spec, registration_of
-from autotune_server.db.tables import PROBE, JobRow, LeaseRow, TrialRow, WorkerRow
+from autotune_server.db.tables import JobRow, LeaseRow, TrialRow, WorkerRow
 from autotune_server.queue.fleet import live_workers, obstacle
 from autotune_server.queue.jobs import ACTIVE
 from autotune_server.settings import Settings
@@ -55,7 +55,7 @@ class _Waiting:
     served_at: float
     created_at: float
     taken: int = 0
-    """By this dispatch, whose changes the database has not seen yet."""
+    """By this batch, whose changes the database has not seen yet."""
 
 
 class ClaimBatch:
@@ -102,19 +102,17 @@ class ClaimBatch:
                 self.jobs.remove(waiting)
                 continue
             job, limit_gib = parse_spec(trial.job.spec), trial.job.limit_gib
-            if obstacle(worker, job, limit_gib):
+            if obstacle(worker, job, limit_gib, trial):
                 continue
             if _emulated(trial):
                 return self._lease_emulated(worker, waiting, trial)
             members, nodes = [worker], job.hardware.needed[0]
             if nodes > 1:
                 pool = live_workers(self.session, self.settings, worker.pool)
-                peers = [each for each in pool if each is not worker and not obstacle(each, job, limit_gib)]
+                peers = [each for each in pool if each is not worker and not obstacle(each, job, limit_gib, trial)]
                 if len(peers) < nodes - 1:
                     continue
-                # A probe takes every node to measure the links, which the first release's workers cannot do.
-                alone = trial.number == PROBE and any(registration_of(each).protocol < 2 for each in (worker, *peers))
-                if not alone and len(members := [worker, *self._idle(peers)][:nodes]) < nodes:
+                if len(members := [worker, *self._idle(peers)][:nodes]) < nodes:
                     # Stay idle, so that smaller jobs cannot starve this one. Nothing is held, so nothing deadlocks.
                     return None
             self._take(waiting, trial, members, secrets.token_hex(8))
@@ -123,10 +121,10 @@ class ClaimBatch:
 
     def _lease_emulated(self, worker: WorkerRow, waiting: _Waiting, first: TrialRow) -> list[LeaseRow]:
         """One trial for each of the worker's devices, as one attempt."""
-        ranks, attempt = parse_spec(first.job.spec).hardware.devices_per_node, secrets.token_hex(8)
+        job, attempt = parse_spec(first.job.spec), secrets.token_hex(8)
         self._take(waiting, first, [worker], attempt)
-        for _ in range(registration_of(worker).machine.emulations(ranks) - 1):
-            if not ((trial := self._next_trial(waiting)) and _emulated(trial)):
+        for _ in range(registration_of(worker).machine.emulations(job.hardware.devices_per_node) - 1):
+            if not ((trial := self._next_trial(waiting)) and _emulated(trial)) or obstacle(worker, job, 0, trial):
                 break
             self._take(waiting, trial, [worker], attempt)
         return self.leases[worker.id]

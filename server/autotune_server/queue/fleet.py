@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from sqlalchemy import bindparam, select, update
 from sqlalchemy.orm import Session, aliased
 
+from autotune.knobs import NEWER_KNOBS, SEPARATE_INSTALLS
 from autotune.protocol import Heartbeat, Pulse, Registration, WorkerStatus
 from autotune.spec import Job
-from autotune.values import GET_COLOSSALAI
 from autotune_server.auth.access import Caller
 from autotune_server.db.records import parse_spec, registration_of
 from autotune_server.db.tables import PROBE, JobRow, LeaseRow, TrialRow, WorkerRow
@@ -81,11 +81,13 @@ def live_workers(session: Session, settings: Settings, pool: str | None = None) 
     return session.scalars(query.filter_by(pool=pool) if pool else query).all()
 
 
-def obstacle(worker: WorkerRow, job: Job, limit_gib: float) -> str | None:
-    """Why this worker cannot take this job's trials now, its pool aside."""
+def obstacle(worker: WorkerRow, job: Job, limit_gib: float, trial: TrialRow | None) -> str | None:
+    """Return why this worker cannot take this trial of the job now, its pool aside."""
     registration = registration_of(worker)
     if mismatch := registration.mismatch(job):
         return mismatch.message
+    if knob := trial and trial.plan and registration.unknown_knob(trial.plan["config"]):
+        return f"{registration.name} would ignore {knob}, which the next trial sets; upgrade that worker"
     if job.hardware.needed[0] > 1 and not registration.rendezvous:
         return f"{registration.name} has no rendezvous address"
     if worker.set_aside_until > time.time():
@@ -97,15 +99,18 @@ def obstacle(worker: WorkerRow, job: Job, limit_gib: float) -> str | None:
     return None
 
 
-def waiting_for(row: JobRow, workers: Sequence[WorkerRow]) -> str | None:
+def waiting_for(session: Session, row: JobRow, workers: Sequence[WorkerRow]) -> str | None:
     """What an unfinished job lacks, if none of these live workers could run it."""
     if row.state not in ACTIVE:
         return None
     job = parse_spec(row.spec)
     hardware, (nodes, count) = job.hardware, job.hardware.needed
     reasons, able = [], dict[str, int]()
+    outdated = any(registration_of(worker).unknown_knob(NEWER_KNOBS) for worker in workers)
+    queued = select(TrialRow).filter_by(job_id=row.id, state="queued").order_by(TrialRow.number).limit(1)
+    trial = session.scalar(queued) if outdated else None
     for worker in workers:
-        reason = obstacle(worker, job, row.limit_gib)
+        reason = obstacle(worker, job, row.limit_gib, trial)
         if not reason and row.pool not in (None, worker.pool):
             reason = f"{registration_of(worker).name} differs in card, versions or settings from the job's first worker"
         if reason:
@@ -118,9 +123,9 @@ def waiting_for(row: JobRow, workers: Sequence[WorkerRow]) -> str | None:
     wanted = "a worker" if nodes == 1 else f"{nodes} alike workers ({most} so far)"
     devices = f"{count} {hardware.gpu or hardware.device} device{'s' * (count > 1)}"
     found = "; ".join(reasons[:3]) if workers else "none is connected"
-    offered = any("colossalai" in registration_of(worker).engines for worker in workers)
-    if "colossalai" in job.engines and not offered and GET_COLOSSALAI not in found:
-        found += f"{'. ' if found else ''}For Colossal-AI, {GET_COLOSSALAI}"
+    # A connected worker's own reason names what it lacks.
+    for engine, install in () if workers else SEPARATE_INSTALLS.items():
+        found += f". For {install.title}, {install.hint}" * (engine in job.engines)
     return f"Waiting for {wanted} with {devices}{': ' if found else ''}{found}."
 
 

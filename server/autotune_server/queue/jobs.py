@@ -80,7 +80,7 @@ def cancel(session: Session, job: JobRow) -> None:
         raise Conflict(f"job {job.id} has already ended as {job.state}")
 
 
-def pause(job: JobRow) -> None:
+def pause(session: Session, job: JobRow) -> None:
     """Running trials go on to their end; no new one starts."""
     if job.state in ENDED:
         raise Conflict(f"job {job.id} has already ended as {job.state}")
@@ -101,5 +101,6 @@ def resume(session: Session, job: JobRow, budget: Budget | None) -> None:
     if job.state in ENDED and not job.facts:
         probe = update(TrialRow).filter_by(job_id=job.id, number=PROBE)
         session.execute(probe.values(state="queued", outcome=None, failed_attempts=0))
+    job.result = None
     job.state, job.stop_reason, job.error = "running" if job.served_at else "queued", None, None
     job.touch()

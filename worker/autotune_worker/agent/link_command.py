@@ -47,7 +47,8 @@ def links(
         network.use_interface_of(network.address_facing(f"http://{rendezvous}"))
     test = LinkTest(here.name, precision or ("bf16" if here.device == "cuda" else "fp32"), *THOROUGH_S)
     place = {"ranks": ranks, "nodes": nodes, "node_rank": node_rank, "rendezvous": rendezvous, "attempt": "links"}
-    ended = work.measure_links(Launcher(here), test, **place)  # type: ignore[arg-type]
+    work.self_test(launcher := Launcher(here), machine.registration(here).model_copy(update={"engines": ()}))
+    ended = work.measure_links(launcher, test, **place)  # type: ignore[arg-type]
     if problem := work.trouble(ended):
         raise Failure(f"measuring the links failed: {problem}\n{ended.log[-2000:]}")
     profile: LinkProfile = ended.results[0]

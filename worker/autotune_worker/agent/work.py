@@ -5,15 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from autotune.cost.memory import host_sharers
-from autotune.engines.base import binds_cores
+from autotune.engines.base import binds_cores, knob_environment
+from autotune.engines.registry import ENGINES
 from autotune.errors import Failure
 from autotune.facts import Machine, ModelFacts
+from autotune.knobs import SEPARATE_INSTALLS
 from autotune.protocol import PROBE_TIMEOUT_S, Assignment, Finding, JobError, Registration
 from autotune.trial import Plan
 from autotune_worker.agent.failures import crash, no_verdict, trial_finding, trouble
 from autotune_worker.launch.launcher import Launcher
 from autotune_worker.launch.spec import LaunchResult, LaunchSpec, LinkTest
-from autotune_worker.node import swap
 from autotune_worker.node.host import available_host_gib
 
 __all__ = ["measure_links", "perform", "perform_all", "self_test", "trouble"]
@@ -22,24 +23,43 @@ log = logging.getLogger(__name__)
 
 # Left to the node, so that the trial is killed before the kernel has to choose.
 _HOST_SHARE = 0.95
+_SELF_TEST_S = 300
 _BRIEF_LINK_TEST_S = (0.01, 0.02)
 
 
 def self_test(launcher: Launcher, registration: Registration) -> Registration:
-    """Compute and communicate once. Returns the registration with what that showed."""
-    if launcher.overlay and "colossalai" in registration.engines:
-        launcher.overlay.start()
-    ended = launcher.run(LaunchSpec("autotune_worker.tasks:self_test", launcher.machine.devices, timeout_s=300))
-    if problem := trouble(ended):
-        raise Failure(f"the worker's self-test failed: {problem}\n{ended.log[-2000:]}")
+    """Compute and communicate once, and return the registration with what that showed.
+
+    If forked ranks fail and spawned ones pass, the launcher spawns its ranks from now on.
+    """
+    separate = [engine for engine in registration.engines if engine in SEPARATE_INSTALLS]
+    if launcher.separate and separate:
+        launcher.separate.start()
+    spec = LaunchSpec("autotune_worker.tasks:self_test", launcher.machine.devices, timeout_s=_SELF_TEST_S)
+    ended, slow_start = _attempt(launcher, spec)
+    if slow_start:
+        launcher.forks, slow_start = False, f"forked ranks do not work here ({slow_start})"[:1000]
+        log.warning("spawning ranks, which is slower", extra={"cause": slow_start})
+        ended, problem = _attempt(launcher, spec)
+        if problem:
+            raise Failure(f"the worker's self-test failed: {problem}\n{ended.log[-2000:]}")
     engines, outside_gib = ended.results[0]
-    if "colossalai" in registration.engines:
-        ended = launcher.run(LaunchSpec("autotune_worker.tasks:load_engine", "colossalai", timeout_s=300, overlay=True))
-        if problem := trouble(ended):
-            log.warning("Colossal-AI does not load", extra={"cause": problem})
-        engines += () if problem else ("colossalai",)
-    machine = registration.machine.model_copy(update={"outside_gib": outside_gib})
+    for engine in separate:
+        spec = LaunchSpec("autotune_worker.tasks:load_engine", engine, timeout_s=_SELF_TEST_S, separate=True)
+        if problem := _attempt(launcher, spec)[1]:
+            log.warning("an engine does not load", extra={"engine": engine, "cause": problem})
+        engines += () if problem else (engine,)
+    machine = registration.machine.model_copy(update={"outside_gib": outside_gib, "slow_start": slow_start})
     return registration.model_copy(update={"machine": machine, "engines": engines})
+
+
+def _attempt(launcher: Launcher, spec: LaunchSpec) -> tuple[LaunchResult, str | None]:
+    """Return how the ranks ended, and what went wrong if anything did."""
+    try:
+        ended = launcher.run(spec)
+    except (OSError, EOFError) as error:
+        return LaunchResult(), f"the ranks could not be started: {error!r}"
+    return ended, trouble(ended)
 
 
 def perform(launcher: Launcher, assignment: Assignment, should_stop: Callable[[], bool] = lambda: False) -> Finding:
@@ -90,7 +110,7 @@ def _probe(launcher: Launcher, assignment: Assignment, should_stop: Callable[[],
     if not isinstance(answer, JobError):
         problem = crash(ended) or "it took too much time or memory"
         answer = JobError(kind="bad_input", field="model", message=f"model cannot be built: {problem}")
-    return Finding(error=answer, log=ended.log)
+    return Finding(error=answer.model_copy(update={"log_tail": ended.log[-4000:] or None}), log=ended.log)
 
 
 def _place(assignment: Assignment) -> dict[str, Any]:
@@ -113,8 +133,9 @@ def _trial_spec(assignment: Assignment, plan: Plan, machine: Machine) -> LaunchS
         rank_limit_gib=plan.limit_gib if hardware.device == "cpu" else float("inf"),
         emulating=assignment.links if plan.emulated else None,
         emulated_rank=plan.emulated_rank,
-        overlay=plan.config.engine == "colossalai",
+        separate=plan.config.engine in SEPARATE_INSTALLS,
+        env=knob_environment(plan.config, machine),
         threads=plan.config.cpu_threads,
         bind_cores=binds_cores(plan.config, job),
-        nvme_path=hardware.nvme_path if swap.uses_nvme(assignment.engine_file or {}) else None,
+        nvme_path=hardware.nvme_path if ENGINES[plan.config.engine].uses_drive(assignment.engine_file or {}) else None,
     )

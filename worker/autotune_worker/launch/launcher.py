@@ -13,10 +13,11 @@ from typing import Any
 from autotune.facts import Machine
 from autotune.protocol import MAX_LOG_CHARS
 from autotune_worker.launch import rank as rank_process
+from autotune_worker.launch.fork_server import SeparateForkServer
 from autotune_worker.launch.monitor import Monitor
 from autotune_worker.launch.rank import Rank
 from autotune_worker.launch.spec import LaunchResult, LaunchSpec
-from autotune_worker.node.colossalai import Overlay, installed_folder
+from autotune_worker.node import colossalai
 from autotune_worker.node.machine import visible_gpus
 from autotune_worker.node.swap import swap_folder
 
@@ -46,7 +47,10 @@ class Launcher:
         os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(_operator_cache(machine)))
         multiprocessing.set_forkserver_preload(_PRELOAD)
         multiprocessing.forkserver.ensure_running()
-        self.overlay = Overlay(folder, _PRELOAD) if (folder := installed_folder()) else None
+        folder = colossalai.installed_folder()
+        self.separate = SeparateForkServer(folder, colossalai.environment(folder), _PRELOAD) if folder else None
+        self.forks = True
+        """Otherwise each rank is spawned, and loads the libraries itself."""
 
     @property
     def compiling(self) -> bool:
@@ -74,14 +78,17 @@ class Launcher:
         folder = stack.enter_context(scratch)
         swap = stack.enter_context(swap_folder(Path(spec.nvme_path))) if spec.nvme_path else None
         ranks = self._ranks(spec, slot, Path(folder), swap)
-        with self.overlay.in_use() if spec.overlay and self.overlay else nullcontext():
+        for rank in () if self.forks else ranks:
+            # The trial's clock stands still until the rank has loaded its libraries.
+            rank.compiling_file.touch()
+        with self.separate.in_use() if spec.separate and self.separate else nullcontext():
             context: Any = start_processes(
                 name="trial",
                 entrypoint=rank_process.main,
                 args={rank.local_index: (spec.task, rank, spec.argument) for rank in ranks},
-                envs={rank.local_index: rank.env for rank in ranks},
+                envs={rank.local_index: rank.env | spec.env for rank in ranks},
                 logs_specs=DefaultLogsSpecs(log_dir=folder, redirects=Std.ALL),
-                start_method="forkserver",
+                start_method="forkserver" if self.forks else "spawn",
             )
         # Elastic's own wait() gives one exit code, after a grace period for ranks that ignore SIGTERM.
         monitor = Monitor(spec, ranks, context._pc.processes)

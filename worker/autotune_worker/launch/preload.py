@@ -1,13 +1,22 @@
 """Imported once by the fork server, so that each trial's fresh processes start with the libraries loaded.
 
-Nothing here may start CUDA or a thread pool: neither survives a fork.
+Neither CUDA nor a thread pool survives a fork. If an import starts one anyway, the worker spawns its ranks instead.
 """
 
 import contextlib
+import functools
 import gc
 import importlib
+import inspect
+import os
+from collections.abc import Iterator
+
+import torch
+from torch.utils import _triton
 
 from autotune.processes import die_with_parent
+from autotune_worker.launch.rank import CUDA_STARTED_BY
+from autotune_worker.node.machine import visible_gpus
 
 _MODULES = (
     "autotune_worker.tasks",
@@ -26,12 +35,34 @@ _MODULES = (
     "transformers.models.gpt2.modeling_gpt2",
 )
 
+
+def _note_who_started_cuda() -> None:
+    names = (frame.frame.f_globals["__name__"] for frame in inspect.stack(0) if frame.function == "<module>")
+    os.environ[CUDA_STARTED_BY] = next(names, "a library")
+
+
+@contextlib.contextmanager
+def _capability_from_nvml() -> Iterator[None]:
+    """Libraries such as torchao ask for the card's capability as they load, and torch would start CUDA to answer."""
+    usual = torch.cuda.get_device_capability, _triton.has_triton
+    if gpus := visible_gpus():
+        capability = gpus[0].capability, gpus[0].minor_capability
+        torch.cuda.get_device_capability = lambda device=None: capability
+        _triton.has_triton = functools.cache(lambda: _triton.has_triton_package() and capability >= (7, 0))
+    try:
+        yield
+    finally:
+        torch.cuda.get_device_capability, _triton.has_triton = usual
+
+
 die_with_parent()
 gc.disable()
-for module in _MODULES:
-    # A library that fails here fails again in the worker's self-test, which reports why.
-    with contextlib.suppress(Exception):
-        importlib.import_module(module)
+torch.cuda._lazy_call(_note_who_started_cuda)
+with _capability_from_nvml():
+    for module in _MODULES:
+        # A library that fails here fails again in the worker's self-test, which reports why.
+        with contextlib.suppress(Exception):
+            importlib.import_module(module)
 # DeepSpeed collects garbage several times as it starts; frozen objects are not scanned.
 gc.freeze()
 gc.enable()

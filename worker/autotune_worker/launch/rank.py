@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import importlib
 import os
 import pickle
 import pkgutil
@@ -18,6 +19,8 @@ from autotune.processes import die_with_parent, set_process_name
 from autotune.values import Device
 
 CANNOT_WRITE = 75
+CUDA_STARTED_BY = "AUTOTUNE_CUDA_STARTED_BY"
+"""The fork server sets this variable to the name of a module whose import has started CUDA."""
 
 
 class MachineFault(Exception):
@@ -108,6 +111,9 @@ def main(task: str, rank: Rank, argument: Any) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
     if rank.cores:
         os.sched_setaffinity(0, rank.cores)
+    if rank.compiling_file.exists():
+        importlib.import_module("autotune_worker.launch.preload")
+        rank.compiling_file.unlink()
     deliver(rank, lambda: pkgutil.resolve_name(task)(rank, argument))
 
 

@@ -30,8 +30,9 @@ class LaunchSpec:
     """Of each rank. Default: its share of the cores."""
     bind_cores: bool = False
     """Keep each rank on the cores nearest its card."""
-    overlay: bool = False
-    """Run in Colossal-AI's environment."""
+    separate: bool = False
+    """The ranks run with the libraries of the engine that is installed separately."""
+    env: dict[str, str] = field(default_factory=dict)
     nvme_path: str | None = None
     """The ranks get a folder of their own under it."""
 

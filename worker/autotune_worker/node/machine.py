@@ -13,7 +13,8 @@ import pynvml
 from autotune.engines.registry import ENGINES
 from autotune.errors import BadInput
 from autotune.facts import Machine
-from autotune.protocol import PROTOCOL, Registration
+from autotune.knobs import NEWER_KNOBS
+from autotune.protocol import Registration
 from autotune.values import GIB, Device, Precision
 from autotune_worker.node.colossalai import installed_versions
 from autotune_worker.node.host import adapter_gb_per_s, available_host_gib, numa_nodes
@@ -30,6 +31,7 @@ class Gpu:
     name: str
     memory_gib: float
     capability: int
+    minor_capability: int = 0
 
     @property
     def desktop_gib(self) -> float:
@@ -67,12 +69,14 @@ def visible_gpus() -> tuple[Gpu, ...]:
     for index in range(pynvml.nvmlDeviceGetCount()):
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
+        major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
         gpus.append(
             Gpu(
                 uuid=pynvml.nvmlDeviceGetUUID(handle),
                 name=pynvml.nvmlDeviceGetName(handle),
                 memory_gib=(memory.total - memory.reserved) / GIB,
-                capability=pynvml.nvmlDeviceGetCudaComputeCapability(handle)[0],
+                capability=major,
+                minor_capability=minor,
             )
         )
     return choose_gpus(gpus, os.environ.get("CUDA_VISIBLE_DEVICES"))
@@ -141,6 +145,7 @@ def describe(device: Device, ranks_per_device: int = 1) -> Machine:
         adapter_gb_per_s=adapter_gb_per_s(),
         driver=driver,
         versions=_versions() | (installed_versions() if device == "cuda" else {}),
+        knobs=tuple(NEWER_KNOBS),
         settings={
             key: value
             for key, value in os.environ.items()
@@ -153,7 +158,6 @@ def registration(machine: Machine, name: str | None = None, rendezvous: str | No
     return Registration(
         name=name or socket.gethostname(),
         machine=machine,
-        engines=tuple(engine for engine in ENGINES if engine == "fsdp" or engine in machine.versions),
+        engines=tuple(engine for engine in ENGINES if ENGINES[engine].library in machine.versions),
         rendezvous=rendezvous,
-        protocol=PROTOCOL,
     )

@@ -6,6 +6,8 @@ import socket
 import httpx
 import psutil
 
+from autotune.processes import free_port
+
 
 def address_facing(server: str) -> str:
     """Connecting a datagram socket picks a route and sends nothing."""
@@ -19,12 +21,6 @@ def address_facing(server: str) -> str:
     return socket.gethostname() if address.startswith("127.") else address
 
 
-def free_port() -> int:
-    with socket.socket() as spare:
-        spare.bind(("", 0))
-        return int(spare.getsockname()[1])
-
-
 def interface_of(address: str) -> str | None:
     named = psutil.net_if_addrs().items()
     return next((name for name, addresses in named if any(each.address == address for each in addresses)), None)
@@ -34,3 +30,7 @@ def use_interface_of(address: str) -> None:
     """gloo would go by the host's name, which often resolves to loopback."""
     if interface := interface_of(address):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+
+
+def rendezvous(address: str, port: int) -> str:
+    return f"{address}:{port or free_port()}"

@@ -8,9 +8,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
-from autotune.engines.deepspeed.keys import OFFLOADS, ZERO
 from autotune.errors import BadInput
 from autotune.files import is_writable_folder
 from autotune.values import GIB
@@ -75,14 +73,3 @@ def swap_folder(parent: Path) -> Iterator[Path]:
             stack.enter_context(_locked(folder))
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         yield folder
-
-
-def uses_nvme(file: dict[str, Any]) -> bool:
-    return any(file.get(ZERO, {}).get(name, {}).get("device") == "nvme" for name in OFFLOADS)
-
-
-def swapping_to(file: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """The file, with this folder in place of any path that it names."""
-    zero = file[ZERO]
-    moved = {name: zero[name] | {"nvme_path": str(folder)} for name in OFFLOADS if name in zero}
-    return file | {ZERO: zero | moved}

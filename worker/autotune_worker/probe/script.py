@@ -1,7 +1,7 @@
 """Runs a training script as far as the moment when it hands over its model."""
 
+import contextlib
 import os
-import sys
 import tempfile
 import traceback
 from collections.abc import Callable
@@ -12,14 +12,15 @@ import torch
 import torch.distributed as dist
 import transformers
 
+from autotune.engines.registry import FILE_ARGUMENTS
 from autotune.errors import BadInput
 from autotune.facts import Architecture, Script
-from autotune.knobs import Config
-from autotune.search.space import accumulations
+from autotune.knobs import SEPARATE_INSTALLS, Config
 from autotune.spec import Job
+from autotune.spec.batch import accumulations
 from autotune.trainers.exports import trial_file
 from autotune_worker.probe.architecture import brief
-from autotune_worker.training.operators import skip_cpu_collectives
+from autotune_worker.runners import RUNNERS, runner_class
 from autotune_worker.user_code.script import around, run_script, set_training_arguments, stop_saving
 
 _FIELD = "model.command"
@@ -40,7 +41,7 @@ class _Seen:
         self.precision = "bf16" if arguments.bf16 else "fp16" if arguments.fp16 else None
         self.clipping = arguments.max_grad_norm
         # So that the model is built whole and on the host, whatever its size.
-        return {"use_cpu": True, **dict.fromkeys(("deepspeed", "fsdp", "fsdp_config", "tf32")), "fp16": False}
+        return {"use_cpu": True, **dict.fromkeys((*FILE_ARGUMENTS, "tf32")), "fp16": False}
 
     def take(self, model: torch.nn.Module, *, trainer: bool) -> NoReturn:
         self.model, self.trainer = model, trainer
@@ -61,20 +62,16 @@ class _Seen:
         def _trainer(_: Any, trainer: Any, *__: Any, **___: Any) -> None:
             self.take(trainer.model, trainer=True)
 
-        if deepspeed := sys.modules.get("deepspeed"):
-
-            @around(deepspeed, "initialize")
-            def _engine(_: Any, args: Any = None, model: Any = None, *__: Any, **___: Any) -> None:
-                self.take(model, trainer=False)
+        for engine in RUNNERS.keys() - SEPARATE_INSTALLS.keys():
+            # A worker may lack an engine that the script does not use.
+            with contextlib.suppress(ImportError):
+                runner_class(engine).hook_probe(lambda model: self.take(model, trainer=False))
 
 
 def find_model(job: Job) -> tuple[torch.nn.Module, Script]:
     micro_batch, steps = next(iter(accumulations(job).items()))
     config = Config(engine=job.search.engines[0], stage=0, micro_batch=micro_batch, grad_accum=steps)
     unknown = Architecture(config={}, kind="own", block_classes=(), parameters=1)
-    if config.engine == "deepspeed":
-        # This imports it too, so that its `initialize` can be hooked.
-        skip_cpu_collectives()
     alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     os.environ.update(alone, GLOO_SOCKET_IFNAME="lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -24,6 +24,10 @@ def own_model(job: Job) -> tuple[Architecture, Callable[[bool], Any]]:
         model, script = _from_factory(job), None
     if not any(each.requires_grad for each in model.parameters()):
         raise BadInput("model", "model has no trainable parameter")
+    for part in model.modules():
+        # from_pretrained may have put in kernels from the hub, which refuse the meta device whenever the mode changes.
+        if getattr(part, "_use_kernels", False) and hasattr(part, "reset_kernels"):
+            cast(Any, part).reset_kernels()
     shape = _shape(model)
     kind = _kind(model) if script and "vocab_size" in shape else "own"
     architecture = Architecture(config=shape, kind=kind, block_classes=(), parameters=1, script=script)
@@ -39,8 +43,8 @@ def _from_factory(job: Job) -> nn.Module:
         except BadInput:
             raise
         except Exception as error:
-            problem = f"model.factory failed: {type(error).__name__}: {brief(error)}"
-    raise BadInput("model.factory", problem)
+            cause = error
+    raise BadInput("model.factory", f"model.factory failed: {type(cause).__name__}: {brief(cause)}") from cause
 
 
 def _shape(model: Any) -> dict[str, Any]:
@@ -72,4 +76,4 @@ def _meta_twin(model: nn.Module, job: Job, fp32_trainable: bool) -> nn.Module:
     # Copying through the memo keeps tied weights tied.
     memo: dict[int, Any] = {id(each): nn.Parameter(empty(each), each.requires_grad) for each in model.parameters()}
     memo |= {id(each): empty(each) for each in model.buffers()}
-    return copy.deepcopy(model, memo).train()
+    return copy.deepcopy(model, memo)

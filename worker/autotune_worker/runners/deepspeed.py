@@ -1,6 +1,11 @@
 """DeepSpeed ZeRO, trained from the very JSON that is later downloaded, and driven as accelerate drives it."""
 
 import copy
+import os
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import deepspeed
@@ -16,38 +21,39 @@ from deepspeed.ops.op_builder import (
 from transformers.integrations import HfDeepSpeedConfig
 
 from autotune.configs.paths import get, leaves
+from autotune.engines.deepspeed.offload import swapping_to, uses_nvme
 from autotune.knobs import Config
+from autotune.trial import Plan
 from autotune_worker.launch.rank import Rank
-from autotune_worker.node.swap import uses_nvme
+from autotune_worker.node.swap import free_gib
 from autotune_worker.training.data import Batch
-from autotune_worker.training.models import LEARNING_RATE, build_model, enable_checkpointing, make_optimizer
-from autotune_worker.training.operators import load_operator, skip_cpu_collectives
-from autotune_worker.training.runner import Runner, Setup
+from autotune_worker.training.models import LEARNING_RATE, make_optimizer
+from autotune_worker.training.operators import building
+from autotune_worker.training.recipe import build_model
+from autotune_worker.training.runner import Runner, Setup, Unrunnable
+from autotune_worker.training.stepper import Stepper
+from autotune_worker.user_code.script import around, disable
 
 
 class DeepSpeedRunner(Runner):
     @classmethod
     def prepare(cls, config: Config, rank: Rank, engine_file: dict[str, Any] | None = None) -> None:
         file = engine_file or {}
-        skip_cpu_collectives()
+        _skip_cpu_collectives()
         for builder in _operators(config, file, rank):
-            load_operator(builder(), rank)
+            _load_operator(builder(), rank)
 
     def __init__(self, setup: Setup) -> None:
         job, config = setup.job, setup.config
         deepspeed.init_distributed()
+        place: Any = setup.device
         if config.stage == 3 and setup.sharded_build and job.model.factory:
-            with deepspeed.zero.Init(config_dict_or_path=copy.deepcopy(setup.engine_file)):
-                self.model = build_model(job, setup.architecture)
+            place = deepspeed.zero.Init(config_dict_or_path=copy.deepcopy(setup.engine_file))
         elif config.stage == 3 and setup.sharded_build:
             # While this object lives, transformers builds models under zero.Init.
-            self._zero_init = HfDeepSpeedConfig(copy.deepcopy(setup.engine_file))
-            self.model = build_model(job, setup.architecture)
-        else:
-            with setup.device:
-                self.model = build_model(job, setup.architecture)
-        if config.activation_checkpointing:
-            enable_checkpointing(self.model)
+            self._zero_init, place = HfDeepSpeedConfig(copy.deepcopy(setup.engine_file)), nullcontext()
+        with place:
+            self.model = build_model(job, setup.architecture, config)
         file = copy.deepcopy(setup.engine_file)
         if "optimizer" in file:
             # DeepSpeed makes the file's own optimizer, as it does its scheduler.
@@ -67,6 +73,50 @@ class DeepSpeedRunner(Runner):
         self.trained = self.engine, self.engine.optimizer
         # In fp32 at stage 0, DeepSpeed clips without keeping the norm.
         self._keeps_norm = config.stage > 0 or job.precision != "fp32"
+
+    @classmethod
+    def file_on_this_node(cls, file: dict[str, Any], plan: Plan, rank: Rank) -> dict[str, Any]:
+        if not uses_nvme(file):
+            return file
+        if not rank.swap_folder:
+            raise Unrunnable("it offloads to NVMe, which a trial does only with hardware.nvme_path")
+        needed, free = plan.nvme_gib / (rank.local_world if rank.emulating else 1), free_gib(rank.swap_folder)
+        if free < needed:
+            raise Unrunnable(
+                f"it needs an estimated {needed:.1f} GiB under hardware.nvme_path, which has {free:.1f} free"
+            )
+        return swapping_to(file, rank.swap_folder)
+
+    @classmethod
+    def hook_probe(cls, hand_over: Callable[[Any], object]) -> None:
+        _skip_cpu_collectives()
+        around(deepspeed, "initialize")(lambda _, args=None, model=None, *__, **___: hand_over(model))
+
+    @classmethod
+    def hook_script(cls, stepper: Stepper) -> None:
+        deepspeed.init_distributed()
+        around(deepspeed.DeepSpeedEngine, "backward")(stepper.backward)
+
+        @around(deepspeed.DeepSpeedEngine, "__init__")
+        def _made(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> None:
+            original(engine, *args, **kwargs)
+            # A reference model, as in DPO, gets an engine too.
+            if stepper.model is None and any(each.requires_grad for each in engine.module.parameters()):
+                stepper.watch(engine, engine.optimizer)
+                disable(deepspeed.DeepSpeedEngine, "save_checkpoint", "save_16bit_model")
+
+        @around(deepspeed.DeepSpeedEngine, "step")
+        def _stepped(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> None:
+            boundary = engine.is_gradient_accumulation_boundary()
+            original(engine, *args, **kwargs)
+            if boundary and engine is stepper.model:
+                stepper.end_step(engine.was_step_applied(), engine.get_global_grad_norm())
+
+    @classmethod
+    def checkpoint_state(cls, model: Any, optimizer: Any) -> Any:
+        sharded = model.zero_optimization_stage() == 3
+        weights = model._zero3_consolidated_16bit_state_dict() if sharded else model.module.state_dict()
+        return weights if torch.distributed.get_rank() == 0 else None, optimizer.state_dict()
 
     def forward(self, batch: Batch, *, last: bool) -> torch.Tensor:
         self.engine.set_gradient_accumulation_boundary(last)
@@ -105,3 +155,16 @@ def _operators(config: Config, file: dict[str, Any], rank: Rank) -> list[Any]:
     # Below stage 3, DeepSpeed uses host memory whatever the file says.
     builders += [PinMemoryBuilder, AsyncIOBuilder] * (uses_nvme(file) and config.stage == 3)
     return builders + [QuantizerBuilder] * (quantises and config.stage == 3 and rank.device == "cuda")
+
+
+def _load_operator(builder: Any, rank: Rank) -> None:
+    """Compile if need be. DeepSpeed keeps what it has loaded, so its own later call returns at once."""
+    what = f"DeepSpeed's {builder.name} operator" + ", which needs libaio-dev," * (builder.name == "async_io")
+    with building(what, Path(os.environ["TORCH_EXTENSIONS_DIR"], builder.name), rank):
+        builder.load()
+
+
+def _skip_cpu_collectives() -> None:
+    """Or DeepSpeed would spend a minute compiling collectives that only inference uses."""
+    if deepspeed.get_accelerator().device_name() == "cpu":
+        deepspeed.ops.__compatible_ops__ = defaultdict(bool)

@@ -5,22 +5,15 @@ from typing import Any
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from autotune.engines.fsdp.engine import bucket_cap_mb
-from autotune.engines.fsdp.memory import mesh_shape
+from autotune.engines.fsdp.lines import bucket_cap_mb, sharding_options
+from autotune.engines.fsdp.sharding import shard
 from autotune_worker.training.data import Batch
-from autotune_worker.training.models import (
-    DTYPES,
-    blocks_of,
-    build_model,
-    enable_checkpointing,
-    make_optimizer,
-    untied_embedding,
-)
+from autotune_worker.training.models import DTYPES, make_optimizer
+from autotune_worker.training.recipe import build_model
 from autotune_worker.training.runner import Runner, Setup
 
 
@@ -32,9 +25,7 @@ class FsdpRunner(Runner):
         # Only a transformers model can initialise itself part by part. Another waits on the host to be sharded.
         on_meta = in_parts and not job.model.factory
         with torch.device("meta" if on_meta else "cpu") if in_parts else setup.device:
-            self.model = build_model(job, setup.architecture, fp32_trainable=True)
-        if config.activation_checkpointing:
-            enable_checkpointing(self.model)
+            self.model = build_model(job, setup.architecture, config, fp32_trainable=True)
         if config.stage == 0:
             self.wrapped: Any = DistributedDataParallel(self.model, bucket_cap_mb=bucket_cap_mb(config))
         else:
@@ -43,6 +34,10 @@ class FsdpRunner(Runner):
         self.optimizer = make_optimizer(job, self.model)
         self.trained = self.wrapped, self.optimizer
         self.scaler = torch.amp.GradScaler(setup.device.type, enabled=job.precision == "fp16")
+
+    @classmethod
+    def checkpoint_state(cls, model: Any, optimizer: Any) -> Any:
+        return get_state_dict(model, optimizer, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
 
     def forward(self, batch: Batch, *, last: bool) -> torch.Tensor:
         job, config = self.setup.job, self.setup.config
@@ -73,40 +68,18 @@ class FsdpRunner(Runner):
 
 
 def _shard(model: Any, setup: Setup, on_meta: bool) -> Any:
-    file, device = setup.engine_file, setup.device
-    dtype = DTYPES[setup.job.precision]
-    replicas, group = mesh_shape(setup.config, setup.job)
-    sizes = {"replicate": replicas, "shard": group} if replicas > 1 else {"shard": group}
-    options: dict[str, Any] = {
-        "mesh": init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes)),
-        "mp_policy": MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=dtype),
-        "offload_policy": CPUOffloadPolicy(device.type == "cuda") if file["cpu_offload"] else OffloadPolicy(),
-    }
-    classes = tuple(file.get("transformer_layer_cls_to_wrap", ()))
-    if missing := set(classes) - {type(module).__name__ for module in model.modules()}:
-        # As accelerate does.
+    options = sharding_options(setup.config, setup.job, setup.engine_file)
+    if missing := set(options["classes"]) - {type(module).__name__ for module in model.modules()}:
+        # accelerate refuses this too.
         raise ValueError(f"the file wraps {', '.join(sorted(missing))}, which the model does not have")
-    blocks: list[Any] = blocks_of(model, classes)
-    # Inner units first: the root takes whatever is left, and stays gathered from forward to backward.
-    for block in blocks:
-        if on_meta:
-            _materialise(block, model, device)
-        fully_shard(block, reshard_after_forward=file["reshard_after_forward"], **options)
     if on_meta:
-        _materialise(model, model, device)
-        model.tie_weights()
-    if embedding := untied_embedding(model):
-        fully_shard(embedding, reshard_after_forward=file["reshard_after_forward"], **options)
-    fully_shard(model, **options)
-    if ahead := setup.config.prefetch_blocks:
-        for index, block in enumerate(blocks):
-            block.set_modules_to_forward_prefetch(blocks[index + 1 : index + 1 + ahead])
-            block.set_modules_to_backward_prefetch(blocks[max(index - ahead, 0) : index][::-1])
+        options["before_unit"] = lambda part: _materialise(part, model, setup.device)
+    shard(model, DTYPES[setup.job.precision], **options)
     return model
 
 
 @torch.no_grad()
-def _materialise(part: nn.Module, model: Any, device: torch.device) -> None:
+def _materialise(part: Any, model: Any, device: torch.device) -> None:
     """Give real, initialised values to whatever in this part is still on the meta device."""
     empty = [
         module
@@ -123,3 +96,5 @@ def _materialise(part: nn.Module, model: Any, device: torch.device) -> None:
     for module in part.modules():
         if isinstance(module, LoraLayer) and any(child in empty for child in module.lora_A.values()):
             module.reset_lora_parameters("default", True)
+    if part is model:
+        model.tie_weights()

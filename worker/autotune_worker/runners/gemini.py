@@ -19,6 +19,7 @@ from autotune_worker.launch.rank import Rank
 from autotune_worker.training import models
 from autotune_worker.training.data import Batch
 from autotune_worker.training.operators import building
+from autotune_worker.training.recipe import build_model
 from autotune_worker.training.runner import Runner, Setup
 
 
@@ -33,12 +34,10 @@ class GeminiRunner(Runner):
     def __init__(self, setup: Setup) -> None:
         job, config = setup.job, setup.config
         self.accum, self.applied = config.grad_accum, False
-        if config.placement_policy == "auto" and setup.device.type == "cuda":
+        if config.fills_device and setup.device.type == "cuda":
             # It fills the room that it is told of, and does not ask torch for the cap.
             colo_set_process_memory_fraction(torch.cuda.get_per_process_memory_fraction())
         self.model = _build(setup)
-        if config.activation_checkpointing:
-            models.enable_checkpointing(self.model)
         trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         optimizer = HybridAdam(trainable, lr=models.LEARNING_RATE, adamw_mode=job.training.optimizer == "adamw")
         optimizer.register_step_pre_hook(self._before_update)
@@ -78,7 +77,7 @@ def _build(setup: Setup) -> Any:
         # Only a transformers model is known to replay its initialisation. Another waits on the host to be sharded.
         place = contextlib.nullcontext() if job.model.factory else LazyInitContext(default_device=setup.device)
     with place:
-        model = models.build_model(job, architecture)
+        model = build_model(job, architecture, setup.config)
     if (found := sum(parameter.numel() for parameter in model.parameters())) != architecture.parameters:
         raise ValueError(f"{release} builds this model with {found:,} parameters, not {architecture.parameters:,}")
     return model

@@ -1,5 +1,6 @@
 """Joins a rank to its peers."""
 
+import os
 from datetime import timedelta
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch.distributed.elastic.rendezvous import RendezvousParameters
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import create_rdzv_handler
 
 from autotune_worker.emulation import emulate, emulated_peers
-from autotune_worker.launch.rank import MachineFault, Rank
+from autotune_worker.launch.rank import CUDA_STARTED_BY, MachineFault, Rank
 
 _JOIN_S = 120
 
@@ -26,6 +27,8 @@ def _store(rank: Rank) -> Any:
 
 
 def select_device(rank: Rank) -> torch.device:
+    if torch.cuda._is_in_bad_fork():
+        raise MachineFault(f"importing {os.environ.get(CUDA_STARTED_BY, 'a library')} starts CUDA")
     if rank.device == "cpu":
         return torch.device("cpu")
     try:

@@ -21,13 +21,11 @@ from autotune_worker.training.timing import SHORTEN_ABOVE_S, Loop, Step
 _SHORT_MICRO_STEPS = 4
 _WARM_UP_DATA = 1_000_000
 
-__all__ = ["Step", "TrialLoop"]
-
 
 class TrialLoop(Loop):
     def __init__(self, runner: Runner, setup: Setup, plan: Plan, meter: Meter, peers: Peers | None = None) -> None:
         super().__init__(setup, plan, meter, peers)
-        self.runner = runner
+        self.runner, self.runner_type = runner, type(runner)
 
     def _warm_up(self) -> None:
         """Step 1 creates the optimizer's state; step 2 is the first to hold it beside accumulated gradients."""
@@ -61,7 +59,7 @@ class TrialLoop(Loop):
     def _step(self, micro_steps: int, data: int, typical: bool) -> Step | None:
         runner, meter, setup = self.runner, self.meter, self.setup
         size, left_out = setup.config.micro_batch, self.accum - micro_steps
-        first = dist.get_rank() * size * self.accum
+        first = setup.job.dims(setup.config).data_rank(dist.get_rank()) * size * self.accum
         batches = [
             make_batch(setup.job, setup.architecture, data, range(start, start + size), typical=typical)
             for start in range(first, first + size * micro_steps, size)

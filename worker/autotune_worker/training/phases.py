@@ -4,8 +4,6 @@ import os
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 from torch.serialization import save as serialise
 
 _EVALUATION_BATCHES = 2
@@ -20,15 +18,7 @@ def evaluate(model: Any, args: Any, kwargs: Any) -> None:
     model.train()
 
 
-def save(model: Any, optimizer: Any) -> None:
-    """Gathers and serialises what Trainer's checkpoint holds, but to nowhere: disk space is not the question."""
-    if hasattr(model, "zero_optimization_stage"):
-        sharded = model.zero_optimization_stage() == 3
-        weights = model._zero3_consolidated_16bit_state_dict() if sharded else model.module.state_dict()
-        state = weights if dist.get_rank() == 0 else None, optimizer.state_dict()
-    elif hasattr(model, "chunk_manager"):
-        state = model.state_dict(), optimizer.state_dict()
-    else:
-        state = get_state_dict(model, optimizer, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+def save(state: Any) -> None:
+    """Serialise a checkpoint to nowhere, since disk space is not the question."""
     with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
         serialise(state, nowhere)

@@ -1,6 +1,7 @@
-"""What the trial loop asks of an engine."""
+"""Defines what the trial loop asks of an engine."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +10,10 @@ import torch
 from autotune.facts import Architecture
 from autotune.knobs import Config
 from autotune.spec import Job
+from autotune.trial import Plan
 from autotune_worker.launch.rank import Rank
 from autotune_worker.training.data import Batch
+from autotune_worker.training.stepper import Stepper
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,10 @@ class Setup:
     device: torch.device
     sharded_build: bool = False
     """Never hold the whole model on one device, if the config shards parameters."""
+
+
+class Unrunnable(Exception):
+    """The trial cannot start on this node, which counts as a crash of its config."""
 
 
 class Runner(ABC):
@@ -36,6 +43,25 @@ class Runner(ABC):
     @classmethod  # noqa: B027
     def prepare(cls, config: Config, rank: Rank, engine_file: dict[str, Any] | None = None) -> None:
         """Compile what this config needs."""
+
+    @classmethod
+    def file_on_this_node(cls, file: dict[str, Any], plan: Plan, rank: Rank) -> dict[str, Any]:
+        """Return the trial's file with this node's own paths in it. Raises `Unrunnable` if the node cannot run it."""
+        return file
+
+    @classmethod  # noqa: B027
+    def hook_probe(cls, hand_over: Callable[[Any], object]) -> None:
+        """Have a script that calls this engine directly pass its model to `hand_over` instead."""
+
+    @classmethod
+    def hook_script(cls, stepper: Stepper) -> None:
+        """Let the stepper see the steps of a script that trains with this engine."""
+        stepper.hook_trainer()
+
+    @classmethod
+    def checkpoint_state(cls, model: Any, optimizer: Any) -> Any:
+        """Gather what Trainer's checkpoint would hold."""
+        return model.state_dict(), optimizer.state_dict()
 
     @abstractmethod
     def forward(self, batch: Batch, *, last: bool) -> torch.Tensor:

@@ -4,6 +4,7 @@ The script keeps the main thread, as it expects, and stands still after each opt
 another thread and lets it take one step at a time. When the loop has its result, the script simply never goes on.
 """
 
+import copy
 import math
 import os
 import threading
@@ -16,19 +17,18 @@ from typing import Any
 import torch
 import transformers
 
-from autotune.configs.paths import Data
-from autotune.engines.deepspeed.keys import ZERO
+from autotune.configs.paths import Data, leaves, put
 from autotune.engines.registry import ENGINES
 from autotune.facts import Architecture
 from autotune.spec import Job
-from autotune.trainers.exports import exports
+from autotune.trainers.exports import file_request
 from autotune.trainers.script import trainer_settings
 from autotune.trial import Outcome, Plan, Split
 from autotune_worker.emulation import Peers
 from autotune_worker.launch import rank as rank_process
 from autotune_worker.launch.rank import Rank
 from autotune_worker.training.meters import Meter
-from autotune_worker.training.runner import Setup
+from autotune_worker.training.runner import Runner, Setup
 from autotune_worker.training.stepper import Stepper
 from autotune_worker.training.timing import Ended, Loop, Step
 from autotune_worker.user_code.script import around, run_script, set_training_arguments
@@ -39,8 +39,11 @@ _ODD_STEPS = 3
 
 
 class ScriptLoop(Loop):
-    def __init__(self, stepper: Stepper, setup: Setup, plan: Plan, meter: Meter, peers: Peers | None) -> None:
+    def __init__(
+        self, runner_type: type[Runner], stepper: Stepper, setup: Setup, plan: Plan, meter: Meter, peers: Peers | None
+    ) -> None:
         super().__init__(setup, plan, meter, peers)
+        self.runner_type = runner_type
         self.stepper, self.taken, self.script_ended = stepper, 0, False
         script = setup.architecture.script
         # Trainer surely takes the micro-batch, but may put two sequences in a sample, or pack its samples into one.
@@ -116,28 +119,33 @@ class ScriptLoop(Loop):
 
 def trainer_file(trial_file: Data, plan: Plan, job: Job, architecture: Architecture) -> Data:
     """Trainer fills in "auto" from the script's own arguments, and refuses any other value."""
-    download = exports(plan.config, job, architecture, baseline=plan.purpose == "baseline")[0].data
-    file = {key: download[key] for key in trial_file if key in download}
-    if plan.config.nvme_param:
-        # Its buffers are sized from facts that only the server holds.
-        file[ZERO] = file[ZERO] | {"offload_param": trial_file[ZERO]["offload_param"]}
+    download = (
+        ENGINES[plan.config.engine]
+        .download(file_request(plan.config, job, architecture, plan.purpose == "baseline"))
+        .data
+    )
+    file = {key: copy.deepcopy(download[key]) for key in trial_file if key in download}
+    for path, value in leaves(trial_file):
+        # The buffers for parameters on a drive are sized from facts that only the server holds.
+        if plan.config.nvme_param and ".offload_param." in path:
+            put(file, path, value)
     return file
 
 
 def time_script(
-    rank: Rank, setup: Setup, plan: Plan, meter: Meter, peers: Peers | None, guarded: Callable[..., Outcome]
+    runner_type: type[Runner],
+    rank: Rank,
+    setup: Setup,
+    plan: Plan,
+    meter: Meter,
+    peers: Peers | None,
+    guarded: Callable[..., Outcome],
 ) -> None:
     """Never returns: the loop's thread leaves the rank's result. `guarded` turns lack of memory into an outcome."""
     job, config, engine = setup.job, setup.config, ENGINES[setup.config.engine]
     stepper, path = Stepper(meter), rank.folder / f"{rank.local_index}-{engine.file_name}"
-    if config.engine == "deepspeed":
-        import deepspeed
-
-        deepspeed.init_distributed()
-        stepper.hook_deepspeed()
-    else:
-        stepper.hook_trainer()
-    os.environ.update(engine.environment(config, job))
+    runner_type.hook_script(stepper)
+    os.environ.update(engine.torchrun_environment(config, job))
     # The trial decides when training ends, and starts from no checkpoint.
     endless = {"max_steps": 10**6, "resume_from_checkpoint": None}
     set_training_arguments(lambda _: trainer_settings(config, job, str(path)) | endless, rank.folder)
@@ -146,7 +154,9 @@ def time_script(
     def measure() -> Outcome:
         if setup.device.type == "cuda":
             torch.cuda.set_device(setup.device)
-        return guarded(lambda: ScriptLoop(stepper, setup, plan, meter, peers).run(rank.phase_file.write_text))
+        return guarded(
+            lambda: ScriptLoop(runner_type, stepper, setup, plan, meter, peers).run(rank.phase_file.write_text)
+        )
 
     threading.Thread(target=partial(rank_process.deliver, rank, measure), daemon=True).start()
     stepper.go.acquire()

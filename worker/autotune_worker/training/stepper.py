@@ -56,25 +56,6 @@ class Stepper:
         self.ends.put((applied, norm))
         self.go.acquire()
 
-    def hook_deepspeed(self) -> None:
-        from deepspeed import DeepSpeedEngine
-
-        around(DeepSpeedEngine, "backward")(self.backward)
-
-        @around(DeepSpeedEngine, "__init__")
-        def _made(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> None:
-            original(engine, *args, **kwargs)
-            # A reference model, as in DPO, gets an engine too.
-            if self.model is None and any(each.requires_grad for each in engine.module.parameters()):
-                self.watch(engine, engine.optimizer)
-
-        @around(DeepSpeedEngine, "step")
-        def _stepped(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> None:
-            boundary = engine.is_gradient_accumulation_boundary()
-            original(engine, *args, **kwargs)
-            if boundary and engine is self.model:
-                self.end_step(engine.was_step_applied(), engine.get_global_grad_norm())
-
     def hook_trainer(self) -> None:
         """For DDP and FSDP, which accelerate drives."""
         around(accelerate.Accelerator, "backward")(self.backward)

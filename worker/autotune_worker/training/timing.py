@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from autotune.trial import Outcome, Plan, Split, TrialState, spread_of
 from autotune.values import LaterPhase
@@ -23,7 +22,7 @@ from autotune_worker.node.host import core_wait_s
 from autotune_worker.training import phases
 from autotune_worker.training.group import worst
 from autotune_worker.training.meters import Meter
-from autotune_worker.training.runner import Setup
+from autotune_worker.training.runner import Runner, Setup
 
 SHORTEN_ABOVE_S = 1.5
 _MAX_TIMED_STEPS = 40
@@ -52,6 +51,8 @@ class Step:
 
 
 class Loop(ABC):
+    runner_type: type[Runner]
+
     def __init__(self, setup: Setup, plan: Plan, meter: Meter, peers: Peers | None) -> None:
         self.setup, self.plan, self.meter, self.peers = setup, plan, meter, peers
         self.agree: Callable[[list[float]], list[float]] = worst
@@ -139,7 +140,7 @@ class Loop(ABC):
             if phase == "evaluation":
                 phases.evaluate(self._trained()[0], *self._evaluation_inputs())
             else:
-                phases.save(*self._trained())
+                phases.save(self.runner_type.checkpoint_state(*self._trained()))
 
     def _count_collectives(self, peers: Peers, outcome: Outcome) -> Outcome:
         """A step in which communication is free shows what the network costs. It comes last, as it spoils the run."""
@@ -208,7 +209,7 @@ class Loop(ABC):
 
     def _tokens(self) -> int:
         length = self.setup.job.sample_tokens(self.setup.architecture.kind == "encoder_decoder")
-        return length * self.setup.config.micro_batch * self.accum * dist.get_world_size()
+        return length * self.setup.job.samples_per_step(self.setup.config)
 
     def _outcome(self, state: TrialState, reason: str | None) -> Outcome:
         memory, limit = self.meter.memory(), self.plan.limit_gib

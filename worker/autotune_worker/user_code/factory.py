@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
-from torch.utils.checkpoint import checkpoint
 from transformers.modeling_outputs import CausalLMOutput
 
 from autotune.errors import BadInput
@@ -63,8 +62,3 @@ def make_batch(seed: list[int], samples: int, length: int, dtype: torch.dtype) -
         torch.default_generator.manual_seed(int(np.random.SeedSequence(seed).generate_state(1)[0]))
         batch = _make_batch(samples, length)
     return tree_map_only(torch.Tensor, lambda each: each.to(dtype) if each.is_floating_point() else each, batch)
-
-
-def checkpoint_blocks(blocks: list[nn.Module], **options: Any) -> None:
-    for block in blocks:
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False, **options)

@@ -33,19 +33,17 @@ def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
     return install
 
 
-def _disable(owner: Any, *names: str) -> None:
+def disable(owner: Any, *names: str) -> None:
     for name in names:
         setattr(owner, name, lambda *_, **__: None)
 
 
 def stop_saving() -> None:
     """Called once training begins. Before that, a script may rightly write its data caches."""
-    _disable(torch, "save")
-    _disable(transformers.Trainer, "_save_checkpoint", "save_model", "save_state")
-    _disable(transformers.PreTrainedModel, "save_pretrained")
-    _disable(accelerate.Accelerator, "save_state", "save_model", "save")
-    if deepspeed := sys.modules.get("deepspeed"):
-        _disable(deepspeed.DeepSpeedEngine, "save_checkpoint", "save_16bit_model")
+    disable(torch, "save")
+    disable(transformers.Trainer, "_save_checkpoint", "save_model", "save_state")
+    disable(transformers.PreTrainedModel, "save_pretrained")
+    disable(accelerate.Accelerator, "save_state", "save_model", "save")
 
 
 def set_training_arguments(settings: Callable[[Any], dict[str, Any]], scratch: Path) -> None:
@@ -69,7 +67,7 @@ def run_script(job: Job, config: Config, file: dict[str, Any], path: Path) -> No
     enter_folder(job)
     path.write_text(json.dumps(file))
     os.environ["WANDB_MODE"] = "disabled"
-    _disable(dist, "init_process_group", "destroy_process_group")
+    disable(dist, "init_process_group", "destroy_process_group")
     words = filled(job.model.command or (), config, job, str(path))
     if words[0] == "-m":
         sys.argv = words[1:]

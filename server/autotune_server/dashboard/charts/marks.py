@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from autotune.knobs import ENGINE_DECLARATIONS
 from autotune.trial import Trial
 from autotune_server.dashboard.formats import words
 
@@ -12,10 +13,8 @@ Figure = dict[str, Any]
 """plotly's `data` and `layout`, and a `caption`. A point's `customdata` is its trial's number."""
 
 SYMBOLS = {"measured": "circle", "emulated": "diamond", "estimated": "circle-open"}
-_FAMILY_COLOURS = {
-    **{("deepspeed", stage): f"--c{index}" for stage, index in enumerate((3, 6, 0, 5))},
-    **{("fsdp", stage): f"--c{index}" for stage, index in ((0, 4), (2, 1), (3, 2))},
-}
+_FAMILIES = [(name, stage) for name, engine in ENGINE_DECLARATIONS.items() for stage in engine.methods]
+_FAMILY_COLOURS = {family: f"--c{index}" for family, index in zip(_FAMILIES, (3, 6, 0, 5, 4, 1, 2), strict=False)}
 
 
 def as_text(text: str) -> str:

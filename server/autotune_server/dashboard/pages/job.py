@@ -1,6 +1,7 @@
 """A job's page, its downloads and its buttons."""
 
 import hashlib
+from functools import partial
 from typing import Literal
 
 from fastapi import Request, Response
@@ -11,7 +12,6 @@ from sqlalchemy.orm import Session
 from autotune.errors import BadInput
 from autotune.spec import Budget
 from autotune_server import views
-from autotune_server.api import jobs
 from autotune_server.context import Server
 from autotune_server.dashboard.context import Person, Posted, page_router
 from autotune_server.dashboard.form.values import to_data
@@ -21,6 +21,7 @@ from autotune_server.dashboard.report import render_view
 from autotune_server.db.records import find_job, parse_spec, trials_of
 from autotune_server.db.tables import JobRow, TrialRow
 from autotune_server.export import attachment, trials_csv
+from autotune_server.queue import jobs
 from autotune_server.settings import Settings
 
 router = page_router("/jobs/{job_id}")
@@ -92,7 +93,7 @@ def steer(
     if verb == "resume":
         with server.database.read() as session:
             budget = _budget(parse_spec(find_job(session, job_id).spec).search, form)
-        jobs.resume(server, viewer.caller, job_id, budget if budget.model_fields_set else None)
+        server.steer(viewer.caller, job_id, partial(jobs.resume, budget=budget if budget.model_fields_set else None))
     else:
-        {"pause": jobs.pause, "cancel": jobs.cancel}[verb](server, viewer.caller, job_id)
+        server.steer(viewer.caller, job_id, jobs.pause if verb == "pause" else jobs.cancel)
     return redirect(request, f"/jobs/{job_id}")

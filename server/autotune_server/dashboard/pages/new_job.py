@@ -7,9 +7,9 @@ from typing import Any
 
 from fastapi import Request, Response
 
-from autotune import configs
 from autotune.errors import BadInput
 from autotune.spec.text import MAX_BYTES
+from autotune.trainers.reading import review
 from autotune_server.context import Parts, Server
 from autotune_server.dashboard.context import Person, Posted, page_router
 from autotune_server.dashboard.form.hardware import hardware_presets
@@ -28,7 +28,7 @@ def _findings(values: Mapping[str, str]) -> dict[str, Any]:
     if not (text := values.get("baseline.text", "")).strip():
         return {"review": None, "unreadable": None}
     try:
-        return {"review": configs.review(text, values.get("baseline.file") or "the baseline"), "unreadable": None}
+        return {"review": review(text, values.get("baseline.file") or "the baseline"), "unreadable": None}
     except BadInput as error:
         return {"review": None, "unreadable": error.message}
 

@@ -13,10 +13,10 @@ from autotune.knobs import Config
 from autotune.trial import Trial
 from autotune_server.context import Server
 from autotune_server.dashboard.context import Person, page_router
-from autotune_server.dashboard.job_view import JobView, files_of
+from autotune_server.dashboard.job_view import JobView
 from autotune_server.dashboard.rendering import page
-from autotune_server.db.records import candidates_of, find_job, trial_of, trial_rows
-from autotune_server.db.tables import JobRow, TrialRow
+from autotune_server.db.records import find_job, trial_of, trial_rows
+from autotune_server.db.tables import TrialRow
 from autotune_server.export import attachment
 from autotune_server.refusals import NotFound
 
@@ -35,28 +35,28 @@ class TrialView:
     files: dict[str, str]
 
 
-def _load(session: Session, job: JobRow, number: int) -> TrialView:
+def _load(session: Session, view: JobView, number: int) -> TrialView:
+    job, candidates = view.result, view.candidates
     row = session.scalar(trial_rows(job.id).where(TrialRow.number == number)) if 0 <= number <= _MAX_NUMBER else None
-    candidates = candidates_of(job) if row else None
     if not (row and candidates):
         raise NotFound(f"job {job.id} has no trial {number}")
     trial = trial_of(row)
     log = _TERMINAL_CODE.sub("", row.log or trial.log_tail or "")
-    return TrialView(trial, log, candidates[trial.config].memory, files_of(trial, candidates))
+    return TrialView(trial, log, candidates[trial.config].memory, view.files(trial))
 
 
 @router.get("/trials/{number}")
 def trial_page(request: Request, server: Server, _: Person, job_id: str, number: Number) -> Response:
     with server.database.read() as session:
-        row = find_job(session, job_id)
-        shown, view = _load(session, row, number), JobView.of(session, server.settings, row)
+        view = JobView.of(session, server.settings, find_job(session, job_id))
+        shown = _load(session, view, number)
     return page(request, "trial.html", view=view, shown=shown, knobs=Config.model_fields, live=True)
 
 
 @router.get("/trials/{number}/files/{name}")
 def download_file(server: Server, _: Person, job_id: str, number: Number, name: str) -> Response:
     with server.database.read() as session:
-        files = _load(session, find_job(session, job_id), number).files
+        files = _load(session, JobView.of(session, server.settings, find_job(session, job_id)), number).files
     if name not in files:
         raise NotFound(f"trial {number} has no file {name}; it has {', '.join(files)}")
     return attachment(name, files[name])
@@ -69,6 +69,6 @@ def compare_page(
     if not trial or len(trial) != 2:
         raise BadInput("trial", f"a comparison takes two trials, and this names {len(trial or ())}")
     with server.database.read() as session:
-        row = find_job(session, job_id)
-        pair, view = [_load(session, row, number) for number in trial], JobView.of(session, server.settings, row)
+        view = JobView.of(session, server.settings, find_job(session, job_id))
+        pair = [_load(session, view, number) for number in trial]
     return page(request, "compare.html", view=view, pair=pair, knobs=Config.model_fields, live=True)

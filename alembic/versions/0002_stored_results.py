@@ -1,0 +1,13 @@
+"""Stores an ended job's result with its files."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0002"
+down_revision = "0001"
+
+
+def upgrade() -> None:
+    op.add_column("jobs", sa.Column("result", sa.Text(), nullable=True))
+    # The planner stores the result of each ended job that it is asked to look at.
+    op.execute("UPDATE jobs SET needs_planning = true WHERE state IN ('finished', 'infeasible', 'failed', 'cancelled')")

@@ -1,0 +1,114 @@
+"""The functions that programs and the command line call. `import autotune` offers them all."""
+
+import itertools
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+
+from autotune.client import Client
+from autotune.configs.findings import Review
+from autotune.cost.memory import fits
+from autotune.errors import BadInput, Failure
+from autotune.jobs.loading import JobSource, load_job, load_without_baseline, read_user_file
+from autotune.jobs.parse import parse_job
+from autotune.local.outputs import FILE_NAMES, OutputFolder, fetch_result
+from autotune.local.probe import probe_facts
+from autotune.local.progress import follow
+from autotune.local.run import prepare, run_to_folder, serving
+from autotune.report.findings import explanation
+from autotune.report.fit import review_for_job
+from autotune.report.suggestions import explain_infeasible
+from autotune.result import CandidateEstimate, Estimates, Result
+from autotune.search.candidates import Candidate, Candidates
+from autotune.trainers.reading import review
+
+PathLike = str | os.PathLike[str]
+
+# A job outlasts a restart of the server, so whoever waits for it should too.
+_WAIT_PATIENCE_S = 120
+_LISTED_WHOLE = 500
+
+
+def connect(server: str) -> Client:
+    """Return a client of this server, with the token from AUTOTUNE_TOKEN."""
+    return Client(server, os.environ.get("AUTOTUNE_TOKEN"), patience_s=2)
+
+
+def tune(
+    job: JobSource,
+    out: PathLike | None = None,
+    server: str | None = None,
+    *,
+    fresh: bool = False,
+    ranks_per_device: int = 1,
+    key: str | None = None,
+    on_submit: Callable[[str], object] = lambda _: None,
+    raise_on_error: bool = True,
+) -> Result:
+    """Run a job to its end, on this machine or on a server, and return its result.
+
+    With `out`, the result's files are written to that folder, and a local job resumes there unless `fresh` is set.
+    A server gives the same job for the same `key`, and `on_submit` gets that job's id at once.
+    A job in which nothing fits is a result. One that fails raises `BadInput` or `Failure`, unless that is turned off.
+    """
+    if server:
+        result = _on_server(connect(server), job, Path(out) if out else None, key, on_submit)
+    else:
+        local = prepare(job, ranks_per_device)
+        with nullcontext(out) if out else tempfile.TemporaryDirectory(prefix="autotune-") as root:
+            folder = OutputFolder(Path(root))
+            with serving(local, folder, FILE_NAMES, fresh) as service:
+                result = run_to_folder(service, local, local.data, folder)
+    if raise_on_error and (error := result.error):
+        raised = BadInput(error.field or "job", error.message) if error.kind == "bad_input" else Failure(error.message)
+        if error.log_tail:
+            raised.add_note(error.log_tail)
+        raise raised
+    return result
+
+
+def _on_server(
+    client: Client, job: JobSource, out: Path | None, key: str | None, on_submit: Callable[[str], object]
+) -> Result:
+    data = load_job(job)
+    if taken := [out / name for name in FILE_NAMES if out and (out / name).exists()]:
+        raise BadInput("--out", f"{taken[0]} would be overwritten; use another --out")
+    on_submit(job_id := client.submit(data, key).id)
+    client.patience_s = _WAIT_PATIENCE_S
+    follow(client, job_id)
+    return OutputFolder(out).write_result(client, job_id) if out else fetch_result(client, job_id)
+
+
+def estimate(job: JobSource) -> Estimates:
+    """Estimate the memory of each candidate of a job. It needs no GPU and runs no trial."""
+    parsed = parse_job(load_job(job))
+    candidates = Candidates(parsed, facts := probe_facts(parsed))
+    configs = list(itertools.islice(candidates.space.everything(), _LISTED_WHOLE + 1))
+    listed = candidates.rescued(configs) if len(configs) <= _LISTED_WHOLE else candidates.starts
+    entries = tuple(_entry(each, fits(each.memory, parsed, facts.machine)) for each in listed)
+    return Estimates(
+        device=facts.machine.name,
+        ranks=parsed.hardware.ranks,
+        limit_gib=round(candidates.limit_gib, 3),
+        parameters=facts.model.parameters,
+        explanation=None if any(each.fits for each in entries) else explanation(explain_infeasible(candidates)),
+        candidates=entries,
+    )
+
+
+def _entry(candidate: Candidate, fit: bool) -> CandidateEstimate:
+    names = ("allocated_gib", "peak_memory_gib", "outside_gib", "host_memory_gib", "nvme_gib")
+    sizes = {name: round(getattr(candidate.memory, name), 4) for name in names}
+    terms = {name: round(size, 4) for name, size in candidate.memory.terms.items()}
+    return CandidateEstimate(config=candidate.config, fits=fit, terms_gib=terms, **sizes)
+
+
+def check(path: PathLike, job: JobSource | None = None) -> Review:
+    """Review a DeepSpeed, accelerate or FSDP config file. With a job, also check its batch and whether it fits."""
+    text, name = read_user_file(Path(path))[0], Path(path).name
+    if job is None:
+        return review(text, name)
+    data, outside = load_without_baseline(job)
+    return review_for_job(text, name, parse_job(data), outside, probe_facts)

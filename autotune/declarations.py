@@ -1,0 +1,106 @@
+"""The forms in which knobs and engines are declared. `autotune.knobs` collects the declarations."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args, get_origin
+
+from autotune.values import EngineName
+
+if TYPE_CHECKING:
+    from autotune.engines.footprint import Footprint
+    from autotune.facts import Machine, ModelFacts
+    from autotune.spec.job import Job
+
+KnobValue = Any
+"""A knob's value is a number, a boolean or a name."""
+
+
+class Shape(NamedTuple):
+    """The part of a config that decides which other knobs act. The defaults let every knob of the stage act."""
+
+    stage: int
+    offload_optimizer: bool = True
+    offload_param: bool = True
+    accumulates: bool = True
+
+
+class Context(NamedTuple):
+    """What a knob's values may depend on."""
+
+    job: "Job"
+    model: "ModelFacts"
+    machine: "Machine"
+
+
+@dataclass(frozen=True)
+class Knob:
+    """Everything that the search, the job, the downloads, the form and the docs know about one knob."""
+
+    name: str
+    type: Any
+    doc: str
+    raised: str
+    """This sentence gives the reason for raising it, turning it on, or taking a later name, in a diff."""
+    lowered: str
+    """This sentence gives the reason for the opposite change."""
+    values: Callable[[Context], tuple[KnobValue, ...]] = lambda _: ()
+    """Returns the values worth trying, the likely fastest first. With none, only listed values are tried."""
+    acts: Callable[[Shape], bool] = lambda _: True
+    leaner: Literal["smaller", "larger"] | None = "smaller"
+    """These values need least device memory. Names count in the order of their type. None marks a knob of the host."""
+    launchers: tuple[str, ...] = ("trainer", "accelerate", "torch")
+    """These launchers can express it."""
+    default: KnobValue = None
+    """The library uses this value when the knob is not set."""
+    in_first_release: bool = False
+    """Any other knob is left out of a config at its default, and goes only to workers that say they know it."""
+    last_resort: bool = False
+    """It only saves memory, so it is tried only on configs that are near the limit."""
+    splits_ranks: int | None = None
+    """Its values must divide the number of ranks, and be at least this."""
+    offload_effect: float = 0
+    """It may change the time of offload by about this share."""
+    keys: tuple[str, ...] = ()
+    """Config files hold it under these keys."""
+    setting: str | None = None
+    """This argument, variable or call sets it, where no config file does."""
+    label: Callable[[KnobValue], str] = lambda _: ""
+    """Returns the words that a config's short label has for this value."""
+    arguments: Callable[[KnobValue], dict[str, Any]] = lambda _: {}
+    """Returns the TrainingArguments that spell this value."""
+    environment: Callable[[KnobValue, "Machine"], dict[str, str]] = lambda *_: {}
+    """Returns the variables that spell this value, for trials and for the launch command alike."""
+    footprint: Callable[[KnobValue, "Footprint"], "Footprint"] = lambda _, footprint: footprint
+    """Returns the engine's memory as this value changes it."""
+
+    @property
+    def names(self) -> tuple[KnobValue, ...]:
+        """Return the names that are its values, or nothing for a number or a boolean."""
+        return get_args(self.type) if get_origin(self.type) is Literal else ()
+
+    def position(self, value: KnobValue) -> float:
+        """Return a number by which values can be ordered and compared, names included."""
+        return float(self.names.index(value) if self.names else value)
+
+    def nearest_first(self, values: tuple[KnobValue, ...], to: KnobValue) -> list[KnobValue]:
+        return sorted(values, key=lambda value: abs(self.position(value) - self.position(to)))
+
+
+class SeparateInstall(NamedTuple):
+    """An engine that needs other library versions lives in a folder of its own, which a worker may lack."""
+
+    title: str
+    variable: str
+    """This environment variable names the folder."""
+    hint: str
+
+
+@dataclass(frozen=True)
+class EngineDeclaration:
+    """The little that typed data has to know about an engine. Its behaviour is a subclass of `Engine`."""
+
+    name: EngineName
+    methods: dict[int, str]
+    """Each of its stages has the name by which people know it."""
+    knobs: tuple[Knob, ...]
+    separate: SeparateInstall | None = None

@@ -1,0 +1,85 @@
+"""The knobs of DDP and FSDP2."""
+
+from dataclasses import replace
+
+from autotune.declarations import Context, EngineDeclaration
+from autotune.engines.shared_knobs import HOST_KNOBS, REDUCE_BUCKET_SIZE, released, spans_nodes
+from autotune.values import Count, Whole
+
+ELEMENTS_PER_MIB = 2**20 // 4
+
+
+def _buckets(context: Context) -> tuple[int, ...]:
+    whole_model = -(-context.model.trainable_parameters // ELEMENTS_PER_MIB)
+    return tuple({min(mib, whole_model) * ELEMENTS_PER_MIB: 0 for mib in (100, 400, 25)})
+
+
+def _groups(context: Context) -> tuple[int, ...]:
+    return (context.job.hardware.devices_per_node, context.job.dims().shard) * spans_nodes(context)
+
+
+KNOBS = (
+    replace(
+        REDUCE_BUCKET_SIZE,
+        values=_buckets,
+        acts=lambda shape: shape.stage == 0,
+        default=25 * ELEMENTS_PER_MIB,
+        setting="ddp_bucket_cap_mb",
+    ),
+    released(
+        "prefetch_blocks",
+        Whole,
+        "Blocks gathered ahead explicitly; 0 leaves it to FSDP2. Needs `launcher: torch`.",
+        raised="More blocks are gathered ahead of use",
+        lowered="Fewer blocks are held ahead of use",
+        values=lambda _: (1, 2, 0),
+        acts=lambda shape: shape.stage > 0,
+        launchers=("torch",),
+        default=0,
+        offload_effect=0.03,
+        setting="prefetch_blocks",
+    ),
+    released(
+        "shard_group_size",
+        Count,
+        "Shard over this many ranks, and replicate across such groups (hybrid sharding). FSDP2, several nodes.",
+        raised="Sharding over more ranks frees memory",
+        lowered="Weights are gathered within a smaller group",
+        values=_groups,
+        acts=lambda shape: shape.stage > 0,
+        leaner="larger",
+        splits_ranks=2,
+        keys=("parallelism_config",),
+        label=lambda size: f"sharded over {size}",
+    ),
+    released(
+        "sync_each_micro_batch",
+        bool,
+        "Reduce gradients after every micro-batch, so they stay sharded. FSDP2 with accumulation.",
+        raised="Gradients stay sharded between passes",
+        lowered="Gradients are reduced once a step",
+        values=lambda _: (False, True),
+        acts=lambda shape: shape.stage > 0 and shape.accumulates,
+        leaner="larger",
+        default=False,
+        setting="sync_each_batch",
+        arguments=lambda on: (
+            {"accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}}} if on else {}
+        ),
+    ),
+    released(
+        "reshard_after_backward",
+        bool,
+        "Free gathered parameters between micro-batches. FSDP2 with accumulation. Needs `launcher: torch`.",
+        raised="Weights are freed between passes",
+        lowered="Weights stay gathered between passes",
+        values=lambda _: (False, True),
+        acts=lambda shape: shape.stage > 0 and shape.accumulates,
+        leaner="larger",
+        launchers=("torch",),
+        default=True,
+        setting="reshard_after_backward",
+    ),
+    *(replace(knob, acts=lambda shape: shape.stage > 0 and shape.offload_optimizer) for knob in HOST_KNOBS),
+)
+ENGINE = EngineDeclaration("fsdp", {0: "DDP", 2: "FSDP2 stage 2", 3: "FSDP2 stage 3"}, KNOBS)

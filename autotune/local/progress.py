@@ -1,0 +1,76 @@
+"""Shows a job's progress in a terminal, a log file or a notebook."""
+
+import importlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.text import Text
+
+from autotune.client import Client
+from autotune.command import plain
+from autotune.protocol import ENDED, JobStatus
+from autotune.trial import PENDING, Trial
+
+_POLL_S = 0.5
+PURPOSES = {"search": "", "final": "re-run", "baseline": "baseline"}
+
+
+def say(text: str, style: str = "", *, error: bool = False) -> None:
+    # While a status line is shown, rich stands in for standard error and keeps that line below what is printed.
+    if (console := Console(file=sys.stderr if error else None)).is_jupyter:
+        # A notebook shows standard error as a failure, and each of rich's prints as a block of its own.
+        print(plain(text), file=sys.stdout, flush=True)
+    else:
+        console.print(Text(plain(text), style), soft_wrap=True)
+
+
+def origin(trial: Trial) -> str:
+    return "emulated, estimated" if trial.emulated and trial.fidelity == "estimated" else trial.fidelity
+
+
+def _trial_line(trial: Trial) -> str:
+    name = f"{PURPOSES[trial.purpose] or 'trial':>8} {trial.number:<3} {trial.config.label:<42}"
+    if trial.state == "ok":
+        return f"{name} {trial.speed:>11,.0f} tokens/s {origin(trial)}, {trial.peak_memory_gib:.1f} GiB"
+    return f"{name} {trial.state}{' (emulated)' * trial.emulated}: {trial.reason}"
+
+
+@contextmanager
+def _status_line() -> Iterator[Callable[[str], None]]:
+    """Yield a function that replaces the text of one line, which is gone afterwards."""
+    console = Console(stderr=True)
+    if not console.is_jupyter:
+        with console.status("") as spinner:
+            yield lambda text: spinner.update(Text(plain(text)))
+        return
+    # rich would need ipywidgets for this.
+    handle = importlib.import_module("IPython.display").display({"text/plain": ""}, raw=True, display_id=True)
+    try:
+        yield lambda text: handle.update({"text/plain": plain(text)}, raw=True)
+    finally:
+        handle.update({"text/plain": ""}, raw=True)
+
+
+def follow(client: Client, job_id: str, check: Callable[[JobStatus], None] = lambda _: None) -> None:
+    """Print each trial as it ends, until the job does. `check` may raise to give up."""
+    console, shown, waiting = Console(stderr=True), 0, None
+    with _status_line() as show_status:
+        while True:
+            status = client.job(job_id)
+            fresh = client.trials(job_id, offset=shown)
+            while fresh and fresh[0].state not in PENDING:
+                say(_trial_line(fresh.pop(0)), error=True)
+                shown += 1
+            if status.state in ENDED:
+                return
+            check(status)
+            running = [f"trial {trial.number}: {trial.config.label}" for trial in fresh if trial.state == "running"]
+            idle = "probing the model" if status.state == "running" and not (shown or fresh) else status.state
+            show_status("; ".join(running) or status.waiting_for or idle)
+            if status.waiting_for not in (None, waiting) and not (console.is_terminal or console.is_jupyter):
+                say(status.waiting_for or "", error=True)
+            waiting = status.waiting_for
+            time.sleep(_POLL_S)

@@ -1,0 +1,136 @@
+"""Runs a job on this machine, or resumes the one that a folder holds."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from autotune.client import Client
+from autotune.configs.paths import leaves
+from autotune.errors import BadInput, Failure
+from autotune.files import is_writable_folder
+from autotune.jobs.loading import JobSource, load_inputs
+from autotune.jobs.parse import parse_job
+from autotune.local.outputs import OutputFolder
+from autotune.local.probe import local_workers
+from autotune.local.progress import follow, say
+from autotune.local.service import LocalService, local_service
+from autotune.protocol import MAX_PAGE, JobStatus, Registration
+from autotune.result import Result
+from autotune.spec import Budget, Job
+from autotune.values import Device
+
+_REFUSING_S, _STALLED_S = 10, 120
+
+
+@dataclass(frozen=True)
+class LocalJob:
+    """A job that this machine can run."""
+
+    data: dict[str, Any]
+    inputs: tuple[Path, ...]
+    default_device: Device
+    ranks_per_device: int
+
+    def parsed(self, data: dict[str, Any]) -> Job:
+        return parse_job(data, self.default_device).on_default_device(self.default_device)
+
+
+def prepare(source: JobSource, ranks_per_device: int, *, any_size: bool = False) -> LocalJob:
+    workers = local_workers(ranks_per_device)
+    default_device = next(iter(workers.values())).machine.device
+    data, inputs = load_inputs(source, default_device)
+    local = LocalJob(data, tuple(inputs), default_device, ranks_per_device)
+    job = local.parsed(local.data)
+    if any_size:
+        job = job.changed("hardware", nodes=1, devices_per_node=1)
+    _check_machine(job, workers.get(job.hardware.device) or workers[default_device])
+    return local
+
+
+@contextmanager
+def serving(local: LocalJob, folder: OutputFolder, outputs: Sequence[str], fresh: bool) -> Iterator[LocalService]:
+    """Yield a service whose database lies in the folder. `outputs` names the files that will be written there."""
+    with (
+        folder.claim(outputs, local.inputs, fresh=fresh),
+        local_service(folder.data, local.parsed(local.data), local.default_device, local.ranks_per_device) as service,
+    ):
+        yield service
+
+
+def _check_machine(job: Job, here: Registration) -> None:
+    if job.hardware.needed[0] > 1:
+        raise BadInput(
+            "hardware.nodes",
+            f"hardware.nodes is {job.hardware.nodes}, but `autotune run` has one; "
+            "add hardware.emulate, or submit it to a server",
+        )
+    if (path := job.hardware.nvme_path) and not is_writable_folder(Path(path)):
+        raise BadInput(
+            "hardware.nvme_path", f"hardware.nvme_path is {path}, which is not a folder that you can write to"
+        )
+    allowing = here.model_copy(update={"name": "this machine", "allows_code": True, "nvme_paths": ("/",)})
+    if mismatch := allowing.mismatch(job):
+        raise mismatch
+
+
+class _StallCheck:
+    """Gives up when the only worker will not run the job, since no other is coming."""
+
+    def __init__(self, service: LocalService, out: Path) -> None:
+        self.service, self.out = service, out
+        self.began = self.working_at = time.time()
+
+    def __call__(self, status: JobStatus) -> None:
+        self.service.check()
+        # A worker last seen before this run began is an earlier run's.
+        worker = next((each for each in self.service.client.workers() if each.last_seen_at > self.began), None)
+        if not worker or worker.state == "running":
+            self.working_at = time.time()
+        elif time.time() > self.working_at + (_REFUSING_S if status.waiting_for else _STALLED_S):
+            begun_on = self.service.client.result(status.id).environment
+            if begun_on and begun_on.pool != worker.pool:
+                problem = f"{self.out} was begun with another card, other library versions or other settings"
+                raise BadInput("--out", f"{problem}; add --fresh to discard its trials, or use another --out")
+            cause = worker.note or status.waiting_for or f"see the logs in {self.service.folder}"
+            raise Failure(f"this machine cannot run trials: {cause}. Run again to resume")
+
+
+def run_to_folder(
+    service: LocalService, local: LocalJob, data: dict[str, Any], folder: OutputFolder, prefix: str = ""
+) -> Result:
+    """Run the job and write its files. With a prefix it is one of several jobs, which their names tell apart."""
+    client, out = service.client, folder.root / prefix
+    job_id = _submit_or_resume(client, data, local.parsed(data), out, data["name"] if prefix else None)
+    say(f"Watch it live: {service.watch_link(job_id)}", error=True)
+    try:
+        follow(client, job_id, _StallCheck(service, out))
+    except KeyboardInterrupt:
+        service.stop("worker")
+        folder.write_result(client, job_id, prefix)
+        say(f"Interrupted. The result so far is in {out}; the same command resumes.", error=True)
+        raise
+    return folder.write_result(client, job_id, prefix)
+
+
+def _submit_or_resume(client: Client, data: dict[str, Any], job: Job, out: Path, name: str | None) -> str:
+    listed = [each for each in client.jobs(limit=MAX_PAGE) if not name or each.name.split() == name.split()]
+    earlier = client.job(listed[0].id) if listed else None
+    # A job that was refused has no trials to lose.
+    if not earlier or (earlier.error and earlier.error.kind == "bad_input"):
+        return client.submit(data).id
+    before, now = dict(leaves(earlier.job.model_dump())), dict(leaves(job.model_dump()))
+    changed = {path for path in before.keys() | now.keys() if before.get(path) != now.get(path)}
+    if beyond := sorted(changed - {f"search.{name}" for name in Budget.model_fields}):
+        raise BadInput(
+            beyond[0],
+            f"{out} holds the trials of a job that differs in {', '.join(beyond[:5])}; "
+            "add --fresh to discard them, or use another --out",
+        )
+    if changed or (earlier.error and earlier.error.kind != "trials"):
+        budget = {path.removeprefix("search."): now[path] for path in changed}
+        client.resume(earlier.id, Budget(**budget))
+    say(f"Resuming job {earlier.id} in {out}.", error=True)
+    return earlier.id

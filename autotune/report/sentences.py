@@ -1,0 +1,137 @@
+"""Holds the sentence of every kind of finding, by topic. A sentence is a format string over the finding's figures.
+
+Each topic starts a line of the explanation, and so does a sentence that begins with a line break.
+`findings.py` defines the formats beyond Python's own.
+"""
+
+_YOURS = "{config}: {tokens_per_s:,.0f} tokens/s, {fidelity}, {peak_gib:.2f} GiB"
+_RATIO = "{speedup:.2f}x (spread {spread:.2f})"
+_FREE = "with free communication the step is {share:.0%} shorter."
+_RUN = "{gap:+.1%} ({fidelity}, trial {trial})"
+_BETWEEN = "Most of that is between nodes, where it"
+
+SENTENCES: dict[str, dict[str, str]] = {
+    "status": {
+        "failed": "{message}",
+        "waiting": "{message}",
+        "no_winner": "No config has run whole steps.",
+    },
+    "baseline": {
+        "keep_baseline": f"Keep your config ({_YOURS}). The search's best, {{rival}}, runs at {_RATIO} its speed.",
+        "speedup": f"The recommendation runs at {_RATIO} the speed of your config. Yours is {_YOURS}.",
+        "baseline_failed": "Your config ({config}) ended as {state}: {reason}. So there is no speed-up.",
+        "baseline_alone": "Your config ({config}) ran at {tokens_per_s:,.0f} tokens/s ({fidelity}) in "
+        "{peak_gib:.2f} GiB; a candidate may take {limit_gib:.2f}.",
+    },
+    "winner": {
+        "winner": "{config} is the fastest config that fits: {tokens_per_s:,.0f} tokens/s{spread:spread}, {fidelity} "
+        "over {steps} whole steps {where}. It peaked at {peak_gib:.2f} GiB of the {limit_gib:.2f} GiB allowed.",
+    },
+    "time": {
+        "step_time": "A step takes {seconds:.3g} s: forward {forward:.0%}, backward {backward:.0%}, "
+        "optimizer {optimizer:.0%}.",
+        "large_update": "The update is a large share; a larger global batch would spread it.",
+        "utilisation": "Model FLOPs utilisation is {share:.0%}.",
+        "typical_length": "It was timed at length {typical}, and its fit was proved at {longest}.",
+    },
+    "network": {
+        "traffic": "Each step moves {collectives:traffic}, which takes {link_s:ms} at {links}.",
+        "weights_cross_nodes": f"{_BETWEEN} gathers the weights {{times:.1f}} times a step.",
+        "gradients_cross_nodes": f"{_BETWEEN} sends only gradients.",
+        "sharded_within_nodes": f"{_BETWEEN} sends only gradients, as DDP does: it shards within a node only, so no "
+        "weights cross the slower link. Each of a node's {ranks} ranks sends its own part, and they share that link.",
+        "network_bound": f"The network is a limit: {_FREE}",
+        "ranks_wait": f"The link is fast enough, but ranks wait for one another: {_FREE}",
+        "network_hidden": f"The network is not the limit: {_FREE}",
+        "host_bound": "By the speed model, the device waits for the host to launch kernels and run the engine's hooks.",
+    },
+    "limits": {
+        "largest_micro_batch": "The micro-batch is as large as the global batch allows.",
+        "change_out_of_memory": "{change:change} ran out of memory (trial {trial}).",
+        "change_measured": f"{{change:change}} gave {_RUN}.",
+        "change_too_large": "{change:change} would need an estimated {needed_gib:.1f} GiB before fragmentation, "
+        "so memory is the limit.",
+        "no_sharding": "No sharding is needed.",
+        "unsharded_fits": "No sharding is needed to fit: {config} fits too, at {gap:+.1%}.",
+        "one_device": "One device has nothing to shard across; the stages differ only in how they hold and update "
+        "the state.",
+    },
+    "knobs": {
+        "knob_gain": "Changed alone, {knob} {faster:value} beat {slower:value} by {gain:.0%}.",
+        "idle_knobs": "No more than noise came of changing {knobs:list}.",
+    },
+    "rivals": {
+        "runner_up": f"\nRunner-up: {{config}}, {_RUN}.",
+        "cut_off": f"\nCut off: {{config}}, {_RUN}.",
+        "tie": "That is a tie.",
+        "tie_on_memory": "That is a tie, settled for the config with more memory to spare.",
+        "screened": "\n{emulated} trials were emulated, and {real} took the whole cluster.",
+    },
+    # These go on with whichever line has named the slower config.
+    "loss": {
+        "slower_phase": "Its {phase} takes {seconds:ms} longer a step{causes:causes}.",
+        "slower_network": "Its step waits {seconds:ms} longer for the network ({collectives:traffic}).",
+        "slower_anyway": "It takes {seconds:ms} longer even with free communication{causes:causes}.",
+    },
+    "nothing_fits": {
+        "nothing_fits": "Nothing fits in {limit_gib:.2f} GiB a device. The smallest config ({config}) is estimated at "
+        "{peak_gib:.2f} GiB: {terms_gib:sum}.",
+        "offload_needs_host": "\nConfigs that offload more need at least {needed_gib:.2f} GiB of host memory, "
+        "and a node has {limit_gib:.2f}.",
+        "host_too_small": "\nIt also needs at least {needed_gib:.2f} GiB of host memory, "
+        "and a node has {limit_gib:.2f}.",
+        "trials_out_of_memory": "\n{failed} of {trials} trials ran out of memory; the last because {reason}.",
+        "trials_emulated": "\nThe trials were emulated {where}.",
+    },
+    "suggestion": {
+        "suggestions": "By the estimate, any one of these would fit.",
+        "widen_space": "Widen search.space or search.engines to allow {config}.",
+        "add_drive": "Give a hardware.nvme_path with {drive_gib:.1f} GiB free ({config}).",
+        "shorten": "Use training.seq_len {seq_len} ({config}).",
+        "add_devices": "Use {devices} devices at a global batch of {global_batch} ({config}).",
+        "larger_devices": "Use devices with at least {memory_gib:.1f} GiB.",
+        "add_host_memory": "Give a node {host_gib:.1f} GiB of host memory ({config}).",
+        "add_both": "Give it more device memory and more host memory together.",
+    },
+    "diagnosis": {
+        "overflow": "\nIn {subject}, fp16 overflow skipped {steps:#step}, and none was timed.",
+        "skipped_steps_faster": "A skipped step leaves out the optimizer, and took {skipped_s:.3g} s against "
+        "{step_s:.3g} s; so training seems to slow down once the loss scale has settled.",
+        "retries_in_warm_up": "\nIn {subject}, memory is short. The allocator had to free its cache {retries:#time}, "
+        "while it warmed up, and not in a timed step.",
+        "retries": "\nIn {subject}, memory is short. The allocator had to free its cache {retries:#time}, "
+        "and stalled the device each time.",
+        "host_optimizer": "\nIn {subject}, the optimizer on the CPU bounds the step. It takes {seconds:.3g} s of "
+        "{step_s:.3g} s, to update {parameters:millions} parameters a rank on {threads:#thread}.",
+        "swapping": "That includes swapping their state with the drive.",
+        "overflow_would_hide": "A step that overflow skips leaves that out, and would seem to take {seconds:.3g} s.",
+        "one_thread": "Each rank has {cores} cores, but launchers give it one thread unless OMP_NUM_THREADS is set.",
+        "unfused_update": "{method}'s fast CPU kernel does not take {precision}.",
+        "frozen_gathered": "\nIn {subject}, frozen weights are gathered on every step: {bytes:size}, though only "
+        "{trained:.2%} of the model trains. ZeRO-1, ZeRO-2 and DDP never send them.",
+        "gathered_again": "\nIn {subject}, {method} gathers the weights again for each of its {micro_batches} "
+        "micro-batches: {bytes:size} a step, or {copies:.1f} times the model. Accumulation saves it no gathering, "
+        "while DDP sends only the gradients, once a step.",
+        "starved": "\nIn {subject}, the ranks are starved of cores. One waited for a core for {share:.0%} of the timed "
+        "steps, with {cores:#core} for {ranks:#rank}. Ask the launcher for more (srun --cpus-per-task, "
+        "docker --cpus), or stop what else runs on them.",
+        "slow_link_in_node": "\nThe link within a node was measured at {gb_per_s:.3g} GB/s, where {card} cards reach "
+        "about {usual:g}. Look at `nvidia-smi topo -m`, and for NCCL_P2P_DISABLE.",
+        "slow_link_between_nodes": "\nThe link between nodes was measured at {gb_per_s:.3g} GB/s, where the adapters "
+        "are rated at {usual:.3g}. NCCL_DEBUG=INFO shows whether NCCL has fallen back on sockets, or taken a slow "
+        "interface.",
+    },
+    "warning": {
+        "odd_norm": "Trial {trial}'s gradient norm is {norm:.3g}, far from the others' {usual:.3g}; "
+        "check its training.",
+        "broken_trial": "Trial {trial} ({config}) ended as {state}: {reason}",
+        "mixed_drivers": "The trials ran under different GPU drivers ({drivers:list}), which can change speed.",
+        "trial_note": "{message}",
+        "engine_caveat": "{message}",
+        "slow_start": "Each trial had to load its libraries again, because {reason}.",
+        "emulation": "Emulation sees no stragglers, congestion or other card's speed, and its loss means nothing.",
+        "not_rerun": "The best config has not been re-run, so its lead may be noise.",
+        "noisy": "The best config's steps vary by {spread:.0%}; smaller differences between configs are noise.",
+        "untraced": "This model cannot be traced, so its memory estimates are those of a typical transformer.",
+    },
+}

@@ -1,0 +1,18 @@
+"""Activation checkpointing. Its cost is not modelled, since the probe traces the model with it and without it."""
+
+from autotune.declarations import Knob
+
+KNOB = Knob(
+    "activation_checkpointing",
+    bool,
+    "Recompute each block's activations in backward.",
+    raised="Recomputing activations frees memory",
+    lowered="Activations fit, so none is recomputed",
+    values=lambda context: (False, True) if context.model.checkpointed else (False,),
+    default=False,
+    in_first_release=True,
+    keys=("activation_checkpointing",),
+    setting="gradient_checkpointing",
+    label=lambda on: "checkpointing" if on else "",
+    arguments=lambda on: {"gradient_checkpointing": on},
+)

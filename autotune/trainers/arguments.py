@@ -1,0 +1,35 @@
+"""Turns a result into the `TrainingArguments` of its winner, in the process that will train."""
+
+import importlib
+import json
+import os
+import warnings
+from typing import Any
+
+from autotune.errors import Failure
+from autotune.processes import free_port
+from autotune.result import Result
+
+
+def training_arguments(result: Result, own: dict[str, Any]) -> Any:
+    if not (result.best and result.environment and (launch := result.launch)):
+        raise Failure(f"job {result.id} is {result.state}, and has no winner: {result.explanation}")
+    if not launch.trainer_arguments:
+        raise Failure(f"Trainer cannot run {result.best.config.method}; train with result.launch.python")
+    if launch.file not in result.files:
+        raise Failure(f"this result does not hold {launch.file}; run the job again in its folder to add the files")
+    ranks, launched = result.environment.nodes * result.environment.devices_per_node, os.environ.get("WORLD_SIZE", "1")
+    if launched != str(ranks):
+        problem = f"the config was tuned for {ranks} ranks, and this process is one of {launched}"
+        warnings.warn(f"{problem}, so its global batch differs; launch as in: {launch.command}", stacklevel=3)
+    for call in launch.calls:
+        warnings.warn(f"Trainer cannot set this part of the config, so call it yourself: {call}", stacklevel=3)
+    os.environ.update(launch.env)
+    # The contents take the place of the file's name, so that no file has to be on disk.
+    contents = json.loads(result.files[launch.file])
+    tuned = {name: contents if value == launch.file else value for name, value in launch.trainer_arguments.items()}
+    if ranks == 1 and contents and "RANK" not in os.environ:
+        # A sharding engine needs a process group, and in a notebook no launcher has described one.
+        alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}
+        os.environ.update(alone, MASTER_PORT=str(free_port()))
+    return importlib.import_module("transformers").TrainingArguments(**tuned | own)
