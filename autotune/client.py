@@ -43,6 +43,8 @@ class Client:
             base_url=self.server + API,
             headers={"Authorization": f"Bearer {token}"} if token else {},
             timeout=httpx.Timeout(30, connect=5),
+            # Plain HTTP has no use for the certificates, which take a while to load. No redirect is followed.
+            verify=url.scheme != "http",
             # Clusters often set a proxy for the internet, which cannot reach this machine.
             trust_env=url.host not in ("127.0.0.1", "localhost", "::1"),
         )

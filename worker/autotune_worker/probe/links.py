@@ -44,11 +44,10 @@ def _time(call: Callable[[], Any], repeats: int, meter: Meter) -> list[float]:
     return worst([(time.perf_counter() - wall) / repeats, (time.process_time() - processor) / repeats])
 
 
-def _curve(kind: CollectiveKind, span: Span, group: Any, test: LinkTest, device: torch.device, meter: Meter) -> Curve:
-    dtype, size = DTYPES[test.precision], _SMALLEST_BYTES
+def _curve(kind: CollectiveKind, span: Span, group: Any, test: LinkTest, pool: torch.Tensor, meter: Meter) -> Curve:
+    dtype, device, size = pool.dtype, pool.device, _SMALLEST_BYTES
     # Sizes that round up to the same multiple of the ranks are one point.
     points: dict[int, list[float]] = {}
-    pool = torch.zeros(2 * _LARGEST_BYTES[device.type] // dtype.itemsize, dtype=dtype, device=device)
     while size <= _LARGEST_BYTES[device.type]:
         elements = math.ceil(size / dtype.itemsize / span.ranks) * span.ranks
         call = _collective(kind, pool, elements, group)
@@ -78,8 +77,10 @@ def measure_links(rank: Rank, test: LinkTest) -> LinkProfile:
         meter.wait()
         outside_gib.append(meter.outside_gib())
     groups = {Span(rank.local_world, 1): further, Span(rank.world, rank.world // rank.local_world): dist.group.WORLD}
+    dtype = DTYPES[test.precision]
+    pool = torch.zeros(2 * _LARGEST_BYTES[device.type] // dtype.itemsize, dtype=dtype, device=device)
     curves = tuple(
-        _curve(kind, span, group, test, device, meter)
+        _curve(kind, span, group, test, pool, meter)
         for span, group in groups.items()
         for kind in MEASURED_KINDS
         if span.ranks > 1
