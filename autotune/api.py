@@ -86,7 +86,7 @@ def estimate(job: JobSource) -> Estimates:
     parsed = parse_job(load_job(job))
     candidates = Candidates(parsed, facts := probe_facts(parsed))
     configs = list(itertools.islice(candidates.space.everything(), _LISTED_WHOLE + 1))
-    listed = candidates.rescued(configs) if len(configs) <= _LISTED_WHOLE else candidates.starts
+    listed = [candidates[config] for config in configs] if len(configs) <= _LISTED_WHOLE else candidates.starts
     entries = tuple(_entry(each, fits(each.memory, parsed, facts.machine)) for each in listed)
     return Estimates(
         device=facts.machine.name,

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args, get_origin
 from autotune.values import EngineName
 
 if TYPE_CHECKING:
-    from autotune.engines.footprint import Footprint
     from autotune.facts import Machine, ModelFacts
     from autotune.spec.job import Job
 
@@ -55,7 +54,7 @@ class Knob:
     in_first_release: bool = False
     """Any other knob is left out of a config at its default, and goes only to workers that say they know it."""
     last_resort: bool = False
-    """It only saves memory, so it is tried only on configs that are near the limit."""
+    """It may only save memory, so it is tried only on a promising config that has narrowly run out of it."""
     splits_ranks: int | None = None
     """Its values must divide the number of ranks, and be at least this."""
     offload_effect: float = 0
@@ -70,8 +69,6 @@ class Knob:
     """Returns the TrainingArguments that spell this value."""
     environment: Callable[[KnobValue, "Machine"], dict[str, str]] = lambda *_: {}
     """Returns the variables that spell this value, for trials and for the launch command alike."""
-    footprint: Callable[[KnobValue, "Footprint"], "Footprint"] = lambda _, footprint: footprint
-    """Returns the engine's memory as this value changes it."""
 
     @property
     def names(self) -> tuple[KnobValue, ...]:

@@ -7,7 +7,7 @@ from autotune.cost.network import links_for
 from autotune.engines.footprint import Terms
 from autotune.engines.registry import ENGINES
 from autotune.facts import Facts, Machine, Moment
-from autotune.knobs import KNOBS, Config
+from autotune.knobs import Config
 from autotune.links import Links
 from autotune.spec import Job
 from autotune.values import GIB
@@ -80,8 +80,6 @@ def estimate(config: Config, job: Job, facts: Facts, length_share: float = 1) ->
     """The worst rank at its fullest moment. `length_share` scales the sequence, taking memory as linear in it."""
     engine, model, machine = ENGINES[config.engine], facts.model, facts.machine
     footprint = engine.footprint(config, job, model)
-    for name, value in config.knobs.items():
-        footprint = KNOBS[name].footprint(value, footprint)
     trace = engine.trace(config, model)
     samples = config.micro_batch * length_share
 

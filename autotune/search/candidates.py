@@ -1,6 +1,5 @@
 """What can be said of each config before any trial, worked out once."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,8 +16,6 @@ from autotune.trainers.baseline import baseline_config
 
 # An estimate this near a limit may be on either side of it.
 _NEAR = 0.85
-# Between these shares of the limit, a few percent of memory may decide whether a config fits.
-_TIGHT = (0.95, 1.2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,13 +61,7 @@ class Candidates:
         # Of a shape's two starts, the lean one comes second.
         leanest = {(config.family, *map(config.knobs.get, SHAPE)): config for config in plain}
         divided = [each for config in leanest.values() if config.offload_optimizer for each in self._divided(config)]
-        return self.rescued((*plain, *divided))
-
-    def rescued(self, configs: Iterable[Config]) -> list[Candidate]:
-        """Return these configs, and those near the limit once more with the knobs that only save memory."""
-        found = [self[config] for config in configs]
-        tight = [each.config for each in found if _TIGHT[0] < each.memory.peak_memory_gib / self.limit_gib < _TIGHT[1]]
-        return list(dict.fromkeys((*found, *(self[self.space.with_last_resorts(each)] for each in tight))))
+        return [self[config] for config in dict.fromkeys((*plain, *divided))]
 
     def without_offload(self, config: Config) -> Candidate | None:
         """The same config with all its state on the device, if the job allows that."""

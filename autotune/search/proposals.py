@@ -29,7 +29,8 @@ _OPTUNA_PATIENCE = 2
 _OPTUNA_DRAWS = 6
 _LONG_HISTORY = 100
 _REFINED_LEADERS = 3
-_LAST_RESORTS = 2
+_LAST_RESORTS = _RESCUES = 2
+_WORTH_RESCUING = math.log(1.02)
 _NOISE = {"cuda": 0.005, "cpu": 0.03}
 
 
@@ -85,11 +86,17 @@ class Proposer:
         if opening := self._opening(starts):
             return opening
         if not self.ranked:
-            return None if any(trial.state in PENDING for trial in self.trials) else self._last_resort(starts)
+            waiting = any(trial.state in PENDING for trial in self.trials)
+            return None if waiting else self._rescue() or self._last_resort(starts)
         leaders = list({each.config.family: each.config for each in reversed(self.ranked)}.values())
         leaders = sorted(leaders, key=[each.config for each in self.ranked].index)[:_LEADERS]
-        near = self._prospects(self.candidates.rescued(c for leader in leaders for c in self.space.neighbours(leader)))
-        return self._promising([*near, *starts]) or self._listed([*near, *starts]) or self._optuna(leaders)
+        near = self._prospects(self.candidates[each] for leader in leaders for each in self.space.neighbours(leader))
+        return (
+            self._promising([*near, *starts])
+            or self._listed([*near, *starts])
+            or self._rescue()
+            or self._optuna(leaders)
+        )
 
     def _prospects(self, candidates: Iterable[Candidate]) -> list[Prospect]:
         chances = {each: self.feasibility.chance(each) for each in candidates if each.config not in self.tried}
@@ -150,6 +157,20 @@ class Proposer:
         likely += self._prospects(self.candidates[config] for config in varied)
         wanted = [each for each in likely if each.chance > 0.5 and missing & each.config.settings.items()]
         return Proposal(max(wanted, key=lambda each: each.appeal).config, "listed value") if wanted else None
+
+    def _rescue(self) -> Proposal | None:
+        """Try a config again with the knobs that only save memory, if it could win and its live tensors should fit."""
+        if sum(trial.origin == "rescue" for trial in self.trials) >= _RESCUES:
+            return None
+        failed = [self.candidates[trial.config] for trial in self.trials if trial.state == "out_of_memory"]
+        ratios, _ = self.surrogate.predict([each.features for each in failed])
+        speeds = {each: ratio + math.log(each.tokens_per_s) for each, ratio in zip(failed, ratios, strict=True)}
+        for each in sorted(failed, key=speeds.__getitem__, reverse=True):
+            config = self.space.with_last_resorts(each.config)
+            could_win = speeds[each] > max(self.best.values(), default=-math.inf) + _WORTH_RESCUING
+            if could_win and config not in self.tried and self.feasibility.fill(each) < each.memory.fragmentation:
+                return Proposal(config, "rescue")
+        return None
 
     def _optuna(self, leaders: list[Config]) -> Proposal | None:
         """TPE changes several knobs at once, which finds what one change at a time would miss."""

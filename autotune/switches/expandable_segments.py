@@ -1,6 +1,5 @@
 """Expandable segments let CUDA's allocator grow its blocks in place, so that less memory is lost between them."""
 
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from autotune.declarations import Context, Knob
@@ -11,7 +10,6 @@ if TYPE_CHECKING:
 # torch reads the first of these that is set.
 _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _OPTION = "expandable_segments"
-_FRAGMENTATION = 1.02
 
 
 def _values(context: Context) -> tuple[bool, ...]:
@@ -28,7 +26,7 @@ def _environment(on: bool, machine: "Machine") -> dict[str, str]:
 KNOB = Knob(
     _OPTION,
     bool,
-    "Let the allocator grow its segments, which wastes less memory. Tried on GPUs, for configs near the limit.",
+    "Let the allocator grow its segments in place. Tried on a config that has narrowly run out of GPU memory.",
     raised="The allocator loses less memory between its blocks",
     lowered="The config fits with the allocator's usual segments",
     values=_values,
@@ -38,5 +36,4 @@ KNOB = Knob(
     setting=_OPTION,
     label=lambda _: "expandable segments",
     environment=_environment,
-    footprint=lambda _, footprint: replace(footprint, fragmentation=_FRAGMENTATION),
 )
