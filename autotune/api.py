@@ -1,4 +1,4 @@
-"""The functions that programs and the command line call. `import autotune` offers them all."""
+"""Defines the functions that programs and the command line call. `import autotune` offers them all."""
 
 import itertools
 import os

@@ -10,9 +10,9 @@ from autotune.facts import Machine
 
 class Card(NamedTuple):
     memory_gib: float
-    """As CUDA reports it."""
+    """This is the memory as CUDA reports it."""
     half_tflops: float
-    """Dense 16-bit matrix rate with fp32 accumulation."""
+    """This is dense 16-bit matrix rate with fp32 accumulation."""
     fp32_tflops: float
     memory_gb_per_s: float
     link_gb_per_s: float
@@ -79,7 +79,7 @@ def exact_card(name: str) -> Card:
 
 
 def rates(machine: Machine) -> Card:
-    """The machine's figures, or typical ones for its kind."""
+    """Return the machine's figures, or typical ones for its kind."""
     if machine.device == "cpu":
         return Card(machine.memory_gib, 0.05, 0.08, 12, 1)
     return find_card(machine.name) or CARDS["A100 80GB"]

@@ -1,4 +1,4 @@
-"""The HTTP client of an Autotune server."""
+"""Defines the HTTP client of an Autotune server."""
 
 import time
 import uuid

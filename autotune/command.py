@@ -1,4 +1,4 @@
-"""What the three commands share: their exit statuses, and errors without tracebacks."""
+"""Holds what the three commands share: their exit statuses, and errors without tracebacks."""
 
 import io
 import sys
@@ -11,7 +11,7 @@ NOTHING_FITS, BAD_INPUT, FAILED = 1, 2, 3
 
 
 def plain(text: str) -> str:
-    """Text from a job or a log, unable to steer the terminal."""
+    """Return text from a job or a log without the characters that could steer the terminal."""
     return "".join(each if each.isprintable() or each == "\n" else " " for each in text)
 
 

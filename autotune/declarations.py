@@ -1,4 +1,4 @@
-"""The forms in which knobs and engines are declared. `autotune.knobs` collects the declarations."""
+"""Defines the forms in which knobs and engines are declared. `autotune.knobs` collects the declarations."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ KnobValue = Any
 
 
 class Shape(NamedTuple):
-    """The part of a config that decides which other knobs act. The defaults let every knob of the stage act."""
+    """This part of a config decides which other knobs act. The defaults let every knob of the stage act."""
 
     stage: int
     offload_optimizer: bool = True
@@ -24,7 +24,7 @@ class Shape(NamedTuple):
 
 
 class Context(NamedTuple):
-    """What a knob's values may depend on."""
+    """A knob's values may depend on these."""
 
     job: "Job"
     model: "ModelFacts"
@@ -33,7 +33,7 @@ class Context(NamedTuple):
 
 @dataclass(frozen=True)
 class Knob:
-    """Everything that the search, the job, the downloads, the form and the docs know about one knob."""
+    """This is all that the search, the job, the downloads, the form and the docs know about one knob."""
 
     name: str
     type: Any
@@ -43,7 +43,7 @@ class Knob:
     lowered: str
     """This sentence gives the reason for the opposite change."""
     values: Callable[[Context], tuple[KnobValue, ...]] = lambda _: ()
-    """Returns the values worth trying, the likely fastest first. With none, only listed values are tried."""
+    """This returns the values worth trying, the likely fastest first. With none, only listed values are tried."""
     acts: Callable[[Shape], bool] = lambda _: True
     leaner: Literal["smaller", "larger"] | None = "smaller"
     """These values need least device memory. Names count in the order of their type. None marks a knob of the host."""
@@ -64,11 +64,11 @@ class Knob:
     setting: str | None = None
     """This argument, variable or call sets it, where no config file does."""
     label: Callable[[KnobValue], str] = lambda _: ""
-    """Returns the words that a config's short label has for this value."""
+    """This returns the words that a config's short label has for this value."""
     arguments: Callable[[KnobValue], dict[str, Any]] = lambda _: {}
-    """Returns the TrainingArguments that spell this value."""
+    """This returns the TrainingArguments that spell this value."""
     environment: Callable[[KnobValue, "Machine"], dict[str, str]] = lambda *_: {}
-    """Returns the variables that spell this value, for trials and for the launch command alike."""
+    """This returns the variables that spell this value, for trials and for the launch command alike."""
 
     @property
     def names(self) -> tuple[KnobValue, ...]:
@@ -94,7 +94,7 @@ class SeparateInstall(NamedTuple):
 
 @dataclass(frozen=True)
 class EngineDeclaration:
-    """The little that typed data has to know about an engine. Its behaviour is a subclass of `Engine`."""
+    """This is the little that typed data has to know about an engine. Its behaviour is a subclass of `Engine`."""
 
     name: EngineName
     methods: dict[int, str]

@@ -1,4 +1,4 @@
-"""Errors that reach the user as one message, with no traceback."""
+"""Defines errors that reach the user as one message, with no traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -21,7 +21,7 @@ class Failure(Exception):
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:
-    """The fix for an unknown name: the nearest valid one, or else the list."""
+    """Return the fix for an unknown name: the nearest valid one, or else the list."""
     names = sorted(valid)
     if nearest := difflib.get_close_matches(word.lower(), names, n=1):
         return f"did you mean {nearest[0]}?"

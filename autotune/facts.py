@@ -1,4 +1,4 @@
-"""What the probe learns about a model and a machine, as plain data. All later arithmetic starts here."""
+"""Defines what the probe learns about a model and a machine, as plain data. All later arithmetic starts here."""
 
 import hashlib
 import json
@@ -14,27 +14,27 @@ ModelKind = Literal["causal", "masked", "encoder_decoder", "own"]
 
 
 class Moment(Frozen):
-    """A point in one micro-step at which memory may peak."""
+    """Memory may peak at this point of a micro-step."""
 
     phase: Literal["forward", "backward"]
     fixed_bytes: Whole
-    """Live temporaries that do not grow with the micro-batch, such as a weight's fresh gradient."""
+    """These are live temporaries that do not grow with the micro-batch, such as a weight's fresh gradient."""
     sample_bytes: Whole
-    """Live activations of one sample, logits aside."""
+    """These are live activations of one sample, logits aside."""
     logit_bytes: Whole
-    """Live vocabulary-wide tensors of one sample."""
+    """These are live vocabulary-wide tensors of one sample."""
     gradients: Annotated[float, Field(ge=0, le=1)]
-    """The share of trainable elements whose gradient is complete."""
+    """This is the share of trainable elements whose gradient is complete."""
 
 
 class Trace(Frozen):
-    """One forward and backward pass at full length."""
+    """This records one forward and backward pass at full length."""
 
     moments: Annotated[tuple[Moment, ...], Field(min_length=1)]
     operations: Count
     sample_flops: Annotated[float, Field(ge=0)]
     sample_traffic_bytes: Annotated[float, Field(ge=0)]
-    """Bytes that one sample's element-wise operations read and write."""
+    """These are bytes that one sample's element-wise operations read and write."""
 
 
 class TensorGroup(Frozen):
@@ -44,16 +44,16 @@ class TensorGroup(Frozen):
 
 
 class Script(Frozen):
-    """How the user's script trains."""
+    """This says how the user's script trains."""
 
     trainer: bool
-    """With Hugging Face Trainer, or else with deepspeed.initialize."""
+    """It trains with Hugging Face Trainer. Otherwise it calls deepspeed.initialize."""
     reads_arguments: bool
     """It takes TrainingArguments from its command line."""
 
 
 class Architecture(Frozen):
-    """Enough to build the model and to write its config files."""
+    """This is enough to build the model and to write its config files."""
 
     config: dict[str, Any]
     kind: ModelKind
@@ -66,24 +66,27 @@ class ModelFacts(Architecture):
     trainable_parameters: Count
     blocks: Whole
     block_parameters: Whole
-    """Elements in the largest block."""
+    """These are elements in the largest block."""
     root_parameters: Whole
-    """Elements outside all blocks."""
+    """These are elements outside all blocks."""
     embedding_parameters: Whole
-    """Elements of the input embedding, or 0 if it is tied to the output."""
+    """These are elements of the input embedding, or 0 if it is tied to the output."""
     modules: Count
     buffer_bytes: Whole
     tensors: Annotated[tuple[TensorGroup, ...], Field(min_length=1)]
     traced: bool = True
-    """False if the model cannot run on meta tensors, so that its activations are unknown."""
+    """This is false if the model cannot run on meta tensors, so that its activations are unknown."""
     plain: Trace
     checkpointed: Trace | None
-    """None if the model cannot checkpoint."""
+    """This is None if the model cannot checkpoint."""
     autocast_plain: Trace
-    """With fp32 parameters under autocast, as DDP runs."""
+    """This is traced with fp32 parameters under autocast, as DDP runs."""
     autocast_checkpointed: Trace | None
     fp32_buffers_plain: Trace | None = None
-    """With buffers left in fp32, as FSDP2 runs, if the outermost module has any. BART's widens its logits."""
+    """This is traced with buffers left in fp32, as FSDP2 runs, if the outermost module has any.
+
+    BART's widens its logits.
+    """
     fp32_buffers_checkpointed: Trace | None = None
 
     @property
@@ -104,45 +107,48 @@ class ModelFacts(Architecture):
 
 
 class Machine(Frozen):
-    """One node. Memory is per rank unless it says host."""
+    """This describes one node. Memory is per rank unless its name says host."""
 
     device: Device
     name: Label
     devices: Annotated[Count, Field(le=4096)]
-    """The most ranks that it runs at once."""
+    """This is the most ranks that it runs at once."""
     memory_gib: Number
     free_gib: Number
-    """What other programs leave."""
+    """This is what other programs leave."""
     host_memory_gib: Number
-    """Host memory available to the node's ranks together."""
+    """This is host memory available to the node's ranks together."""
     cores: Annotated[Count, Field(le=65536)]
     precisions: tuple[Precision, ...]
     ranks_per_device: Count = 1
     outside_gib: Number | None = None
-    """What an idle rank holds outside the allocator, where that was measured."""
+    """This is what an idle rank holds outside the allocator, where that was measured."""
     numa_nodes: Count | None = None
     adapter_gb_per_s: Number | None = None
-    """What its network adapters are rated at, where they say."""
+    """This is what its network adapters are rated at, where they say."""
     driver: Label | None = None
     versions: dict[Label, Label] = Field(default_factory=dict, max_length=50)
     settings: dict[Label, str] = Field(default_factory=dict, max_length=100)
-    """Environment variables that change NCCL or the allocator."""
+    """These are environment variables that change NCCL or the allocator."""
     knobs: Annotated[tuple[Label, ...], Field(max_length=200)] = omitted(())
     """Its worker applies these knobs, beyond those of the first release."""
     slow_start: Annotated[str, Field(max_length=1000)] | None = omitted()
     """This says why its ranks cannot be forked with their libraries loaded, if they cannot."""
 
     def threads(self, ranks: int) -> int:
-        """Cores for each of this many ranks. A GPU rank gets its card's share, however many cards the job uses."""
+        """Return the cores for each of this many ranks.
+
+        A GPU rank gets its card's share, however many cards the job uses.
+        """
         return max(self.cores // (ranks if self.device == "cpu" else max(self.devices, ranks)), 1)
 
     def emulations(self, devices_per_node: int) -> int:
-        """How many emulated ranks it runs side by side, each with a device and a real rank's cores to itself."""
+        """Return how many emulated ranks it runs side by side, each with a device and a real rank's cores to itself."""
         return max(min(self.devices // self.ranks_per_device, self.cores // self.threads(devices_per_node)), 1)
 
     @property
     def pool(self) -> str:
-        """Equal for machines whose trials can be compared."""
+        """Return a key that is equal for machines whose trials can be compared."""
         # Cores are a CPU rank's device, while a little host memory more or less changes nothing.
         size = self.cores if self.device == "cpu" else round(self.memory_gib)
         # An engine that is installed separately does not change how the others run.
@@ -157,4 +163,4 @@ class Facts(Frozen):
     model: ModelFacts
     machine: Machine
     links: LinkProfile | None = None
-    """Measured on the ranks of a real job that has several."""
+    """These are measured on the ranks of a real job that has several."""

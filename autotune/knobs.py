@@ -113,7 +113,7 @@ else:
 
 
 class Config(_Fields):
-    """The value of each knob in one trial. Knobs that do not act are None, so configs that run alike are equal."""
+    """This holds each knob's value in a trial. Knobs that do not act are None, so configs that run alike are equal."""
 
     @model_validator(mode="before")
     @classmethod
@@ -142,7 +142,7 @@ class Config(_Fields):
 
     @property
     def kept_for_reuse(self) -> float:
-        """The last elements of forward, which ZeRO-3 leaves gathered since backward soon comes back to them."""
+        """Return the last elements of forward, which ZeRO-3 leaves gathered since backward soon comes back to them."""
         # For a leaf, DeepSpeed counts only the way to the start of backward, and not the way back.
         return (self.max_reuse_distance or 0) / (1 if self.leaf_blocks else 2)
 
@@ -184,12 +184,12 @@ class Config(_Fields):
 
     @property
     def details(self) -> str:
-        """The knobs that the label leaves out."""
+        """Return the knobs that the label leaves out."""
         return " ".join(f"{name}={show(value)}" for name, value in self.knobs.items() if name not in COMMON_KNOBS)
 
 
 def show(value: object) -> str:
-    """A knob's value as a user would type it: true, 8, 2e8."""
+    """Return a knob's value as a user would type it: true, 8, 2e8."""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, int) and value >= 10_000 and float(short := f"{value:.3g}") == value:

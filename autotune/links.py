@@ -1,4 +1,4 @@
-"""How long a collective takes: from a bus bandwidth, or from curves measured on real ranks."""
+"""Works out how long a collective takes: from a bus bandwidth, or from curves measured on real ranks."""
 
 import bisect
 import math
@@ -16,30 +16,30 @@ _MEASURED_AS: dict[CollectiveKind, CollectiveKind] = {"reduce": "broadcast", "ba
 
 
 class Span(NamedTuple):
-    """A group of ranks, and how many nodes they lie on."""
+    """This is a group of ranks, with the number of nodes that they lie on."""
 
     ranks: int
     nodes: int
 
 
 def bus_share(kind: CollectiveKind, ranks: int) -> float:
-    """Bytes through each rank's link for each byte of the whole tensor, as nccl-tests defines bus bandwidth."""
+    """Return the bytes through a rank's link per byte of the whole tensor, as nccl-tests defines bus bandwidth."""
     if kind in ("broadcast", "reduce"):
         return 1
     return (2 if kind in ("all_reduce", "barrier") else 1) * (ranks - 1) / ranks
 
 
 class Curve(Frozen):
-    """One collective's time over the size of its whole tensor."""
+    """This gives one collective's time over the size of its whole tensor."""
 
     kind: CollectiveKind
     ranks: Annotated[Count, Field(ge=2)]
     nodes: Count
     sizes: Annotated[tuple[Count, ...], Field(min_length=2, max_length=64)]
-    """Bytes, ascending."""
+    """These are bytes, in ascending order."""
     seconds: tuple[Annotated[Positive, Field(le=3600)], ...]
     busy: Annotated[Number, Field(le=1)] = 0
-    """The share of that time for which it takes a CPU rank's own core."""
+    """This is the share of that time for which it takes a CPU rank's own core."""
 
     @model_validator(mode="after")
     def _is_a_curve(self) -> "Curve":
@@ -48,7 +48,10 @@ class Curve(Frozen):
         return self
 
     def at(self, size: float, ranks: int) -> float:
-        """Another number of ranks keeps the bus bandwidth, and the latency of each hop."""
+        """Return the time at this size.
+
+        Another number of ranks keeps the bus bandwidth, and the latency of each hop.
+        """
         size *= bus_share(self.kind, ranks) / bus_share(self.kind, self.ranks)
         sizes, seconds = self.sizes, self.seconds
         if size >= sizes[-1]:
@@ -61,17 +64,17 @@ class Curve(Frozen):
 
 
 class LinkProfile(Frozen):
-    """What `autotune-worker links` saves."""
+    """This is what `autotune-worker links` saves."""
 
     device: Device
     name: Label
-    """The card or processor that it was measured on."""
+    """This is the card or processor that it was measured on."""
     curves: Annotated[tuple[Curve, ...], Field(min_length=1, max_length=64)]
     nccl_gib: tuple[Number, Number] | None = None
-    """Device memory that NCCL took for its first communicator, and for a further one."""
+    """This is device memory that NCCL took for its first communicator, and for a further one."""
 
     def curve(self, kind: CollectiveKind, span: Span) -> Curve | None:
-        """The nearest in ranks, of those that cross nodes if the span does."""
+        """Return the curve that is nearest in ranks, of those that cross nodes if the span does."""
         kind = _MEASURED_AS.get(kind, kind)
         alike = (each for each in self.curves if each.kind == kind and (each.nodes > 1) == (span.nodes > 1))
         return min(alike, key=lambda each: abs(math.log(each.ranks / span.ranks)), default=None)
@@ -84,7 +87,7 @@ MEASURED_KINDS: tuple[CollectiveKind, ...] = ("all_reduce", "all_gather", "reduc
 
 
 class Links(Frozen):
-    """A cluster's network. A bandwidth, where one is given, overrides the profile."""
+    """This is a cluster's network. A bandwidth, where one is given, overrides the profile."""
 
     nodes: Count
     devices_per_node: Count
@@ -97,7 +100,7 @@ class Links(Frozen):
         return Span(self.nodes * self.devices_per_node, self.nodes)
 
     def neighbours(self, ranks: int) -> Span:
-        """This many consecutive ranks."""
+        """Return the span of this many consecutive ranks."""
         return Span(ranks, -(-ranks // self.devices_per_node))
 
     def _source(self, kind: CollectiveKind, span: Span) -> float | Curve:
@@ -108,7 +111,10 @@ class Links(Frozen):
         return source
 
     def seconds(self, kind: CollectiveKind, size: float, span: Span) -> float:
-        """`size` is the whole tensor in bytes: an all-gather's output, a reduce-scatter's input."""
+        """Return a collective's time.
+
+        `size` is the whole tensor in bytes: an all-gather's output, a reduce-scatter's input.
+        """
         if span.ranks == 1:
             return 0
         if span.nodes > 1:
@@ -128,7 +134,7 @@ class Links(Frozen):
         return isinstance(self._source("all_reduce", span), Curve)
 
     def gb_per_s(self, span: Span) -> float:
-        """The bus bandwidth of a large all-reduce."""
+        """Return the bus bandwidth of a large all-reduce."""
         source = self._source("all_reduce", span)
         if not isinstance(source, Curve):
             return source

@@ -1,4 +1,4 @@
-"""Structured logs: one JSON object a line, on standard error."""
+"""Writes logs as one JSON object a line, on standard error."""
 
 import json
 import logging

@@ -13,7 +13,7 @@ def die_with_parent() -> None:
 
 
 def set_process_name(name: str) -> None:
-    """Linux keeps its first 15 bytes."""
+    """Name this process. Linux keeps the first 15 bytes."""
     ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode())
 
 

@@ -1,4 +1,4 @@
-"""The messages that the server exchanges with workers and clients."""
+"""Defines the messages that the server exchanges with workers and clients."""
 
 from collections.abc import Iterable
 from pathlib import PurePosixPath
@@ -43,7 +43,7 @@ class JobStatus(Frozen):
     state: JobState
     created_at: float
     waiting_for: str | None = None
-    """Why no worker is running it."""
+    """This says why no worker is running it."""
     stop_reason: str | None = None
     error: JobError | None = None
 
@@ -57,15 +57,15 @@ class Registration(Frozen):
     machine: Machine
     engines: tuple[EngineName, ...]
     rendezvous: Label | None = None
-    """The host:port at which other nodes reach this one."""
+    """This is the host:port at which other nodes reach this one."""
     protocol: Count = PROTOCOL
     allows_code: bool = False
     """It runs `model.factory` and `model.command`."""
     nvme_paths: Annotated[tuple[Label, ...], Field(max_length=64)] = ()
-    """The folders under which it lets trials offload."""
+    """These are the folders under which it lets trials offload."""
 
     def mismatch(self, job: Job) -> BadInput | None:
-        """Why this worker cannot run the job, if it cannot."""
+        """Return why this worker cannot run the job, if it cannot."""
         wanted, machine = job.hardware, self.machine
         if wanted.device != machine.device:
             field, problem = "hardware.device", f"is {wanted.device}, but {self.name} has only {machine.device}"
@@ -115,7 +115,7 @@ class WorkerStatus(Registration):
 
 
 class Assignment(Frozen):
-    """A leased piece of work: the job's probe if there is no plan, else a trial."""
+    """This is a leased piece of work: the job's probe if there is no plan, else a trial."""
 
     lease: str
     job_id: str
@@ -124,34 +124,34 @@ class Assignment(Frozen):
     plan: Plan | None = None
     architecture: Architecture | None = None
     engine_file: dict[str, Any] | None = None
-    """The file to train from, exactly as it would be downloaded."""
+    """This is the file to train from, exactly as it would be downloaded."""
     attempt: str = ""
-    """Shared by the nodes of one attempt."""
+    """The nodes of one attempt share this."""
     node_rank: int = 0
     rendezvous: str | None = None
     links: Links | None = None
-    """The network of a trial with several ranks: to emulate it, or to weigh its collectives."""
+    """This is the network of a trial with several ranks: to emulate it, or to weigh its collectives."""
     beside: tuple["Assignment", ...] = ()
-    """More emulated trials, for the worker's other devices. A heartbeat for this lease renews theirs."""
+    """These are more emulated trials, for the worker's other devices. A heartbeat for this lease renews theirs."""
 
 
 class Heartbeat(Frozen):
     lease: Label | None = None
     declining: Label | None = None
-    """Why the worker takes no work at the moment."""
+    """This says why the worker takes no work at the moment."""
     free_gib: Number | None = None
-    """Free device memory per rank, when it was last idle."""
+    """This is free device memory per rank, when it was last idle."""
     compiling: bool = False
 
 
 class Pulse(Frozen):
     stop: bool = False
-    """End the leased work now."""
+    """The worker must end the leased work now."""
     heartbeat_s: float
 
 
 class Finding(Frozen):
-    """What came of a piece of work. Exactly one of the first five fields is set."""
+    """This says what came of a piece of work. Exactly one of the first five fields is set."""
 
     outcome: Outcome | None = None
     model: ModelFacts | None = None
@@ -162,7 +162,7 @@ class Finding(Frozen):
     log: Annotated[str, Field(max_length=MAX_LOG_CHARS)] = ""
     seconds: Number = 0
     links: LinkProfile | None = None
-    """With `model`, for a real job of several ranks."""
+    """These come with `model`, for a real job of several ranks."""
 
     @model_validator(mode="after")
     def _one_answer(self) -> "Finding":
@@ -177,12 +177,15 @@ class Report(Frozen):
     lease: Label
     finding: Finding
     beside: Annotated[tuple["Report", ...], Field(max_length=64)] = ()
-    """Of the trials that ran beside it. They are stored together, so that the planner plans a whole round again."""
+    """These report the trials that ran beside it.
+
+    They are stored together, so that the planner plans a whole round again.
+    """
 
 
 class TokenRequest(Frozen):
     name: Label
-    """The owner of the jobs that it submits. Tokens of one name share their jobs."""
+    """This is the owner of the jobs that it submits. Tokens of one name share their jobs."""
     role: Role = "user"
 
 
@@ -194,4 +197,4 @@ class TokenStatus(TokenRequest):
 
 class IssuedToken(TokenStatus):
     token: str
-    """Shown once; the server keeps only its hash."""
+    """It is shown once, and the server keeps only its hash."""

@@ -1,4 +1,4 @@
-"""A job's answer, as result.json and the REST API give it."""
+"""Defines a job's answer, as result.json and the REST API give it."""
 
 import pkgutil
 from typing import Any
@@ -16,44 +16,44 @@ NOT_COVERED = ("loading a checkpoint", "evaluation", "saving")
 
 
 class Change(Frozen):
-    """One difference between the user's config and the download."""
+    """This is one difference between the user's config and the download."""
 
     key: str
-    """A dotted path in the file, or the name of a setting outside it."""
+    """This is a dotted path in the file, or the name of a setting outside it."""
     before: Any = None
-    """Null if it was absent."""
+    """This is null if the key was absent."""
     after: Any = None
-    """Null if it is removed."""
+    """This is null if the key is removed."""
     reason: str
 
 
 class Launch(Frozen):
-    """What must be set outside the file."""
+    """This says what must be set outside the file."""
 
     engine: EngineName
     file: str
     trainer_arguments: dict[str, Any]
-    """Keyword arguments of transformers.TrainingArguments."""
+    """These are keyword arguments of transformers.TrainingArguments."""
     env: dict[str, str]
     command: str
     calls: tuple[str, ...] = ()
-    """Python calls for knobs that Trainer cannot express."""
+    """These are Python calls for knobs that Trainer cannot express."""
     number_types: dict[str, str]
     files: tuple[str, ...] = ()
-    """Every download of this engine, `file` first."""
+    """These name every download of this engine, `file` first."""
     accelerate_command: str | None = None
     python: str = ""
-    """The same settings as a few lines of plain PyTorch."""
+    """This is the same settings as a few lines of plain PyTorch."""
     needs_own_loop: bool = False
     """Trainer cannot run this engine, or the model is a factory's, so `python` is the way to train."""
     changes: tuple[Change, ...] = ()
-    """Against the baseline."""
+    """These are the differences from the baseline."""
 
 
 class Finalist(Frozen):
     config: Config
     tokens_per_s: float
-    """The median over all timed steps of its re-runs."""
+    """This is the median over all timed steps of its re-runs."""
     fidelity: Fidelity = "measured"
     spread: float | None
     peak_memory_gib: float
@@ -67,11 +67,11 @@ class Environment(Machine):
     emulated: bool = False
     """One of these devices played one rank of the cluster."""
     links: Links | None = None
-    """Assumed or measured; null for one rank."""
+    """These are assumed or measured, and null for one rank."""
 
 
 class ResultFinding(Frozen):
-    """One thing that a job has shown. Programs read `kind` and `figures`; `text` is made from those two."""
+    """A job has shown this. Programs read `kind` and `figures`; `text` is made from those two."""
 
     kind: str
     topic: str
@@ -87,9 +87,9 @@ class Result(Frozen):
     best_by_engine: dict[EngineName, Trial] = Field(default_factory=dict)
     baseline: Trial | None = None
     speedup: float | None = None
-    """The best's throughput over the baseline's."""
+    """This is the best's throughput over the baseline's."""
     speedup_spread: float | None = None
-    """Relative, from the spread of both."""
+    """This is the speed-up's relative spread, from the spreads of both configs."""
     keep_baseline: bool = False
     """Nothing beat the baseline by more than the noise."""
     explanation: str
@@ -103,9 +103,9 @@ class Result(Frozen):
     model_flops_utilisation: float | None = None
     warnings: tuple[str, ...] = ()
     not_covered: tuple[str, ...] = NOT_COVERED
-    """Phases of a real run that no trial exercises."""
+    """These are phases of a real run that no trial exercises."""
     assumed: dict[str, Any] = Field(default_factory=dict)
-    """Every default that the job left to Autotune."""
+    """This holds every default that the job left to Autotune."""
     environment: Environment | None = None
     trials: tuple[Trial, ...] = ()
     files: dict[str, str] = Field(default_factory=dict)
@@ -132,7 +132,7 @@ class CandidateEstimate(Frozen):
 
 
 class Estimates(Frozen):
-    """The memory of each candidate of a job, estimated without a trial."""
+    """This is the memory of each candidate of a job, estimated without a trial."""
 
     fidelity: Fidelity = "estimated"
     device: str

@@ -1,4 +1,4 @@
-"""A trial: what it is asked to do, and what came of it."""
+"""Defines a trial: what it is asked to do, and what came of it."""
 
 import statistics
 from collections.abc import Sequence
@@ -34,12 +34,12 @@ _BY_RANK = ("allocated_gib", "peak_memory_gib", "outside_gib", "host_memory_gib"
 
 
 class Plan(Frozen):
-    """The planner's order for one trial."""
+    """This is what the planner asks of one trial."""
 
     config: Config
     purpose: Purpose = "search"
     origin: str = ""
-    """Why this config was chosen."""
+    """This says why this config was chosen."""
     emulated: bool = False
     """One device plays one rank of the job."""
     emulated_rank: Whole = 0
@@ -50,18 +50,18 @@ class Plan(Frozen):
     whole_steps: bool = False
     """Never shorten the accumulation."""
     prove: tuple[LaterPhase, ...] = ()
-    """Phases to go through after the timed steps."""
+    """These are phases to go through after the timed steps."""
     min_steps: Count = 2
     min_seconds: Number = 0.6
     cutoff_tokens_per_s: Number | None = None
     """Stop early when slower than this."""
     estimated_allocated_gib: Number | None = None
     nvme_gib: Number = 0
-    """The estimated room that a node's ranks need under `hardware.nvme_path`."""
+    """This is the estimated room that a node's ranks need under `hardware.nvme_path`."""
 
 
 class Split(Frozen):
-    """Seconds of one optimizer step."""
+    """These are the seconds of one optimizer step."""
 
     forward_s: Number
     backward_s: Number
@@ -69,18 +69,18 @@ class Split(Frozen):
 
 
 class Collective(Frozen):
-    """One rank's collectives of one kind and group size, in one optimizer step."""
+    """This sums up one rank's collectives of one kind and group size, in one optimizer step."""
 
     kind: CollectiveKind
     ranks: Count
     nodes: Count
     count: Count
     bytes: Whole
-    """Of the whole tensors: an all-gather's outputs, a reduce-scatter's inputs."""
+    """This counts the whole tensors: an all-gather's outputs, a reduce-scatter's inputs."""
     link_s: Number
-    """Their time on the link, by its model."""
+    """This is their time on the link, by its model."""
     exposed_s: Number
-    """Their part of the trial's `exposed_s`, in proportion to `link_s`."""
+    """This is their part of the trial's `exposed_s`, in proportion to `link_s`."""
 
 
 class Outcome(Frozen):
@@ -88,41 +88,41 @@ class Outcome(Frozen):
     reason: Annotated[str, Field(max_length=2000)] | None = None
     fidelity: Fidelity = "measured"
     tokens_per_s: Annotated[float, Field(gt=0, le=1e15)] | None = None
-    """All ranks together, from the median step."""
+    """This counts all ranks together, and comes from the median step."""
     step_s: Annotated[tuple[Positive, ...], Field(max_length=1000)] = ()
-    """Each timed step, on its slowest rank."""
+    """Each timed step took this long on its slowest rank."""
     spread: Number | None = None
-    """The timed steps' standard deviation over their median."""
+    """This is the timed steps' standard deviation over their median."""
     split: Split | None = None
     collectives: Annotated[tuple[Collective, ...], Field(max_length=100)] = ()
     exposed_s: Number | None = None
-    """How much shorter the step is when communication is free. It is part of the split, not added to it."""
+    """This says how much shorter the step is when communication is free. It is part of the split, not added to it."""
     allocated_gib: Number | None = None
     peak_memory_gib: Number | None = None
     outside_gib: Number | None = None
-    """The part of the peak that lies outside the allocator."""
+    """This is the part of the peak that lies outside the allocator."""
     host_memory_gib: Number | None = None
-    """All ranks of the fullest node."""
+    """This counts all ranks of the fullest node."""
     proved: tuple[LaterPhase, ...] = ()
-    """Later phases that its memory figures cover."""
+    """These are later phases that its memory figures cover."""
     notes: Annotated[tuple[Annotated[str, Field(max_length=500)], ...], Field(max_length=10)] = ()
-    """Warnings about what was measured."""
+    """These are warnings about what was measured."""
     allocator_retries: Whole = 0
     skipped_steps: Whole = 0
-    """Steps that fp16 overflow skipped. They are never timed."""
+    """These are steps that fp16 overflow skipped. They are never timed."""
     skipped_step_s: Number | None = None
-    """The shortest of them."""
+    """This is the shortest of them."""
     core_wait: Number | None = None
-    """The share of the timed steps for which the worst rank was ready to run, and had no core."""
+    """This is the share of the timed steps for which the worst rank was ready to run, and had no core."""
     loss: float | None = None
     grad_norm: float | None = None
-    """Of the first whole step."""
+    """This is the norm of the first whole step."""
     seconds: Number | None = None
-    """The whole trial, compiling aside."""
+    """The whole trial took this long, compiling aside."""
     training_s: Number | None = None
-    """The part of `seconds` spent in training steps, warm-up included."""
+    """This is the part of `seconds` spent in training steps, warm-up included."""
     driver: Label | None = None
-    """The GPU driver of the worker that ran it."""
+    """This is the GPU driver of the worker that ran it."""
     log_tail: Annotated[str, Field(max_length=4000)] | None = None
 
     @model_validator(mode="after")
@@ -138,12 +138,12 @@ class Trial(Outcome):
     purpose: Purpose = "search"
     origin: str = ""
     emulated: bool = False
-    """True also where a shortened accumulation makes the fidelity `estimated`."""
+    """This is true also where a shortened accumulation makes the fidelity `estimated`."""
     emulated_rank: int = 0
     estimated_allocated_gib: float | None = None
     worker: str | None = None
     finished_at: float | None = None
-    """Unix time."""
+    """This is a Unix time."""
 
     @model_validator(mode="before")
     @classmethod
@@ -167,13 +167,13 @@ def spread_of(values: Sequence[float]) -> float | None:
 
 
 def merge(outcomes: Sequence[Outcome]) -> Outcome:
-    """One outcome for several ranks or nodes: the root cause, with the worst memory."""
+    """Return one outcome for several ranks or nodes: the root cause, with the worst memory."""
     lead = min(outcomes, key=lambda outcome: _CAUSES_FIRST.index(outcome.state))
     return lead.model_copy(update=worst_of(outcomes))
 
 
 def worst_of(outcomes: Sequence[Outcome]) -> dict[str, Any]:
-    """The figures in which ranks differ, each at its highest."""
+    """Return the figures in which ranks differ, each at its highest."""
     return {
         name: max((value for outcome in outcomes if (value := getattr(outcome, name)) is not None), default=None)
         for name in _BY_RANK

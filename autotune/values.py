@@ -1,4 +1,4 @@
-"""Field types and the base model that the job, the knobs and the messages share."""
+"""Defines field types and the base model that the job, the knobs and the messages share."""
 
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any, Literal

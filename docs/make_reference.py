@@ -14,7 +14,7 @@ for path, section in SECTIONS.items():
         if field.description:
             plain = isinstance(field.default, str | int | float | tuple)
             default = "required" if field.is_required() else f"`{json.dumps(field.default)}`" if plain else ""
-            print(f"| `{f'{path}.{name}'.lstrip('.')}` | {default} | {field.description} |")
+            print(f"| `{f'{path}.{name}'.lstrip('.')}` | {default} | {' '.join(field.description.split())} |")
 print(f"\nPresets: {', '.join(f'`{name}`' for name in PRESETS)}.\n")
 print("## Knobs\n\nThese are the keys of `search.space` and of a trial's `config`. Sizes count elements.")
 print("A config holds only the knobs that act at its engine and stage.\n\n| Knob | Meaning |\n|---|---|")

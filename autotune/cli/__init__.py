@@ -1,4 +1,4 @@
-"""The `autotune` command."""
+"""Defines the `autotune` command."""
 
 import signal
 

@@ -1,4 +1,4 @@
-"""`autotune check`: review a config file, with no GPU."""
+"""`autotune check` reviews a config file, with no GPU."""
 
 from pathlib import Path
 from typing import Annotated

@@ -15,7 +15,7 @@ from autotune.result import Result
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A header that starts with > is aligned right."""
+    """Print a table. A header that starts with > is aligned right."""
     columns = [
         Column(each.lstrip(">"), justify="right" if each[0] == ">" else "left", overflow="fold") for each in headers
     ]

@@ -1,4 +1,4 @@
-"""`autotune estimate`: memory per candidate, with no GPU."""
+"""`autotune estimate` gives the memory of each candidate, with no GPU."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""Commands that are clients of a server."""
+"""Implements commands that are clients of a server."""
 
 import time
 from functools import partial

@@ -1,4 +1,4 @@
-"""`autotune scale`: how many GPUs? One job, emulated at several cluster sizes."""
+"""`autotune scale` emulates one job at several cluster sizes, to show how many GPUs it needs."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`autotune script`: tunes a training command as it is typed after `deepspeed --autotuning`, with no job file."""
+"""`autotune script` tunes a training command as it is typed after `deepspeed --autotuning`, with no job file."""
 
 from pathlib import Path
 from typing import Annotated

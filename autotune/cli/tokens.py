@@ -1,4 +1,4 @@
-"""`autotune token`: make, list and revoke tokens. It needs an admin's."""
+"""`autotune token` makes, lists and revokes tokens. It needs an admin's token."""
 
 from typing import Annotated
 from urllib.parse import quote

@@ -1,1 +1,1 @@
-"""Tools for reading, checking and rewriting config files, whichever library they are for."""
+"""Reads, checks and rewrites config files, whichever library they are for."""

@@ -1,4 +1,4 @@
-"""What a review says about a config file."""
+"""Defines what a review says about a config file."""
 
 import json
 from typing import Any, Literal
@@ -15,18 +15,18 @@ class Finding(Frozen):
     """`error`: the file fails, or silently loses its sharding. `warning`: it runs, but is deprecated, partly
     ignored, or fails under one of the loaders."""
     key: str
-    """A dotted path in the file; empty for the file as a whole."""
+    """This is a dotted path in the file, or empty for the file as a whole."""
     message: str
-    """The cause, then the fix."""
+    """This gives the cause, and then the fix."""
 
 
 class Review(Frozen):
     stage: int | None
-    """The stage that would run, with FSDP counted as ZeRO is. Null if the file does not tell."""
+    """This is the stage that would run, with FSDP counted as ZeRO is. Null if the file does not tell."""
     offload_optimizer: Place = "none"
     offload_param: Place = "none"
     findings: tuple[Finding, ...] = ()
-    """Errors first."""
+    """Errors come first."""
 
     @property
     def errors(self) -> list[Finding]:
@@ -38,7 +38,7 @@ class Review(Frozen):
 
 
 def finding(level: Level, key: str, predicate: str) -> Finding:
-    """Its message starts with the key, so that it can stand alone."""
+    """Make a finding whose message starts with the key, so that it can stand alone."""
     return Finding(level=level, key=key, message=f"{key or 'the file'} {predicate}")
 
 

@@ -1,4 +1,4 @@
-"""Dotted paths into plain data."""
+"""Reads and writes plain data by dotted paths."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -24,14 +24,14 @@ def put(data: Data, path: str, value: Any) -> None:
 
 
 def rename(data: Data, old: str, new: str) -> None:
-    """The key keeps its place."""
+    """Rename a key, which keeps its place."""
     items = [(new if key == old else key, value) for key, value in data.items() if key != new]
     data.clear()
     data.update(items)
 
 
 def leaves(data: Data, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every value that is not a mapping, by its path."""
+    """Return every value that is not a mapping, by its path."""
     for key, value in data.items():
         if isinstance(value, dict):
             yield from leaves(value, f"{prefix}{key}.")

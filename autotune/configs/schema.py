@@ -1,4 +1,4 @@
-"""A small language for a library's keys, and the check of a file against it."""
+"""Defines a small language for a library's keys, and the check of a file against it."""
 
 import difflib
 from collections.abc import Iterator, Mapping
@@ -16,12 +16,12 @@ AUTO = "auto"
 
 @dataclass(frozen=True)
 class Value:
-    """Checked by pydantic's lax rules, as in DeepSpeed: 2e8 and "4" are whole numbers, and "true" is true."""
+    """Values follow pydantic's lax rules, as in DeepSpeed: 2e8 and "4" are whole numbers, and "true" is true."""
 
     annotation: Any
     wanted: str
     level: Level = "error"
-    """Of a value of another kind."""
+    """A value of another kind is reported at this level."""
 
     @cached_property
     def adapter(self) -> TypeAdapter[Any]:
@@ -36,12 +36,12 @@ class Value:
 class Block:
     keys: Mapping[str, "Value | Block"]
     unknown: Level | None = "error"
-    """`error` if the library refuses other keys, `warning` if it ignores them, None if any may be valid."""
+    """This is `error` if the library refuses other keys, `warning` if it ignores them, and None if any may be valid."""
     nullable: bool = False
     retired: Mapping[str, tuple[Level, str]] = field(default_factory=dict)
-    """Keys that other releases or tools read, with what to say of each."""
+    """These are keys that other releases or tools read, with what to say of each."""
     vital: tuple[str, ...] = ()
-    """Keys whose misspelling loses the sharding."""
+    """These are keys whose misspelling loses the sharding."""
     drops_auto: bool = False
     """The library takes "auto" as the default, for any key."""
 
@@ -84,7 +84,7 @@ class Sieve:
     root: Block
     library: str
     autos: tuple[str, ...] = ()
-    """Paths where a trainer fills in "auto"."""
+    """These are paths where a trainer fills in "auto"."""
     findings: list[Finding] = field(default_factory=list)
 
     def sift(self, data: Data, block: Block | None = None, prefix: str = "") -> Data:

@@ -1,4 +1,4 @@
-"""What a user's file asks for, whichever library it is written for."""
+"""Defines what a user's file asks for, whichever library it is written for."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -14,29 +14,29 @@ PRECISIONS: tuple[Precision, ...] = ("bf16", "fp32", "fp16")
 
 @dataclass(frozen=True)
 class Settings:
-    """Cached and shared: copy a mapping before changing it."""
+    """These are cached and shared, so copy a mapping before changing it."""
 
     engine: EngineName
     stage: int | None
     offloads: tuple[Place, Place] = ("none", "none")
-    """(optimizer, parameters)"""
+    """This says where the optimizer's state lies, and where the parameters do."""
     knobs: dict[str, KnobValue] = field(default_factory=dict)
-    """The other knobs that it sets outright."""
+    """These are the other knobs that it sets outright."""
     precisions: tuple[Precision, ...] = PRECISIONS
-    """Those that it can run in. If it rules out bf16, the first is its own."""
+    """It can run in these precisions. If it rules out bf16, the first is its own."""
     added_by_trainer: tuple[Precision, ...] = ()
     """It has no block for these, so only a trainer can turn them on."""
     optimizers: tuple[str, ...] = ()
-    """The names that describe its optimizer, the most exact first. Empty if the trainer chooses."""
+    """These names describe its optimizer, the most exact first. There are none if the trainer chooses."""
     clipping: float | None = None
     ranks: int | None = None
     deepspeed: Data | None = None
-    """The DeepSpeed file, or the one that accelerate makes from inline settings."""
+    """This is the DeepSpeed file, or the one that accelerate makes from inline settings."""
     fsdp: Data | None = None
-    """Its FSDP settings in the schema of Trainer's fsdp_config."""
+    """These are its FSDP settings, in the schema of Trainer's fsdp_config."""
     shard_over: int | Literal["node"] | None = None
     unsupported: tuple[str, ...] = ()
-    """Settings that a trial cannot reproduce, each as the start of a sentence."""
+    """These are settings that a trial cannot reproduce, each as the start of a sentence."""
     findings: tuple[Finding, ...] = ()
 
 

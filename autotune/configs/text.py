@@ -18,7 +18,7 @@ from autotune.spec.job import MAX_BASELINE_CHARS
 
 MAX_DEPTH, MAX_VALUES, MAX_ALIASES = 12, 2000, 20
 LINK = "\n--- # deepspeed_config_file\n"
-"""Between an accelerate file and the DeepSpeed file that it names, when both travel as one text."""
+"""This stands between an accelerate file and the DeepSpeed file that it names, when both travel as one text."""
 
 _YAML_KEY = re.compile(r"^[ \t]*['\"]?(distributed_type|compute_environment|(deepspeed|fsdp)_config)['\"]? *:", re.M)
 
@@ -27,9 +27,9 @@ _YAML_KEY = re.compile(r"^[ \t]*['\"]?(distributed_type|compute_environment|(dee
 class Document:
     text: str
     data: Data | None
-    """None if the text cannot be parsed."""
+    """This is None if the text cannot be parsed."""
     syntax: str
-    """`json`, `hjson` (which only DeepSpeed reads) or `yaml`."""
+    """This is `json`, `hjson` (which only DeepSpeed reads) or `yaml`."""
     findings: tuple[Finding, ...] = ()
 
 
@@ -38,7 +38,7 @@ class _TooLarge(Exception):
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.1, as accelerate reads it."""
+    """Reads YAML 1.1, as accelerate does."""
 
     def __init__(self, text: str) -> None:
         super().__init__(text)

@@ -16,7 +16,7 @@ _DECODER = json.JSONDecoder()
 
 
 def json_text(data: Data, original: Document | None) -> str:
-    """Always strict JSON, which every loader reads."""
+    """Return strict JSON, which every loader reads."""
     if not (original and original.syntax == "json" and original.data):
         return json.dumps(data, indent=2) + "\n"
     text = original.text
@@ -29,7 +29,7 @@ def _same(old: Any, new: Any) -> bool:
 
 
 def _json_members(text: str) -> Iterator[tuple[str, int, int, int]]:
-    """Each key of an object, with where the key starts, and where its value starts and ends."""
+    """Yield each key of an object, with where the key starts, and where its value starts and ends."""
 
     def skip(position: int) -> int:
         return _SPACE.match(text, position).end()  # type: ignore[union-attr]
@@ -84,7 +84,7 @@ def _dumped(data: Data, margin: str) -> str:
 
 
 def _yaml_block(lines: list[str], node: Any, old: Data, new: Data, start: int, end: int) -> Iterator[str]:
-    """Lines `start` to `end`, which hold this mapping. Comments between its keys stay."""
+    """Rewrite lines `start` to `end`, which hold this mapping. Comments between its keys stay."""
     starts = [key.start_mark.line for key, _ in node.value]
     margin = " " * node.value[0][0].start_mark.column
     yield from lines[start : starts[0]]
@@ -103,7 +103,7 @@ def _yaml_block(lines: list[str], node: Any, old: Data, new: Data, start: int, e
 
 @dataclass(frozen=True)
 class Export:
-    """One file that the user downloads."""
+    """The user downloads this file."""
 
     name: str
     data: Data

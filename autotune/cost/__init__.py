@@ -1,1 +1,1 @@
-"""Estimates of memory and step time, by arithmetic on the probe's facts."""
+"""Estimates memory and step time, by arithmetic on the probe's facts."""

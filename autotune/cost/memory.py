@@ -1,4 +1,4 @@
-"""The memory estimate: a sum of named terms, by pure arithmetic on the probe's facts."""
+"""Estimates memory as a sum of named terms, by arithmetic on the probe's facts."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -25,29 +25,29 @@ _HOST_SLACK = 1.05
 @dataclass(frozen=True)
 class Estimate:
     terms: Terms
-    """GiB at the peak, by name. They add up to `allocated_gib`."""
+    """These are the GiB at the peak, by name. They add up to `allocated_gib`."""
     allocated_gib: float
     state_gib: float
-    """The part that is held whatever the batch."""
+    """This is the part that is held whatever the batch."""
     fragmentation: float
     outside_gib: float
     host_state_gib: float
     host_memory_gib: float
-    """All ranks of a node."""
+    """This counts all ranks of a node."""
     nvme_gib: float = 0
-    """Likewise."""
+    """This counts all ranks of a node too."""
 
     @property
     def peak_memory_gib(self) -> float:
         return self.peak_if(1)
 
     def peak_if(self, factor: float) -> float:
-        """The peak, if the live tensors take this many times the estimate."""
+        """Return the peak, if the live tensors take this many times the estimate."""
         return self.allocated_gib * factor * self.fragmentation + self.outside_gib
 
 
 def nccl_gib(communicators: int, links: Links | None) -> float:
-    """What NCCL holds outside the allocator. One rank has no links, and no buffers for peers."""
+    """Return what NCCL holds outside the allocator. One rank has no links, and no buffers for peers."""
     if communicators and links and links.profile and links.profile.nccl_gib:
         first, further = links.profile.nccl_gib
         return first + further * (communicators - 1)
@@ -55,7 +55,7 @@ def nccl_gib(communicators: int, links: Links | None) -> float:
 
 
 def host_sharers(job: Job, machine: Machine) -> int:
-    """The rank processes among which this machine's host memory is divided."""
+    """Return the rank processes among which this machine's host memory is divided."""
     ranks = job.hardware.devices_per_node
     return machine.emulations(ranks) if job.hardware.emulated else ranks
 
@@ -67,7 +67,7 @@ def limit_gib(job: Job, machine: Machine) -> float:
 
 
 def host_limit_gib(job: Job, machine: Machine) -> float:
-    """For a node's ranks together. An emulated node has as much for each rank as this machine has."""
+    """Return the limit for a node's ranks together. An emulated node has as much for each rank as this machine has."""
     node_gib = machine.host_memory_gib / host_sharers(job, machine) * job.hardware.devices_per_node
     return min(node_gib, job.hardware.host_memory_gib or node_gib)
 
@@ -77,7 +77,10 @@ def fits(found: Estimate, job: Job, machine: Machine) -> bool:
 
 
 def estimate(config: Config, job: Job, facts: Facts, length_share: float = 1) -> Estimate:
-    """The worst rank at its fullest moment. `length_share` scales the sequence, taking memory as linear in it."""
+    """Estimate the worst rank at its fullest moment.
+
+    `length_share` scales the sequence, taking memory as linear in it.
+    """
     engine, model, machine = ENGINES[config.engine], facts.model, facts.machine
     footprint = engine.footprint(config, job, model)
     trace = engine.trace(config, model)

@@ -1,4 +1,4 @@
-"""The network's part in the rough model of step time."""
+"""Adds the network's part to the rough model of step time."""
 
 from autotune.cards import rates
 from autotune.engines.base import NetworkTimes
@@ -13,7 +13,7 @@ _BETWEEN_NODES_GB_PER_S = 12
 
 
 def links_for(job: Job, facts: Facts) -> Links | None:
-    """The job's own if it is emulated; else as the probe measured them; else what is typical for the card."""
+    """Return an emulated job's own links, else those that the probe measured, else what is typical for the card."""
     hardware = job.hardware
     if hardware.ranks == 1 or hardware.emulated:
         return hardware.emulated_links
@@ -25,13 +25,13 @@ def links_for(job: Job, facts: Facts) -> Links | None:
 
 
 def _element_s(job: Job, links: Links | None, span: Span) -> float:
-    """To gather or scatter one element, in a message too large for latency to matter."""
+    """Return the time to gather or scatter one element, in a message too large for latency to matter."""
     large = 10**10
     return links.seconds("all_gather", large * job.compute_bytes, span) / large if links else 0
 
 
 def network_s(config: Config, job: Job, model: ModelFacts, links: Links | None) -> tuple[float, float]:
-    """(what overlaps each micro-step, what is exposed in each optimizer step)"""
+    """Return the seconds that overlap each micro-step, and those that are exposed in each optimizer step."""
     dims, world = job.dims(config), Span(job.hardware.ranks, job.hardware.nodes)
     group = config.shard_group_size or config.hpz_partition_size or world.ranks
     element_s = _element_s(job, links, world)

@@ -1,4 +1,4 @@
-"""Offload's part in the rough model of step time."""
+"""Adds offload's part to the rough model of step time."""
 
 from autotune.engines.registry import ENGINES
 from autotune.facts import Facts
@@ -12,7 +12,7 @@ _THREAD_ELEMENTS_PER_S, _NODE_ELEMENTS_PER_S = 0.1e9, 1e9
 
 
 def host_elements(config: Config, job: Job, facts: Facts) -> float:
-    """What one rank's CPU updates in a step."""
+    """Return what one rank's CPU updates in a step."""
     share = ENGINES[config.engine].host_share(config, job, facts.model)
     return share * facts.model.trainable_parameters / job.dims(config).shard
 
@@ -22,7 +22,7 @@ def threads_of(config: Config, job: Job, facts: Facts) -> int:
 
 
 def offload_s(config: Config, job: Job, facts: Facts) -> float:
-    """Of one optimizer step: the update on the CPU, and the copies to the host and the drive."""
+    """Return the time that one optimizer step spends on the CPU's update and on copies to the host and the drive."""
     model, hardware = facts.model, job.hardware
     rate = min(
         _THREAD_ELEMENTS_PER_S * threads_of(config, job, facts), _NODE_ELEMENTS_PER_S / hardware.devices_per_node

@@ -1,4 +1,4 @@
-"""A rough model of step time. It only orders candidates, and measurements correct each of its parts."""
+"""Models step time roughly. The model only orders candidates, and measurements correct each of its parts."""
 
 from dataclasses import dataclass
 
@@ -22,9 +22,9 @@ _OVERLAP = {"cuda": 3, "cpu": 1}
 class Forecast:
     samples_per_s: float
     ceiling: float
-    """Samples a second if nothing but the device's forward and backward took time."""
+    """This is samples a second if nothing but the device's forward and backward took time."""
     shares: dict[str, float]
-    """How much of the step each kind of work accounts for. They add up to 1."""
+    """This says how much of the step each kind of work accounts for. They add up to 1."""
 
 
 def forecast(config: Config, job: Job, facts: Facts) -> Forecast:

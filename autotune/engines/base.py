@@ -1,4 +1,4 @@
-"""The questions that the rest of Autotune asks an engine, so that it never has to know which engine it has."""
+"""Defines the questions that the rest of Autotune asks an engine, so that it never has to know which engine it has."""
 
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, NamedTuple
@@ -21,7 +21,7 @@ Lines = tuple[list[str], list[str]]
 
 
 class FileRequest(NamedTuple):
-    """What the files of one config are made from."""
+    """The files of one config are made from these."""
 
     config: Config
     job: Job
@@ -34,7 +34,7 @@ class FileRequest(NamedTuple):
 
 
 class NetworkTimes(NamedTuple):
-    """The parts from which an engine adds up its time on the network. All but `tail` are seconds."""
+    """An engine adds up its time on the network from these parts. All but `tail` are seconds."""
 
     world: float
     """It takes this long to gather or scatter one element among all ranks."""
@@ -230,7 +230,7 @@ class Engine(ABC):
 
 
 def binds_cores(config: Config, job: Job) -> bool:
-    """Where the knob is not set, ranks that share a node's host with other optimizers are bound."""
+    """Return whether ranks are bound to cores. Without the knob, those that share a host with other optimizers are."""
     shared = config.offload_optimizer and job.hardware.devices_per_node > 1
     return job.hardware.device == "cuda" and (shared if config.bind_cores is None else config.bind_cores)
 

@@ -1,4 +1,4 @@
-"""The shape in which an engine states its memory: named terms, in bytes, for each phase of a step."""
+"""Defines the shape in which an engine states its memory: named terms, in bytes, for each phase of a step."""
 
 import math
 from collections.abc import Callable
@@ -16,23 +16,23 @@ FRAGMENTATION = 1.06
 @dataclass(frozen=True)
 class Footprint:
     state: Terms
-    """Held throughout."""
+    """These bytes are held throughout."""
     during: Callable[[Moment], Terms]
-    """Added at a moment of forward or backward, in the fullest micro-step."""
+    """These bytes are added at a moment of forward or backward, in the fullest micro-step."""
     updating: tuple[Terms, ...]
-    """Added at each stage of reducing and updating, when activations are gone."""
+    """These bytes are added at each stage of reducing and updating, when activations are gone."""
     host: Terms = field(default_factory=dict)
     communicators: int = 1
     """NCCL holds memory for each, outside the allocator."""
     fragmentation: float = FRAGMENTATION
     host_waste: float = 0
-    """Host memory that pinning takes beyond `host`."""
+    """This is host memory that pinning takes beyond `host`."""
     drive: float = 0
-    """On NVMe."""
+    """These bytes lie on NVMe."""
 
 
 def pinning_waste(size: float) -> float:
-    """torch rounds each pinned buffer up to a power of two."""
+    """Return the bytes that are lost as torch rounds a pinned buffer up to a power of two."""
     return 2.0 ** math.ceil(math.log2(size)) - size if size >= 1 else 0
 
 
@@ -41,5 +41,5 @@ def pinning_waste_by_tensor(model: ModelFacts, element_bytes: float) -> float:
 
 
 def optimizer_bytes(job: Job) -> int:
-    """State per trainable element, beside its fp32 master weight. Trainer's SGD has no momentum."""
+    """Return the state of each trainable element, beside its fp32 master weight. Trainer's SGD has no momentum."""
     return 8 if job.training.optimizer in ("adam", "adamw") else 0

@@ -1,4 +1,4 @@
-"""Knobs that several engines have. An engine lists each with the places and values that are its own."""
+"""Declares the knobs that several engines have. An engine lists each with the places and values that are its own."""
 
 from functools import partial
 

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def with_code_folder(data: dict[str, Any], beside: Path) -> dict[str, Any]:
-    """Sets `model.folder` to where the code is: beside the job file, or here. Installed code needs none."""
+    """Set `model.folder` to where the code is: beside the job file, or here. Installed code needs none."""
     model = data["model"]
     words = model.get("command") or ["-m", model.get("factory", "")]
     module = words[1].partition(":")[0].partition(".")[0] if words[0] == "-m" else None

@@ -18,7 +18,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def fetch_config(hub_id: str) -> dict[str, Any]:
-    """With this user's own login and cache."""
+    """Fetch a config.json with this user's own login and cache."""
     # Imported late, since most commands never need it.
     from huggingface_hub import hf_hub_download
 

@@ -101,7 +101,7 @@ def _read_text(path: Path, field: str) -> str:
 
 
 def read_user_file(path: Path, field: str = "file") -> tuple[str, list[Path]]:
-    """A config's text, with that of the DeepSpeed file that an accelerate file names; and the files read."""
+    """Return a config's text, with that of the DeepSpeed file that an accelerate file names, and the files read."""
     text = _read_text(path, field)
     data = parse(text, path.name).data or {}
     if (name := linked_path(data)) and (linked := _find(name, path.parent)):

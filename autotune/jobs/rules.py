@@ -1,4 +1,4 @@
-"""Rules that span a job's fields."""
+"""Holds rules that span a job's fields."""
 
 import re
 from pathlib import PurePosixPath
@@ -56,7 +56,7 @@ def _check_model(job: Job) -> None:
 
 
 def check_config(job: Job, config: dict[str, Any]) -> None:
-    """Rules on a transformers config. The probe applies them again, with the library's defaults filled in."""
+    """Check the rules on a transformers config. The probe checks again, with the library's defaults filled in."""
     if config.get("quantization_config"):
         field = "model.config.quantization_config"
         raise BadInput(field, f"{field} asks for quantised weights, {OWN_CODE}")

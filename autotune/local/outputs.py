@@ -35,7 +35,7 @@ def _digest(path: Path) -> str:
 
 
 class OutputFolder:
-    """A folder that remembers a digest of each file that was written to it, so that it can tell the user's own."""
+    """The folder remembers a digest of each file that was written to it, so that it can tell the user's own."""
 
     def __init__(self, root: Path) -> None:
         self.root, self.data = root, root / STATE_FOLDER / "data"

@@ -27,7 +27,7 @@ _REFUSING_S, _STALLED_S = 10, 120
 
 @dataclass(frozen=True)
 class LocalJob:
-    """A job that this machine can run."""
+    """This job has been loaded, and this machine can run it."""
 
     data: dict[str, Any]
     inputs: tuple[Path, ...]

@@ -1,4 +1,4 @@
-"""A real server and a real worker, as children of this process."""
+"""Starts a real server and a real worker as children of this process."""
 
 import os
 import secrets
@@ -35,7 +35,7 @@ class LocalService:
                 raise Failure(f"the {name} exited with status {child.returncode}. {tail}")
 
     def watch_link(self, job_id: str) -> str:
-        """Read-only, since what a run prints often lands in a log that others can read."""
+        """Return a read-only link, since what a run prints often lands in a log that others can read."""
         return f"{self.client.server}{self.client.of_job('POST', job_id, '/watch-link').json()['path']}"
 
     def stop(self, name: str) -> None:

@@ -1,4 +1,4 @@
-"""Known causes of slow training, each told from a trial's own measurements."""
+"""Finds known causes of slow training, each told from a trial's own measurements."""
 
 import statistics
 

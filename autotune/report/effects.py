@@ -1,4 +1,4 @@
-"""Which knobs mattered, from pairs of configs that differ in that knob alone."""
+"""Works out which knobs mattered, from pairs of configs that differ in that knob alone."""
 
 import itertools
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ _MOST_CONFIGS = 40
 
 
 def knob_effects(best: Config, trials: Sequence[Trial]) -> Findings:
-    """For the winner's engine and stage. The shape's own knobs are explained elsewhere."""
+    """Compare configs of the winner's engine and stage. The common knobs are explained elsewhere."""
     # A config's first run, so that both of a pair were timed alike.
     runs = {t.config: t for t in reversed(trials) if t.tokens_per_s and t.config.family == best.family}
     fastest = sorted(runs.values(), key=lambda trial: -trial.speed)[:_MOST_CONFIGS]

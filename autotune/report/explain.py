@@ -18,7 +18,7 @@ _RUNNERS_UP = 3
 
 
 def utilisation(best: Standing, candidates: Candidates) -> float | None:
-    """The model's own FLOPs, without recomputation, over the cards' datasheet rate."""
+    """Return the model's own FLOPs, without recomputation, over the cards' datasheet rate."""
     job, facts = candidates.job, candidates.facts
     card = find_card(facts.machine.name) if facts.machine.device == "cuda" else None
     if not card or not facts.model.traced or not facts.model.plain.sample_flops:
@@ -124,7 +124,7 @@ def _limits(best: Standing, trials: Sequence[Trial], candidates: Candidates) -> 
 
 
 def _runners_up(best: Standing, ranked: Sequence[Standing]) -> Findings:
-    """The best config of each other engine and stage, or where there is none, of the same one."""
+    """Return the best config of each other engine and stage, or where there is none, of the same one."""
     others = [each for each in ranked if each is not best]
     family_bests = {each.config.family: each for each in reversed(others) if each.config.family != best.config.family}
     shown = [each for each in others if each in family_bests.values() or each is others[0]]

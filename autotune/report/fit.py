@@ -1,4 +1,4 @@
-"""A review against a job: the batch equation, what the job contradicts, and whether the config would fit."""
+"""Reviews a file against a job: the batch equation, what the job contradicts, and whether the config would fit."""
 
 from collections.abc import Callable, Iterator
 
@@ -25,7 +25,7 @@ _KEYS = {
 
 
 def review_for_job(text: str, source: str, job: Job, outside: Data, facts_for: Callable[[Job], Facts | None]) -> Review:
-    """The file takes the place of the job's baseline. `outside` is that baseline's `config`."""
+    """Review the file as if it were the job's baseline. `outside` is that baseline's `config`."""
     found = review(text, source)
     if found.errors:
         return found
@@ -68,7 +68,7 @@ def _findings(
 
 
 def _largest(config: Config, job: Job, facts: Facts) -> int | None:
-    """The largest micro-batch that fits, with the other knobs as they are."""
+    """Return the largest micro-batch that fits, with the other knobs as they are."""
     for micro, steps in reversed(accumulations(job.changed("search", space=Listed())).items()):
         sized = config.model_copy(update={"micro_batch": micro, "grad_accum": steps})
         if fits(estimate(sized, job, facts), job, facts.machine):

@@ -1,4 +1,4 @@
-"""One job at several cluster sizes."""
+"""Compares one job at several cluster sizes."""
 
 from typing import Any
 
@@ -18,19 +18,22 @@ class Size(Frozen):
     best: Trial | None
     tokens_per_s_per_device: float | None
     efficiency: float | None
-    """Throughput per device, over that of the smallest size that fits. Above 1 where more memory allows more."""
+    """This is throughput per device over that of the smallest size that fits. More memory can take it above 1."""
     explanation: str
 
 
 class Scaling(Frozen):
     smallest: int | None
-    """The fewest devices, of those tried, on which the job fits."""
+    """This is the fewest devices, of those tried, on which the job fits."""
     explanation: str
     sizes: tuple[Size, ...]
 
 
 def resized(data: dict[str, Any], devices: int) -> dict[str, Any]:
-    """The job on this many devices, at the same global batch. Its baseline belongs to one size, and is left out."""
+    """Return the job on this many devices, at the same global batch.
+
+    Its baseline belongs to one size, and is left out.
+    """
     job, hardware = Job.model_validate(data), data.get("hardware", {})
     if not job.hardware.emulate:
         raise BadInput(

@@ -1,4 +1,4 @@
-"""When nothing fits: the arithmetic, and the smallest changes that would fit."""
+"""Explains with arithmetic why nothing fits, and finds the smallest changes that would fit."""
 
 from collections.abc import Sequence
 

@@ -1,1 +1,1 @@
-"""From facts and a trial history to the next trial, and from a finished history to the answer."""
+"""Chooses a job's next trial from its facts and the trials so far."""

@@ -1,4 +1,4 @@
-"""The user's own config: when it runs, and how the search's best compares with it."""
+"""Decides when the user's own config runs, and how the search's best compares with it."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from autotune.search.standings import Standing
 from autotune.trial import PENDING, Trial
 
 FIRST, RERUN = "baseline", "baseline re-run"
-"""The origins of its trials."""
+"""These are the origins of its trials."""
 # A smaller gain than this, or than the spread, is no reason to change a config that works.
 _WORTH_CHANGING = 0.01
 # No drift of a machine explains such a gap.
@@ -23,7 +23,10 @@ def runs_of(trials: Sequence[Trial]) -> list[Trial]:
 
 
 def standing_of(trials: Sequence[Trial]) -> Standing | None:
-    """From its re-runs, once there are any. None if it has not run, or has failed."""
+    """Return the baseline's standing, from its re-runs once there are any.
+
+    It has none if it has not run, or has failed.
+    """
     runs = [run for run in runs_of(trials) if run.state not in (*PENDING, "cancelled")]
     if not runs or any(run.state != "ok" for run in runs):
         return None
@@ -31,7 +34,7 @@ def standing_of(trials: Sequence[Trial]) -> Standing | None:
 
 
 def settled(baseline: Standing, ranked: Sequence[Standing]) -> bool:
-    """Whether a re-run would take long, and could not change the advice."""
+    """Return whether a re-run would take long, and could not change the advice."""
     behind = bool(ranked) and ranked[0].tokens_per_s >= _FAR_BEHIND * baseline.tokens_per_s
     return behind and baseline.trial.fidelity != "estimated" and rerun_seconds(baseline) > _DEAR_RERUN_S
 
@@ -40,7 +43,7 @@ def settled(baseline: Standing, ranked: Sequence[Standing]) -> bool:
 class Comparison:
     baseline: Standing
     rival: Standing
-    """The search's best."""
+    """This is the search's best."""
 
     @property
     def speedup(self) -> float:
@@ -58,14 +61,14 @@ class Comparison:
 
 
 def shown_trial(trials: Sequence[Trial]) -> Trial | None:
-    """The run that stands for it in the result: its typical one, or the one that failed."""
+    """Return the run that stands for it in the result: its typical one, or the one that failed."""
     if standing := standing_of(trials):
         return standing.trial
     return min(runs_of(trials), key=lambda run: run.state in ("ok", "cancelled", *PENDING), default=None)
 
 
 def may_win(baseline: Standing, candidates: Candidates) -> bool:
-    """It runs whatever the job allows, but is recommended only on a candidate's terms."""
+    """Return whether the baseline may be recommended. It always runs, but wins only on a candidate's terms."""
     search, knobs = candidates.job.search, baseline.config.settings
     return (
         baseline.trial.fidelity != "estimated"

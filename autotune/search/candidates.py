@@ -1,4 +1,4 @@
-"""What can be said of each config before any trial, worked out once."""
+"""Works out what can be said of each config before any trial, worked out once."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,10 +23,10 @@ class Candidate:
     config: Config
     memory: Estimate
     tokens_per_s: float
-    """By the rough model."""
+    """This comes from the rough model."""
     features: Features
     ceiling: float
-    """Tokens a second if only the device's own work took time."""
+    """It would reach this many tokens a second if only the device's own work took time."""
     ceiling_features: Features
 
 
@@ -64,7 +64,7 @@ class Candidates:
         return [self[config] for config in dict.fromkeys((*plain, *divided))]
 
     def without_offload(self, config: Config) -> Candidate | None:
-        """The same config with all its state on the device, if the job allows that."""
+        """Return the same config with all its state on the device, if the job allows that."""
         if (False, False) not in self.space.offloads.get(config.family, ()):
             return None
         return self[
@@ -72,7 +72,7 @@ class Candidates:
         ]
 
     def _divided(self, leanest: Config) -> list[Config]:
-        """Partial offload and its like, for a shape that could fit with all of it, and needs some."""
+        """Return partial offload and its like, for a shape that could fit with all of it and needs some."""
         memory = self[leanest].memory
         if _NEAR * memory.peak_memory_gib > self.limit_gib:
             return []

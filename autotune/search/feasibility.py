@@ -1,4 +1,4 @@
-"""The chance that a config runs: the memory estimate, corrected by finished trials, less what failures rule out."""
+"""Gives the chance that a config runs, from the memory estimate as finished and failed trials correct it."""
 
 import math
 import statistics
@@ -17,7 +17,7 @@ _LIKELY_CAUSES = (*NEWER_KNOBS, "nvme_param", "nvme_optimizer", "leaf_blocks", "
 
 
 def _kin(config: Config) -> tuple[Any, ...]:
-    """Configs whose estimates err alike."""
+    """Return a key that is equal for configs whose estimates err alike."""
     placement = config.offload_optimizer, config.offload_param, config.partly_offloaded, config.fills_device
     return config.family, config.activation_checkpointing, *placement, *map(config.knobs.get, NEWER_KNOBS)
 
@@ -66,12 +66,12 @@ class Feasibility:
         return candidate.memory.host_memory_gib * self._host_ratios.get(_host_kin(candidate.config), 1)
 
     def fill(self, candidate: Candidate) -> float:
-        """What the allocator will reserve, as a share of the room that it has."""
+        """Return what the allocator will reserve, as a share of the room that it has."""
         room = self.candidates.limit_gib - candidate.memory.outside_gib - self._outside_miss_gib
         return self.allocated_gib(candidate) * candidate.memory.fragmentation / max(room, 1e-6)
 
     def _find_edge(self, trials: Sequence[Trial]) -> float:
-        """The fill at which this job's configs really stop fitting."""
+        """Return the fill at which this job's configs really stop fitting."""
         fills = defaultdict(list)
         for trial in trials:
             fills[trial.state].append(self.fill(self.candidates[trial.config]))
@@ -98,7 +98,7 @@ class Feasibility:
 
 
 def _suspects(trials: Sequence[Trial]) -> list[dict[str, Any]]:
-    """Knob values that a crash, a hang or a divergence points to."""
+    """Return the knob values that a crash, a hang or a divergence points to."""
     found, alone = [], defaultdict(list)
     for trial in trials:
         if trial.state in BROKEN or (trial.state == "host_out_of_memory" and not trial.config.offload_optimizer):

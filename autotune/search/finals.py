@@ -16,7 +16,7 @@ _MAX_RERUNS = 8
 
 
 def finalists(ranked: Sequence[Standing], *, screened: bool = False) -> list[Standing]:
-    """The leaders, and each engine's best."""
+    """Return the leaders, and each engine's best."""
     reach = _SCREENED_REACH if screened else _REACH
     leaders = [each for each in ranked[:_FINALISTS] if each.tokens_per_s >= reach * ranked[0].tokens_per_s]
     engine_bests = {each.config.engine: each for each in reversed(ranked)}.values()
@@ -24,7 +24,7 @@ def finalists(ranked: Sequence[Standing], *, screened: bool = False) -> list[Sta
 
 
 def due(trials: Sequence[Trial], *, screened: bool = False) -> list[Standing]:
-    """The finalists that are owed a re-run, in order."""
+    """Return the finalists that are owed a re-run, in order."""
     ranked = standings(trials)
     cut_short = {trial.config for trial in trials if trial.purpose == "final" and trial.state == "cancelled"}
     field = [each for each in finalists(ranked, screened=screened) if each.config not in cut_short]
@@ -37,7 +37,7 @@ def due(trials: Sequence[Trial], *, screened: bool = False) -> list[Standing]:
 
 
 def rerun_seconds(standing: Standing) -> float:
-    """Set-up, a short warm-up, then whole steps."""
+    """Return how long a re-run takes: its set-up, a short warm-up, and then whole steps."""
     trial = standing.trial
     step_s = max(trial.step_s, default=0)
     warm_up_s = max((trial.seconds or 0) - (sum(trial.step_s) if trial.fidelity != "estimated" else 0), 0)

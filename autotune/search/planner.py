@@ -1,4 +1,4 @@
-"""History in; the next trial, or the end of the job, out. It keeps no state, so a restart loses nothing."""
+"""Turns a job's history into its next trial or its end. It keeps no state, so a restart loses nothing."""
 
 import statistics
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ class Done:
 
 
 def busy_seconds(trials: Sequence[Trial]) -> float:
-    """Time during which at least one trial ran. Queueing and compiling are not in it."""
+    """Return the time during which at least one trial ran. Queueing and compiling are not in it."""
     total, until = 0.0, float("-inf")
     for start, end in sorted((t.finished_at - t.seconds, t.finished_at) for t in trials if t.finished_at and t.seconds):
         total += max(end - max(start, until), 0)
@@ -44,7 +44,7 @@ def busy_seconds(trials: Sequence[Trial]) -> float:
 def plan_next(
     candidates: Candidates, trials: Sequence[Trial], study: optuna.Study, probe_seconds: float = 0
 ) -> Plan | Done | None:
-    """None means: wait for the trials that are under way."""
+    """Return the next trial or the job's end, or None to wait for the trials that are under way."""
     search, screened = candidates.job.search, candidates.job.screened
     # A timeout under a shorter limit than today's no longer rules its config out.
     trials = [t for t in trials if not (t.state == "timeout" and 0 < (t.seconds or 0) < search.trial_timeout_s)]

@@ -42,7 +42,7 @@ class Proposal:
 
 @dataclass(frozen=True)
 class Prospect:
-    """What is believed of an untried config. Speeds are logarithms."""
+    """This is what is believed of an untried config. Speeds are logarithms."""
 
     candidate: Candidate
     chance: float
@@ -56,7 +56,7 @@ class Prospect:
 
     @property
     def appeal(self) -> float:
-        """Fast, likely to fit, and between equals the smaller."""
+        """Return a score that favours a fast config that is likely to fit, and between equals the smaller."""
         return self.mean + 0.25 * math.log(self.chance) - 0.003 * self.fill
 
 
@@ -113,7 +113,7 @@ class Proposer:
         ]
 
     def _opening(self, starts: list[Prospect]) -> Proposal | None:
-        """The most promising config of each engine, then of each of their stages that could compete."""
+        """Propose the most promising config of each engine, then of each of their stages that could compete."""
         opened = {trial.config.family for trial in self.trials if trial.tokens_per_s or trial.state in PENDING}
         likely = [each for each in starts if each.chance > 0.5 and each.config.family not in opened]
         reach = max([*self.best.values(), *(each.mean for each in starts if each.chance > 0.5)], default=0)

@@ -1,4 +1,4 @@
-"""The valid, distinct configs of a job."""
+"""Lists the valid, distinct configs of a job."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -14,7 +14,7 @@ from autotune.spec.job import Job, Listed
 from autotune.values import EngineName
 
 Family = tuple[EngineName, int]
-"""An engine and a stage."""
+"""A family is an engine and a stage."""
 
 SHAPE = ("micro_batch", "activation_checkpointing", "offload_optimizer", "offload_param")
 """Only these knobs are multiplied out. Each other knob adds neighbours, and never multiplies the starting points."""
@@ -137,24 +137,24 @@ class Space:
         return self.make(config.family, config.settings | saving) if saving else config
 
     def shapes(self, family: Family) -> Iterator[dict[str, KnobValue]]:
-        """Every setting of the knobs that all configs have."""
+        """Return every setting of the knobs that all configs have."""
         for micro, on, offload in itertools.product(self.accumulations, self.checkpointing, self.offloads[family]):
             yield dict(zip(SHAPE, (micro, on, *offload), strict=True))
 
     def starts(self, family: Family) -> list[Config]:
-        """Every shape, with the other knobs set for speed and set for memory."""
+        """Return every shape, with the other knobs set for speed and set for memory."""
         made = (self.make(family, shape, lean=lean) for shape in self.shapes(family) for lean in (False, True))
         return list(dict.fromkeys(made))
 
     def placements(self, family: Family, shape: Mapping[str, KnobValue], *, unpinned: bool) -> list[Config]:
-        """One shape with its state divided in every way. `unpinned` adds those that spare host memory."""
+        """Return one shape with its state divided in every way. `unpinned` adds those that spare host memory."""
         changes = [*ENGINES[family[0]].placements(self.acting(family, shape)), {}]
         changes += [change | {"pin_memory": False} for change in changes] * unpinned
         made = (self.make(family, {**shape, **change}, lean=lean) for change in changes for lean in (False, True))
         return list(dict.fromkeys(made))
 
     def neighbours(self, config: Config) -> list[Config]:
-        """The same knobs at every other shape, and the same shape with one knob changed."""
+        """Return the same knobs at every other shape, and the same shape with one knob changed."""
         changes = [*self.shapes(config.family)]
         changes += [{knob: value} for knob, values in self.tunable(config).items() for value in values]
         changes += ENGINES[config.engine].placements(self.acting(config.family, knobs := config.settings))

@@ -15,10 +15,10 @@ _TIE = (0.003, 0.015)
 
 @dataclass(frozen=True)
 class Standing:
-    """One config that has run without ever failing."""
+    """This sums up one config that has run without ever failing."""
 
     runs: tuple[Trial, ...]
-    """Its re-runs, or before there are any, its search trial."""
+    """These are its re-runs, or before there are any, its search trial."""
     tokens_per_s: float
     spread: float | None
 
@@ -45,7 +45,7 @@ class Standing:
 
     @property
     def trial(self) -> Trial:
-        """The run nearest to the median."""
+        """Return the run nearest to the median."""
         return min(self.runs, key=lambda run: abs(run.speed - self.tokens_per_s))
 
     @property
@@ -54,7 +54,7 @@ class Standing:
 
 
 def standings(trials: Sequence[Trial]) -> list[Standing]:
-    """Fastest first, without the baseline. One failure disqualifies a config, however its other runs went."""
+    """Rank the configs, fastest first and without the baseline. One failure disqualifies a config."""
     by_config: dict[Config, list[Trial]] = defaultdict(list)
     for trial in trials:
         if trial.state not in (*PENDING, "cancelled") and trial.purpose != "baseline":
@@ -72,7 +72,7 @@ def standings(trials: Sequence[Trial]) -> list[Standing]:
 
 
 def winner(ranked: Sequence[Standing], engine: EngineName | None = None, *, screened: bool = False) -> Standing | None:
-    """The fastest config that ran whole steps; on a tie, the one with more memory to spare."""
+    """Return the fastest config that ran whole steps; on a tie, the one with more memory to spare."""
     enough = ("measured",) if screened else ("measured", "emulated")
     whole = [each for each in ranked if each.trial.fidelity in enough and engine in (None, each.config.engine)]
     if not whole:

@@ -1,4 +1,4 @@
-"""A job's Optuna study: the record of its trials, and the sampler that refines its leader."""
+"""Records a job's trials in its Optuna study, whose sampler refines the leader."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from autotune.search.space import Space
 from autotune.trial import MEMORY_FAILURES, PENDING, Trial
 
 IDENTITY = "autotune_id"
-"""A user attribute that is unique over all studies, so that a database can refuse a second copy of a trial."""
+"""This is a user attribute that is unique over all studies, so that a database can refuse a second copy of a trial."""
 _SWITCH = CategoricalDistribution([False, True])
 _ATTRIBUTES = ("state", "reason", "fidelity", "purpose", "allocated_gib", "peak_memory_gib", "seconds")
 
@@ -70,7 +70,7 @@ def _frozen(trial: Trial, candidates: Candidates, identity: str) -> optuna.trial
 
 
 def refinements(study: optuna.Study, leader: Config, space: Space, seed: int, draws: int) -> Iterator[Config]:
-    """TPE's suggestions for the leader's micro-batch and small knobs, each moved to its nearest allowed value."""
+    """Return TPE's suggestions for the leader's micro-batch and small knobs, moved to the nearest allowed values."""
     allowed = {"micro_batch": tuple(space.accumulations), **space.tunable(leader)}
     knobs = leader.settings
     distributions = {knob: _distribution(knob, knobs[knob], space) for knob in allowed if len(allowed[knob]) > 1}

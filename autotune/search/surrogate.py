@@ -63,7 +63,7 @@ class Surrogate:
         return matrix
 
     def predict(self, rows: Sequence[Features]) -> tuple[Array, Array]:
-        """The log ratio's mean and standard deviation for each row."""
+        """Return the log ratio's mean and standard deviation for each row."""
         matrix = self._matrix(rows)
         # Features that no trial has shown keep their whole prior variance.
         unseen = np.array([sum(value * value for value in row.values()) for row in rows]) - (matrix**2).sum(axis=1)
@@ -72,6 +72,6 @@ class Surrogate:
 
 
 def expected_gain(mean: float, deviation: float, best: float) -> float:
-    """The expected amount by which a normal variable exceeds `best`."""
+    """Return the expected amount by which a normal variable exceeds `best`."""
     z = (mean - best) / deviation
     return deviation * (z * (1 + math.erf(z / math.sqrt(2))) / 2 + math.exp(-z * z / 2) / math.sqrt(2 * math.pi))

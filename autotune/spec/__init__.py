@@ -1,4 +1,4 @@
-"""The job's typed fields, and the reading of a job's text."""
+"""Defines the job's typed fields, and reads a job's text."""
 
 import pkgutil
 from typing import Any

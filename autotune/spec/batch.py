@@ -24,5 +24,5 @@ def _accumulations(low: int, high: int, ranks: int, listed: tuple[int, ...]) -> 
 
 
 def accumulations(job: Job) -> dict[int, int]:
-    """Each micro-batch that can hold the global batch, smallest first, with its accumulation."""
+    """Return each micro-batch that can hold the global batch, smallest first, with its accumulation."""
     return _accumulations(*job.training.batch_bounds, job.dims().data_parallel, job.search.space.values("micro_batch"))

@@ -16,7 +16,7 @@ def placeholders(job: Job) -> set[str]:
 
 
 def flag_value(words: Sequence[str], name: str) -> str | None:
-    """As argparse would read it: the last counts, and one that stands alone is "true"."""
+    """Return a flag's value as argparse would: the last counts, and one that stands alone is "true"."""
     value = None
     for word, following in zip(words, (*words[1:], "-"), strict=True):
         flag, equals, attached = word.partition("=")

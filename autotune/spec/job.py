@@ -1,4 +1,4 @@
-"""The job's fields. Rules that span fields are in rules.py."""
+"""Defines the job's fields. Rules that span fields are in rules.py."""
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -54,45 +54,48 @@ Word = Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]*$"), BeforeValid
 
 class Lora(Section):
     rank: Annotated[Count, Field(le=4096)] = 8
-    """The adapters' rank."""
+    """This is the adapters' rank."""
     targets: Annotated[tuple[Label, ...], _ONE_OR_MANY, Field(min_length=1, max_length=100)] = ("all-linear",)
-    """Names of the layers to adapt, or `all-linear`."""
+    """These are names of the layers to adapt, or `all-linear`."""
 
 
 class Model(Section):
     preset: Label | None = None
-    """A built-in shape. Give exactly one of `preset`, `hf`, `config`, `factory` and `command`."""
+    """This is a built-in shape. Give exactly one of `preset`, `hf`, `config`, `factory` and `command`."""
     hf: Label | None = None
-    """A hub id, or with the CLI a folder. Only its config.json is read."""
+    """This is a hub id, or with the CLI a folder. Only its config.json is read."""
     config: dict[str, Any] | None = None
-    """The contents of a config.json."""
+    """These are the contents of a config.json."""
     factory: Label | None = omitted()
-    """Your own function, as `module:name`, which returns `(model, make_batch, loss)`. The worker must allow code."""
+    """This is your own function, as `module:name`, which returns `(model, make_batch, loss)`.
+
+    The worker must allow code.
+    """
     command: Annotated[tuple[Word, ...], Field(min_length=1, max_length=500)] | None = omitted()
-    """Your own script and its arguments, with placeholders such as `{config}`. The worker must allow code."""
+    """This is your own script and its arguments, with placeholders such as `{config}`. The worker must allow code."""
     folder: Word | None = omitted()
-    """Where your code runs, and is imported from. The CLI sets it to where it finds that code."""
+    """This is where your code runs, and is imported from. The CLI sets it to where it finds that code."""
     attention: Literal["sdpa", "eager", "flash_attention_2", "flash_attention_3"] | None = None
-    """As transformers names it. Default: `sdpa` where the model has it, else `eager`."""
+    """This is the attention as transformers names it. The default is `sdpa` where the model has it, else `eager`."""
     lora: Lora | None = None
     """Train LoRA adapters and freeze the rest."""
 
     @property
     def own_code(self) -> str | None:
-        """The field that names the user's code, if one does."""
+        """Return the field that names the user's code, if one does."""
         return "model.factory" if self.factory else "model.command" if self.command else None
 
     @property
     def known_config(self) -> dict[str, Any] | None:
-        """The transformers config, unless it has to come from the hub."""
+        """Return the transformers config, unless it has to come from the hub."""
         return PRESETS.get(self.preset) if self.preset else self.config
 
 
 class BatchRange(Section):
     min: Batch
-    """The smallest batch that you accept."""
+    """This is the smallest batch that you accept."""
     max: Batch
-    """The largest. Each micro-batch gets the deepest accumulation that stays within it."""
+    """This is the largest batch. Each micro-batch gets the deepest accumulation that stays within it."""
 
 
 def _batch_form(value: Any) -> str:
@@ -101,23 +104,26 @@ def _batch_form(value: Any) -> str:
 
 class Training(Section):
     seq_len: Length
-    """The longest sample, which is what must fit."""
+    """This is the longest sample, which is what must fit."""
     target_seq_len: Length | None = None
-    """The longest output of an encoder-decoder. Default: `seq_len`."""
+    """This is the longest output of an encoder-decoder. The default is `seq_len`."""
     typical_seq_len: Length | None = None
     """Time at this length, and still prove the fit at `seq_len`."""
     global_batch: Annotated[
         Annotated[Batch, Tag("(exact)")] | Annotated[BatchRange, Tag("(range)")], Discriminator(_batch_form)
     ]
-    """Samples per optimizer step over all ranks, held exactly; or `{min: 96, max: 160}`."""
+    """An optimizer step takes exactly this many samples over all ranks. A range is written `{min: 96, max: 160}`."""
     precision: Precision | None = None
-    """`bf16`, `fp16` or `fp32`. Default: `bf16` on cuda, `fp32` on cpu. Master weights are always fp32."""
+    """It is `bf16`, `fp16` or `fp32`.
+
+    The default is `bf16` on cuda and `fp32` on cpu. Master weights are always fp32.
+    """
     optimizer: Literal["adamw", "adam", "sgd", "adafactor"] = "adamw"
-    """`adamw`, `adam`, `sgd` or `adafactor`. Offload needs an Adam; `adafactor` runs only at stage 0."""
+    """It is `adamw`, `adam`, `sgd` or `adafactor`. Offload needs an Adam, and `adafactor` runs only at stage 0."""
     gradient_clipping: Number = 1.0
-    """The largest gradient norm; 0 turns clipping off."""
+    """This is the largest gradient norm; 0 turns clipping off."""
     eval_micro_batch: Batch = omitted(8)
-    """Samples in one evaluation pass on one rank, for `search.prove`. The default is Trainer's."""
+    """One rank evaluates this many samples at once, for `search.prove`. The default is Trainer's."""
 
     @property
     def batch_bounds(self) -> tuple[int, int]:
@@ -137,28 +143,28 @@ Bandwidth = Annotated[Number, Field(ge=0.001)]
 
 class Emulate(Section):
     intra_node_gb_per_s: Bandwidth | None = None
-    """Bus bandwidth within a node, in gigabytes a second, as nccl-tests reports it."""
+    """This is the bus bandwidth within a node, in gigabytes a second, as nccl-tests reports it."""
     inter_node_gb_per_s: Bandwidth | None = None
-    """Bus bandwidth of a collective over all ranks of several nodes."""
+    """This is the bus bandwidth of a collective over all ranks of several nodes."""
     profile: Profile | None = None
-    """What `autotune-worker links` saved: its contents, or with the CLI its path. A bandwidth overrides it."""
+    """This is what `autotune-worker links` saved: its contents, or with the CLI its path. A bandwidth overrides it."""
 
 
 class Hardware(Section):
     device: Device = "cuda"
-    """`cuda` or `cpu`. `autotune run` defaults to `cpu` on a machine with no GPU."""
+    """It is `cuda` or `cpu`. `autotune run` defaults to `cpu` on a machine with no GPU."""
     nodes: Annotated[Count, Field(le=1024)] = 1
     """Each node is one worker."""
     devices_per_node: Annotated[Count, Field(le=256)] = 1
-    """Ranks on each node: GPUs, or CPU cores."""
+    """Each node has this many ranks, which are GPUs or CPU cores."""
     gpu: Label | None = None
-    """Only workers whose card name holds this word (A40 is not A4000)."""
+    """Only workers whose card's name holds these words take the job (A40 is not A4000)."""
     memory_gib: Positive | None = None
-    """A cap per device, to tune for a smaller card."""
+    """This is a cap per device, to tune for a smaller card."""
     host_memory_gib: Positive | None = None
-    """A cap per node."""
+    """This is a cap per node."""
     nvme_path: Label | None = omitted()
-    """A folder on each node's fast drive, which allows DeepSpeed's NVMe offload. The worker must allow it."""
+    """This is a folder on each node's fast drive, which allows DeepSpeed's NVMe offload. The worker must allow it."""
     emulate: Emulate | None = omitted()
     """One device plays one rank of this cluster."""
 
@@ -173,7 +179,7 @@ class Hardware(Section):
 
     @property
     def needed(self) -> tuple[int, int]:
-        """The real workers that a job takes at once, and the devices on each."""
+        """Return the real workers that a job takes at once, and the devices on each."""
         return (1, 1) if self.emulated else (self.nodes, self.devices_per_node)
 
     @property
@@ -210,20 +216,20 @@ else:
 
 
 class Listed(_Lists):
-    """The values that the user allows for each knob. One value pins it."""
+    """The user allows these values for each knob. One value pins it."""
 
     def values(self, knob: str) -> tuple[KnobValue, ...]:
-        """Empty if the knob is left to Autotune."""
+        """Return the values that are listed for this knob, which are none if it is left to Autotune."""
         return tuple(dict.fromkeys(getattr(self, knob) or ()))
 
 
 class Budget(Section):
-    """The fields that may change while a job keeps its trials."""
+    """These fields may change while a job keeps its trials."""
 
     max_trials: Annotated[Count, Field(le=1000)] = 30
-    """The finalists' re-runs come on top."""
+    """The search runs at most this many trials. The finalists' re-runs come on top."""
     max_minutes: Annotated[Positive, Field(le=10080)] = 20
-    """Queueing and compiling aside. Time is kept back for the finalists."""
+    """Trials take at most this long, queueing and compiling aside. Time is kept back for the finalists."""
     trial_timeout_s: Annotated[Positive, Field(le=86400)] = 600
     """A trial that takes longer ends as `timeout`."""
 
@@ -232,28 +238,33 @@ class Search(Budget):
     engines: Engines = ("deepspeed", "fsdp")
     """`fsdp` covers DDP and FSDP2, and `colossalai` is Gemini. With a baseline, the default is its engine."""
     launcher: Literal["trainer", "accelerate", "torch"] = "trainer"
-    """`trainer`, `accelerate` or `torch`. Only knobs that it can express are searched."""
+    """It is `trainer`, `accelerate` or `torch`. Only knobs that it can express are searched."""
     space: Listed = Listed()
-    """Any knob's values, wherever that knob acts. One value pins it."""
+    """This lists any knob's values, wherever that knob acts. One value pins it."""
     screen: bool = omitted(False)
     """Emulate the candidates, one on each device, and spend the real cluster on the finalists and the baseline."""
     prove: Annotated[tuple[LaterPhase, ...], _ONE_OR_MANY] = omitted(())
-    """`evaluation`, `saving` or both: each finalist must also fit in these."""
+    """Each finalist must also fit in these phases: `evaluation`, `saving` or both."""
     headroom: Annotated[Number, Field(le=0.9)] = 0.05
-    """The share of device memory to leave unused."""
+    """This is the share of device memory to leave unused."""
     seed: Annotated[Whole, Field(lt=2**31)] = 0
-    """Seeds the weights, the data and the sampler."""
+    """This seeds the weights, the data and the sampler."""
 
 
 class Baseline(Section):
-    """What runs today. Exempt from `search.space` and the headroom."""
+    """This is what runs today. It is exempt from `search.space` and from the headroom."""
 
     file: Label | None = None
-    """A DeepSpeed JSON or accelerate YAML file. `baseline: PATH` is short for this. The CLI sends it as `text`."""
+    """This is a DeepSpeed JSON or accelerate YAML file.
+
+    `baseline: PATH` is short for this. The CLI sends it as `text`.
+    """
     text: Annotated[str, Field(max_length=MAX_BASELINE_CHARS)] | None = None
-    """That file's contents."""
+    """These are that file's contents."""
     config: dict[str, Any] = Field(default_factory=dict)
-    """Knobs that are set outside the file, such as `micro_batch` and `activation_checkpointing`; or all of them."""
+    """These are knobs that are set outside the file, such as `micro_batch` and `activation_checkpointing`; or all of
+    them.
+    """
 
 
 def _as_baseline(value: Any) -> Any:
@@ -262,7 +273,7 @@ def _as_baseline(value: Any) -> Any:
 
 class Job(Section):
     name: Label | None = None
-    """Default: the model's name."""
+    """The default is the model's name."""
     model: Model
     training: Training
     hardware: Hardware = Hardware()
@@ -310,13 +321,13 @@ class Job(Section):
         return 4 if self.precision == "fp32" else 2
 
     def lengths(self, *, typical: bool) -> tuple[int, int]:
-        """Of a sample's input, and of an encoder-decoder's output."""
+        """Return the length of a sample's input, and of an encoder-decoder's output."""
         training = self.training
         source = (typical and training.typical_seq_len) or training.seq_len
         return source, max((training.target_seq_len or training.seq_len) * source // training.seq_len, 1)
 
     def sample_tokens(self, encoder_decoder: bool) -> int:
-        """What one timed sample counts for in tokens/s."""
+        """Return what one timed sample counts for in tokens/s."""
         source, target = self.lengths(typical=True)
         return source + target if encoder_decoder else source
 
@@ -327,7 +338,7 @@ class Job(Section):
         return self if "device" in self.hardware.model_fields_set else self.changed("hardware", device=device)
 
     def assumed(self, default_device: Device) -> dict[str, Any]:
-        """Every default that this job leaves to Autotune, by its path."""
+        """Return every default that this job leaves to Autotune, by its path."""
         resolved = self.on_default_device(default_device)
         defaults: dict[str, Any] = {"training.precision": resolved.precision} if self.training.precision is None else {}
         if "evaluation" in self.search.prove and "eval_micro_batch" not in self.training.model_fields_set:

@@ -71,7 +71,7 @@ def parse_text(text: str, source: str, *, is_json: bool) -> Any:
 
 
 def read_document(path: Path) -> Any:
-    """The data in a .json file, or in YAML under any other name."""
+    """Return the data in a .json file, or in YAML under any other name."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(MAX_BYTES + 1)

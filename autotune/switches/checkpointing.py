@@ -1,4 +1,4 @@
-"""Activation checkpointing. Its cost is not modelled, since the probe traces the model with it and without it."""
+"""Declares activation checkpointing. Its cost needs no formula, since the probe traces the model both ways."""
 
 from autotune.declarations import Knob
 

@@ -1,4 +1,4 @@
-"""The accelerate file that launches a config, made from the user's own if they have one."""
+"""Makes the accelerate file that launches a config, made from the user's own if they have one."""
 
 import copy
 

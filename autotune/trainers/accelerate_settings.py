@@ -1,4 +1,4 @@
-"""An accelerate file: its keys, its findings and its settings."""
+"""Reads an accelerate file's keys into findings and settings."""
 
 import dataclasses
 import math

@@ -1,4 +1,4 @@
-"""The job's baseline: what it settles for every trial, and its own knobs."""
+"""Works out what the job's baseline settles for every trial, and which knobs it has itself."""
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -36,7 +36,7 @@ def adopt_baseline(job: Job) -> Job:
 
 
 def baseline_config(job: Job, model: Architecture) -> Config | None:
-    """FSDP1 is given as its FSDP2 equivalent."""
+    """Return the config that the user runs today. FSDP1 is given as its FSDP2 equivalent."""
     if not job.baseline:
         return None
     stated = _stated(job)
@@ -111,7 +111,7 @@ def _given(job: Job) -> Data:
 
 
 def _stated(job: Job) -> Data:
-    """The knobs that the file and baseline.config set between them. Checks that they make a config."""
+    """Return the knobs that the file and baseline.config set between them, and check that they make a config."""
     given, theirs = _given(job), baseline_file(job)
     stated = _from_file(job, theirs.settings) if theirs else {}
     for knob in given.keys() & stated.keys():

@@ -1,4 +1,4 @@
-"""The batch equation: a baseline's micro-batch and accumulation, held against the job's global batch."""
+"""Holds a baseline's micro-batch and accumulation against the job's global batch."""
 
 from autotune.configs.paths import Data, get
 from autotune.configs.schema import AUTO
@@ -16,7 +16,7 @@ class Unresolved(BadInput):
 
 
 def split_batch(job: Job, theirs: UserFile | None, given: Data) -> tuple[int, int]:
-    """(micro-batch, accumulation)"""
+    """Return the baseline's micro-batch and its accumulation."""
     ranks, (low, high) = job.dims().data_parallel, job.training.batch_bounds
     written = (theirs and theirs.settings.deepspeed) or {}
     file = understood(written)

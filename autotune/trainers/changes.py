@@ -1,4 +1,4 @@
-"""Each difference between the baseline and a recommendation, with its reason."""
+"""Works out each difference between the baseline and a recommendation, with its reason."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -24,7 +24,7 @@ _OTHER = {
 
 
 def changes(config: Config, job: Job, model: Architecture, files: Sequence[Export]) -> tuple[Change, ...]:
-    """`files` are the exports of this config. Empty if the job has no baseline."""
+    """Return the differences from the baseline, if the job has one. `files` are the exports of this config."""
     if not (before := baseline_config(job, model)):
         return ()
     pairs = [(each.before, each.data) for each in files if each.before is not None]
@@ -64,7 +64,7 @@ def _parts(path: str) -> list[str]:
 
 
 def _knob(path: str, before: Config, config: Config) -> str | None:
-    """The outermost that has changed, of those that the path names."""
+    """Return the outermost knob that has changed, of those that the path names."""
     parts = _parts(path)
     named = [_KNOBS[part] for part in parts if part in _KNOBS]
     if named and parts[-1] == "device":

@@ -1,4 +1,4 @@
-"""What must be set outside a downloaded file, for each way of launching it."""
+"""Works out what must be set outside a downloaded file, for each way of launching it."""
 
 import json
 import shlex

@@ -1,4 +1,4 @@
-"""A config as a few lines for a training loop of one's own."""
+"""Writes a config as a training loop in plain Python, for users who have no trainer."""
 
 from autotune.engines.base import FileRequest, binds_cores
 from autotune.engines.registry import ENGINES

@@ -17,7 +17,7 @@ from autotune.trainers import accelerate_settings as accelerate
 
 
 def review(text: str, source: str = "the file") -> Review:
-    """`source` is the file's name. Raises BadInput for a text that is no config file at all."""
+    """Review the file that `source` names. A text that is no config file at all raises BadInput."""
     return read(text, source).review
 
 
@@ -53,7 +53,7 @@ def read(text: str, source: str) -> UserFile:
 
 
 def _kind(data: Data, source: str) -> Kind:
-    """The library that knows most of its keys."""
+    """Return the library that knows most of its keys."""
     if "distributed_type" in data:
         return "accelerate"
     if not data:

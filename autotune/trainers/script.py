@@ -1,4 +1,4 @@
-"""The user's own training script: its command line and its settings for one config."""
+"""Gives the user's own training script its command line and its settings for one config."""
 
 import re
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ def trainer_settings(config: Config, job: Job, file: str) -> dict[str, Any]:
 
 
 def script_launch(launch: Launch, config: Config, job: Job, script: Script) -> Launch:
-    """The user's own command in place of train.py's."""
+    """Return the user's own command in place of train.py's."""
     words = filled(job.model.command or (), config, job, launch.file)
     settings = trainer_settings(config, job, launch.file) if script.trainer else {}
     settings = {name: value for name, value in settings.items() if value is not None}

@@ -1,4 +1,4 @@
-"""The `autotune-server` command."""
+"""Defines the `autotune-server` command."""
 
 import gc
 import logging

@@ -1,4 +1,4 @@
-"""What routes depend on: the server's parts, the caller, and paging."""
+"""Defines what routes depend on: the server's parts, the caller, and paging."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -80,7 +80,7 @@ class Paging:
     offset: Annotated[int, Query(ge=0, le=10**9)] = 0
 
     def of(self, session: Session, query: Select[Row]) -> Sequence[Row]:
-        """One page of rows. If there are more, a Link header names the next page."""
+        """Return one page of rows. If there are more, a Link header names the next page."""
         rows = session.scalars(query.offset(self.offset).limit(self.limit + 1)).all()
         if len(rows) > self.limit:
             following = self.request.url.include_query_params(offset=self.offset + self.limit)

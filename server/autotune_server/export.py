@@ -1,4 +1,4 @@
-"""Downloads, and trials as CSV."""
+"""Makes downloads, and writes trials as CSV."""
 
 import csv
 import io

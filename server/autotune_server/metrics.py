@@ -1,4 +1,7 @@
-"""Prometheus metrics. Counts of jobs, trials and workers come from the database, so every server gives the same."""
+"""Collects Prometheus metrics.
+
+Counts of jobs, trials and workers come from the database, so every server gives the same.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping

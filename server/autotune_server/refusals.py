@@ -1,4 +1,4 @@
-"""Reasons to refuse a request, each with its HTTP status."""
+"""Defines reasons to refuse a request, each with its HTTP status."""
 
 
 class Refusal(Exception):

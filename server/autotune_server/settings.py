@@ -1,4 +1,4 @@
-"""The server's settings. Each can come from the environment, as AUTOTUNE_ and its name in capitals."""
+"""Defines the server's settings. Each can come from the environment, as AUTOTUNE_ and its name in capitals."""
 
 from pathlib import Path
 
@@ -18,9 +18,9 @@ class Settings(BaseSettings):
     lease_s: float = Field(30, gt=0)
     """A worker that is silent for this long is lost."""
     set_aside_s: float = Field(300, ge=0)
-    """How long a worker whose machine keeps failing gets no work."""
+    """This says how long a worker whose machine keeps failing gets no work."""
     max_active_jobs: int = Field(200, ge=1)
-    """For each owner."""
+    """Each owner may have this many unfinished jobs."""
 
     @property
     def heartbeat_s(self) -> float:

@@ -1,4 +1,4 @@
-"""Jobs as clients see them."""
+"""Gives jobs as clients see them."""
 
 from collections.abc import Sequence
 

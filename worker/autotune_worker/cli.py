@@ -1,4 +1,4 @@
-"""The `autotune-worker` command."""
+"""Defines the `autotune-worker` command."""
 
 import math
 import os

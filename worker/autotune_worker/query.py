@@ -11,7 +11,7 @@ from autotune_worker.node import machine
 
 
 def _machines(ranks_per_device: int) -> dict[str, Any]:
-    """What a worker here would register for each kind of device, the default first."""
+    """Return what a worker here would register for each kind of device, the default first."""
     devices: list[Device] = [machine.default_device(), "cpu"]
     return {each: machine.registration(machine.describe(each, ranks_per_device)).model_dump() for each in devices}
 

@@ -1,4 +1,4 @@
-"""What a rank process can be asked to do."""
+"""Defines what a rank process can be asked to do."""
 
 import traceback
 from collections.abc import Callable
@@ -26,7 +26,7 @@ from autotune_worker.training.script_loop import time_script, trainer_file
 
 
 def self_test(rank: Rank, devices: int) -> tuple[tuple[EngineName, ...], float]:
-    """The engines that load, and the memory that an idle rank holds outside the allocator."""
+    """Return the engines that load, and the memory that an idle rank holds outside the allocator."""
     device = join(rank)
     outside_gib = meter_for(device, rank).outside_gib()
     ones = torch.ones(8, 8, device=device)
@@ -46,7 +46,7 @@ def self_test(rank: Rank, devices: int) -> tuple[tuple[EngineName, ...], float]:
 
 
 def load_engine(rank: Rank, engine: EngineName) -> None:
-    """In a fork of a server that has not started CUDA, or this fails."""
+    """Load an engine that is installed separately. This fails if its fork server has started CUDA."""
     torch.zeros(1, device=select_device(rank))
     runner_class(engine)
 

@@ -1,1 +1,1 @@
-"""DeepSpeed ZeRO."""
+"""Holds all that is particular to DeepSpeed ZeRO."""

@@ -62,7 +62,7 @@ def linked_path(data: Data) -> str | None:
 
 
 def _as_deepspeed_file(block: Data, mixed: str | None) -> Data:
-    """What accelerate's DeepSpeedPlugin makes of inline settings."""
+    """Return what accelerate's DeepSpeedPlugin makes of inline settings."""
     given = {key: value for key, value in block.items() if value is not None}
     zero: Data = {"stage": given.get("zero_stage", 2)}
     for name in ("offload_optimizer", "offload_param"):

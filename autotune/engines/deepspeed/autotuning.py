@@ -1,4 +1,4 @@
-"""What a file's `autotuning` block asks of DeepSpeed's own autotuner, in a job's terms."""
+"""Works out what a file's `autotuning` block asks of DeepSpeed's own autotuner, in a job's terms."""
 
 from typing import Any
 
@@ -50,7 +50,7 @@ def _knobs_at(path: str, value: Any) -> Data:
 
 
 def adopt_autotuning(job: Job, theirs: UserFile) -> Job:
-    """The block fills only what the job leaves open."""
+    """Fill in from the block whatever the job leaves open."""
     if not (asked := autotuning_of(theirs)):
         return job
     (low, high), ranks = job.training.batch_bounds, job.dims().data_parallel

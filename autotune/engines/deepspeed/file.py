@@ -1,4 +1,4 @@
-"""What a DeepSpeed file means: its older forms, its defaults, and "auto" as Hugging Face fills it."""
+"""Works out what a DeepSpeed file means: its older forms, its defaults, and "auto" as Hugging Face fills it."""
 
 import copy
 from typing import Any
@@ -37,12 +37,12 @@ def sieve() -> Sieve:
 
 
 def tunes(data: Data) -> bool:
-    """Whether the file is written for DeepSpeed's own autotuner."""
+    """Return whether the file is written for DeepSpeed's own autotuner."""
     return bool(sieve().sift({"autotuning": data.get("autotuning")}).get("autotuning", {}).get("enabled"))
 
 
 def listed(data: Data) -> dict[str, list[Any]]:
-    """The lists of values that the autotuner would sweep, by path."""
+    """Return the lists of values that the autotuner would sweep, by path."""
     if not tunes(data):
         return {}
     found = {f"{ZERO}.stage": [0, 1, 2, 3]} if get(data, f"{ZERO}.stage") in ("all", ["all"]) else {}
@@ -53,7 +53,7 @@ def listed(data: Data) -> dict[str, list[Any]]:
 
 
 def first_choices(data: Data) -> Data:
-    """A copy with one value in place of each list, as the autotuner starts."""
+    """Return a copy with one value in place of each list, as the autotuner starts."""
     file = copy.deepcopy(data)
     for path, values in listed(data).items():
         put(file, path, values[0])
@@ -61,7 +61,7 @@ def first_choices(data: Data) -> Data:
 
 
 def modernised(data: Data) -> Data:
-    """A copy that means the same to DeepSpeed, in the forms that every loader reads."""
+    """Return a copy that means the same to DeepSpeed, in the forms that every loader reads."""
     file = first_choices(data)
     if "bfloat16" in file and file.get("bf16") is None:
         rename(file, "bfloat16", "bf16")
@@ -82,7 +82,7 @@ def modernised(data: Data) -> Data:
 
 
 def understood(data: Data) -> Data:
-    """Only what DeepSpeed reads, with each value in its proper type."""
+    """Return only what DeepSpeed reads, with each value in its proper type."""
     return sieve().sift(modernised(data))
 
 
@@ -92,7 +92,7 @@ def stage_of(file: Data) -> int:
 
 
 def device_of(file: Data, offload: str) -> Place:
-    """As written, whether or not it acts at the file's stage."""
+    """Return the device as it is written, whether or not it acts at the file's stage."""
     device: Place = get(file, f"{ZERO}.{offload}.device")
     return device if device in ("cpu", "nvme") else "none"
 
@@ -103,19 +103,19 @@ def offloads_of(file: Data) -> tuple[Place, Place]:
 
 
 def spelling(zero: Data, key: str) -> str:
-    """The name under which this file has the key."""
+    """Return the name under which this file has the key."""
     short = key.removeprefix("stage3_")
     return short if short in zero else key
 
 
 def needing_stage_3(zero: Data) -> list[str]:
-    """Keys that ask for something which only stage 3 does."""
+    """Return the keys that ask for something which only stage 3 does."""
     asking = [key for key in _STAGE_3_ONLY if zero.get(key, False) is not False and zero[key] != AUTO]
     return asking + ["zero_hpz_partition_size"] * (zero.get("zero_hpz_partition_size", 1) > 1)
 
 
 def stated_knobs(file: Data) -> dict[str, KnobValue]:
-    """The knobs that an understood file sets outright."""
+    """Return the knobs that an understood file sets outright."""
     zero = file.get(ZERO, {})
     knobs: dict[str, KnobValue] = {}
     for knob, (key, _, least) in SIZES.items():
@@ -134,7 +134,7 @@ def default_knobs(stage: int) -> dict[str, KnobValue]:
 
 
 def effective_knobs(file: Data, model: Architecture) -> dict[str, KnobValue]:
-    """Every ZeRO knob as it would run, whether or not it acts at this stage."""
+    """Return every ZeRO knob as it would run, whether or not it acts at this stage."""
     zero, knobs = file.get(ZERO, {}), default_knobs(stage_of(file))
     knobs |= {knob: size for knob, size in auto_sizes(model).items() if zero.get(SIZES[knob][0]) == AUTO}
     classes = {name.rpartition(".")[2] for name in leaf_classes(zero)}
@@ -148,7 +148,7 @@ def leaf_classes(zero: Data) -> list[str]:
 
 
 def auto_sizes(model: Architecture) -> dict[str, int]:
-    """Empty for a model with no hidden size, which leaves DeepSpeed's defaults."""
+    """Return the sizes that "auto" gives. A model with no hidden size gets none, which leaves DeepSpeed's defaults."""
     if not (hidden := _hidden_size(model)):
         return {}
     return {

@@ -1,4 +1,4 @@
-"""The keys of a DeepSpeed file. A test holds them against the installed library."""
+"""Defines the keys of a DeepSpeed file. A test holds them against the installed library."""
 
 from typing import Annotated, Any
 

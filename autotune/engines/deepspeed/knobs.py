@@ -1,4 +1,4 @@
-"""DeepSpeed's knobs."""
+"""Declares DeepSpeed's knobs."""
 
 from dataclasses import replace
 from functools import partial

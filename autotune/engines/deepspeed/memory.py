@@ -1,4 +1,4 @@
-"""What ZeRO holds on one rank. Each term mirrors an allocation in DeepSpeed's optimizers."""
+"""Works out what ZeRO holds on one rank. Each term mirrors an allocation in DeepSpeed's optimizers."""
 
 from autotune.engines.deepspeed.offload import DEFAULT_SUB_GROUP, offloaded_shard, offloaded_sub_groups, sub_groups
 from autotune.engines.footprint import Footprint, Terms, optimizer_bytes

@@ -1,4 +1,4 @@
-"""Where ZeRO's offloaded state lies: on the device, in host memory or on a drive."""
+"""Works out where ZeRO's offloaded state lies: on the device, in host memory or on a drive."""
 
 import math
 from dataclasses import dataclass
@@ -25,10 +25,10 @@ class SubGroups:
     """ZeRO-3 cuts a rank's shard into these, and places each as a whole."""
 
     elements: float
-    """Of a typical one."""
+    """A typical sub-group has this many elements."""
     shard: float
     on_device: float
-    """Elements whose optimizer state stays on the device."""
+    """These are elements whose optimizer state stays on the device."""
 
     @classmethod
     def of(cls, size: int | None, ratio: float | None, job: Job, model: ModelFacts) -> "SubGroups":
@@ -51,7 +51,7 @@ def sub_groups(config: Config, job: Job, model: ModelFacts) -> SubGroups:
 
 
 def parameter_buffers(config: Config, job: Job, model: Architecture) -> dict[str, int]:
-    """For parameters on NVMe. Each tensor holds a buffer while it is gathered, and DeepSpeed stops if none is left."""
+    """Size the buffers for parameters on NVMe. Each gathered tensor holds one, and DeepSpeed stops if none is left."""
     if not isinstance(model, ModelFacts):
         return {}
     ranks, blocks = job.dims().shard, model.blocks or 1
@@ -67,7 +67,7 @@ def parameter_buffers(config: Config, job: Job, model: Architecture) -> dict[str
 
 
 def offload_blocks(config: Config, job: Job, model: Architecture) -> dict[str, dict[str, Any]]:
-    """The `offload_optimizer` and `offload_param` blocks that a config needs."""
+    """Return the `offload_optimizer` and `offload_param` blocks that a config needs."""
     pinned = job.hardware.device == "cuda" if config.pin_memory is None else config.pin_memory
     drive = {"device": "nvme", "nvme_path": job.hardware.nvme_path}
     blocks: dict[str, dict[str, Any]] = {}
@@ -84,7 +84,7 @@ def offload_blocks(config: Config, job: Job, model: Architecture) -> dict[str, d
 
 @dataclass(frozen=True)
 class Offloaded:
-    """Bytes of one rank."""
+    """These are the bytes that one rank keeps off the device."""
 
     host: Terms
     waste: float
@@ -137,7 +137,7 @@ def uses_nvme(file: dict[str, Any]) -> bool:
 
 
 def swapping_to(file: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """The file, with this folder in place of any path that it names."""
+    """Return the file, with this folder in place of any path that it names."""
     zero = file[ZERO]
     moved = {name: zero[name] | {"nvme_path": str(folder)} for name in OFFLOADS if name in zero}
     return file | {ZERO: zero | moved}

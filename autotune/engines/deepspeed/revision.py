@@ -1,4 +1,4 @@
-"""A user's DeepSpeed file, changed as little as a config needs."""
+"""Changes a user's DeepSpeed file as little as a config needs."""
 
 import copy
 
@@ -32,7 +32,7 @@ TRAINER_VALUES = {
 
 
 def revised(theirs: Data, config: Config, job: Job, model: Architecture, *, baseline: bool) -> Data:
-    """An "auto" stays wherever the launch arguments or the model still fill it rightly."""
+    """Return the revised file. An "auto" stays wherever the launch arguments or the model still fill it rightly."""
     file = meaning.modernised(theirs)
     file.pop("autotuning", None)
     for path, value in job_values(config, job).items():
@@ -53,7 +53,7 @@ def revised(theirs: Data, config: Config, job: Job, model: Architecture, *, base
 
 
 def job_values(config: Config, job: Job) -> Data:
-    """What a trainer fills in from its arguments."""
+    """Return what a trainer fills in from its arguments."""
     sizes = (job.samples_per_step(config), config.micro_batch, config.grad_accum)
     return {
         **dict(zip(BATCH_KEYS, sizes, strict=True)),
@@ -121,7 +121,7 @@ def _suit_stage(file: Data, stage: int, before: int) -> None:
 
 
 def filled_in(file: Data, config: Config, job: Job, model: Architecture) -> Data:
-    """By path, the values that Hugging Face would give this file, its optimizer's and scheduler's aside."""
+    """Return by path the values that Hugging Face would give this file, except its optimizer's and scheduler's."""
     sizes = {f"{ZERO}.{meaning.SIZES[knob][0]}": size for knob, size in meaning.auto_sizes(model).items()}
     plugin = {f"{ZERO}.stage": config.stage, f"{ZERO}.{meaning.GATHER_ON_SAVE}": False}
     places = {f"{ZERO}.{name}.{key}": "none" for name in OFFLOADS for key in ("device", "nvme_path")}
@@ -143,5 +143,5 @@ def for_trial(file: Data, config: Config, job: Job, model: Architecture) -> Data
 
 
 def _without_auto(data: Data) -> Data:
-    """DeepSpeed takes any that is left as its default."""
+    """Drop each "auto" that is left, which DeepSpeed takes as its default."""
     return {key: _without_auto(item) if isinstance(item, dict) else item for key, item in data.items() if item != AUTO}

@@ -1,4 +1,4 @@
-"""Findings that span the keys of a DeepSpeed file."""
+"""Finds findings that span the keys of a DeepSpeed file."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""A DeepSpeed file as settings."""
+"""Reads a DeepSpeed file as settings."""
 
 from autotune.configs.paths import Data, get
 from autotune.configs.schema import AUTO

@@ -1,1 +1,1 @@
-"""PyTorch DDP and FSDP2."""
+"""Holds all that is particular to PyTorch DDP and FSDP2."""

@@ -1,4 +1,4 @@
-"""The knobs of DDP and FSDP2."""
+"""Declares the knobs of DDP and FSDP2."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""What DDP and FSDP2 hold on one rank."""
+"""Works out what DDP and FSDP2 hold on one rank."""
 
 from autotune.engines.footprint import FRAGMENTATION, Footprint, Terms, optimizer_bytes, pinning_waste_by_tensor
 from autotune.facts import ModelFacts, Moment

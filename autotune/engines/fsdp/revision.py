@@ -1,4 +1,4 @@
-"""Trainer's fsdp_config.json for a config, keeping the user's other FSDP settings."""
+"""Makes Trainer's fsdp_config.json for a config, keeping the user's other FSDP settings."""
 
 from autotune.configs.paths import Data
 from autotune.configs.settings import UserFile
@@ -13,7 +13,7 @@ WRAP_KEYS = ("auto_wrap_policy", CLASSES, "min_num_params")
 
 
 def with_their_settings(file: Data, theirs: UserFile | None, *, baseline: bool) -> Data:
-    """With `baseline`, it has their wrap policy."""
+    """Return the file with the user's other FSDP settings. With `baseline`, it has their wrap policy too."""
     if not (file and theirs and (own := theirs.settings.fsdp)):
         return file
     if own.get("state_dict_type") in ("LOCAL_STATE_DICT", "2"):
@@ -35,7 +35,7 @@ def fsdp_trial_file(file: Data, model: Architecture) -> Data:
 
 
 def revised_block(block: Data, wanted: Data, prefix: str, defaults: Data) -> Data:
-    """Their FSDP keys, under the names that they gave them, set to FSDP2 and to what is `wanted`."""
+    """Return their FSDP keys, under the names that they gave them, set to FSDP2 and to what is `wanted`."""
     # The launch arguments turn checkpointing on, as the trial did, and Trainer refuses both ways at once.
     wanted = wanted | {"activation_checkpointing": False}
     stale = (*FSDP1_ONLY, "backward_prefetch_policy", *(key for key in WRAP_KEYS if key not in wanted))

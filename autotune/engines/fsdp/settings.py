@@ -1,4 +1,4 @@
-"""FSDP's settings, in an accelerate file's fsdp_config block or in Trainer's fsdp_config.json."""
+"""Reads FSDP's settings from an accelerate file's fsdp_config block or from Trainer's fsdp_config.json."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -70,7 +70,7 @@ TRAINER_FILE = _block(
 
 
 class _Written:
-    """A sifted block, by the keys' short names."""
+    """Gives a sifted block by the keys' short names."""
 
     def __init__(self, block: Data, prefix: str, *, trainer: bool) -> None:
         self.values = {key.removeprefix("fsdp_"): value for key, value in block.items() if value is not None}
@@ -91,7 +91,7 @@ def trainer_fsdp_settings(data: Data) -> Settings:
 
 
 def accelerate_fsdp_settings(block: Data) -> Settings:
-    """Of a block that is already sifted."""
+    """Return the settings of a block that is already sifted."""
     return _settings(_Written(block, "fsdp_config.", trainer=False), [])
 
 

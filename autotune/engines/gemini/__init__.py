@@ -1,1 +1,1 @@
-"""Colossal-AI's Gemini."""
+"""Holds all that is particular to Colossal-AI's Gemini."""

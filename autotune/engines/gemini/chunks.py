@@ -32,9 +32,9 @@ class Chunks:
         return cls(elements, count, max(sum(group.count for group in tensors) / count, 1))
 
     def share(self, fraction: float) -> float:
-        """The share of the chunks that one of Gemini's fractions really takes."""
+        """Return the share of the chunks that one of Gemini's fractions really takes."""
         return min(math.ceil(fraction * self.overcount * self.count) / self.count, 1)
 
     def fraction(self, chunks: int) -> float:
-        """The fraction that takes this many."""
+        """Return the fraction that takes this many."""
         return float(f"{(chunks - 0.5) / self.count / self.overcount:.3g}")

@@ -1,4 +1,4 @@
-"""The knobs of Colossal-AI's Gemini. Their names and defaults are those of its GeminiPlugin."""
+"""Declares the knobs of Colossal-AI's Gemini. Their names and defaults are those of its GeminiPlugin."""
 
 from dataclasses import replace
 from typing import Literal

@@ -1,4 +1,4 @@
-"""A Gemini config as a few lines for a training loop of one's own."""
+"""Writes a Gemini config as a training loop in plain Python."""
 
 from autotune.engines.base import Lines
 from autotune.engines.lines import TRAINABLE, loss_line

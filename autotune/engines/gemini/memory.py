@@ -15,12 +15,15 @@ def offloaded_share(config: Config, chunks: Chunks) -> float:
 
 
 def kept_share(config: Config, chunks: Chunks) -> float:
-    """Of the chunks that stay gathered from forward to backward."""
+    """Return the share of the chunks that stay gathered from forward to backward."""
     return 0 if config.shard_param_frac is None else chunks.share(1 - config.shard_param_frac)
 
 
 def evicts(config: Config, chunks: Chunks) -> bool:
-    """Whether weights go back to the host after use. The fraction is held against the few chunks that are gathered."""
+    """Return whether weights go back to the host after use.
+
+    The fraction is held against the few chunks that are gathered.
+    """
     kept = (1 - (config.offload_param_frac or 0)) * chunks.overcount * chunks.count
     return config.fills_device or kept < 1
 

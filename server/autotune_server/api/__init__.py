@@ -1,1 +1,1 @@
-"""Thin HTTP routes over the queue's operations."""
+"""Serves the REST API as thin routes over the queue's operations."""

@@ -18,9 +18,9 @@ router = APIRouter(tags=["config files"])
 
 class CheckRequest(Section):
     text: Annotated[str, Field(max_length=MAX_BASELINE_CHARS)]
-    """The contents of a DeepSpeed JSON, accelerate YAML or Trainer fsdp_config file."""
+    """These are the contents of a DeepSpeed JSON, accelerate YAML or Trainer fsdp_config file."""
     file: Label = "the file"
-    """Its name, for messages."""
+    """Messages call the file by this name."""
     job_id: Label | None = None
     """Also check the batch and the fit against this job."""
 

@@ -1,4 +1,4 @@
-"""Submitting, listing and steering jobs."""
+"""Serves the routes that submit, list and steer jobs."""
 
 from typing import Annotated
 
@@ -55,7 +55,7 @@ def list_jobs(
     state: JobState | None = None,
     owner: Annotated[Label | None, Query()] = None,
 ) -> list[JobStatus]:
-    """Newest first."""
+    """List the jobs, newest first."""
     filters = {name: value for name, value in {"state": state, "owner": owner}.items() if value}
     with server.database.read() as session:
         rows = page.of(
@@ -73,7 +73,7 @@ def get_job(server: Server, _: User, job_id: str) -> JobDetail:
 
 @router.post("/{job_id}/watch-link")
 def watch_link(server: Server, caller: User, job_id: str) -> dict[str, str]:
-    """The `path` of a link that shows this job's pages for a week, and can change nothing."""
+    """Return the `path` of a link that shows this job's pages for a week, and can change nothing."""
     with server.database.read() as session:
         return {"path": f"/watch/{issue_pass(server.gate, caller, find_job(session, job_id).id)}"}
 

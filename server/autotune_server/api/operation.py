@@ -1,4 +1,4 @@
-"""Routes for whoever runs the server."""
+"""Serves the routes for whoever runs the server."""
 
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -11,7 +11,7 @@ router = APIRouter(tags=["operation"])
 
 @router.get("/healthz")
 def health(server: Server) -> dict[str, str]:
-    """Needs no token. 503 while the database is out of reach."""
+    """It needs no token, and answers 503 while the database is out of reach."""
     with server.database.read() as session:
         session.execute(select(1))
     return {"status": "ok"}

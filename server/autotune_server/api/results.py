@@ -1,4 +1,4 @@
-"""A job's trials, its answer and its downloads."""
+"""Serves a job's trials, its answer and its downloads."""
 
 from typing import Annotated
 
@@ -35,7 +35,7 @@ def export_trials(server: Server, _: User, job_id: str) -> Response:
 
 @router.get("/trials/{number}/log", response_class=PlainTextResponse)
 def trial_log(server: Server, _: User, job_id: str, number: Annotated[int, Path(ge=0, le=10**9)]) -> str:
-    """The end of what the ranks printed in the trial's last attempt."""
+    """Return the end of what the ranks printed in the trial's last attempt."""
     with server.database.read() as session:
         row = session.scalar(trial_rows(find_job(session, job_id).id).where(TrialRow.number == number))
         if not row:
@@ -45,14 +45,14 @@ def trial_log(server: Server, _: User, job_id: str, number: Annotated[int, Path(
 
 @router.get("/result")
 def result(server: Server, _: User, job_id: str) -> Result:
-    """While the job runs, the best so far."""
+    """Return the job's result, or while it runs, the best so far."""
     with server.database.read() as session:
         return views.result(session, server.settings, find_job(session, job_id))
 
 
 @router.get("/best-config", response_class=Response)
 def best_config(server: Server, _: User, job_id: str, engine: EngineName | None = None) -> Response:
-    """The winner's file, or one engine's best. The file name shows the engine."""
+    """Return the winner's file, or one engine's best. The file name shows the engine."""
     with server.database.read() as session:
         row = find_job(session, job_id)
         answer = views.result(session, server.settings, row)
@@ -73,7 +73,7 @@ def download(server: Server, user: User, job_id: str, name: str) -> Response:
 
 @router.get("/report", response_class=HTMLResponse)
 def report(server: Server, _: User, job_id: str) -> str:
-    """The result as one self-contained page."""
+    """Return the result as one self-contained page."""
     with server.database.read() as session:
         view = JobView.of(session, server.settings, find_job(session, job_id))
     return render_view(view)

@@ -1,4 +1,4 @@
-"""Making and revoking tokens."""
+"""Serves the routes that make and revoke tokens."""
 
 from fastapi import APIRouter
 from sqlalchemy import select

@@ -1,4 +1,4 @@
-"""The workers' side of the protocol, and the list of them."""
+"""Serves the workers' side of the protocol, and the list of them."""
 
 from typing import Annotated
 
@@ -39,7 +39,7 @@ def leave(server: Server, caller: Worker, worker_id: WorkerId) -> None:
 
 @router.post("/{worker_id}/heartbeat")
 def heartbeat(server: Server, caller: Worker, worker_id: WorkerId, beat: Heartbeat) -> Pulse:
-    """409 if the lease is stale."""
+    """Renew a lease. The answer is 409 if it is stale."""
     with server.database.write_blindly() as session:
         pulse = fleet.heartbeat(session, server.settings, caller, worker_id, beat)
     if not pulse:
@@ -49,12 +49,15 @@ def heartbeat(server: Server, caller: Worker, worker_id: WorkerId, beat: Heartbe
 
 @router.post("/{worker_id}/claim")
 async def claim(server: Server, caller: Worker, worker_id: WorkerId) -> Assignment | None:
-    """Null if there is no work. Safe to repeat: a worker that holds a lease gets the same one again."""
+    """Return work, or null if there is none.
+
+    A worker that holds a lease gets the same one again, so this is safe to repeat.
+    """
     return await server.dispatcher.claim(WorkerIdentity(caller, worker_id))
 
 
 @router.post("/{worker_id}/report", status_code=204)
 async def report(server: Server, caller: Worker, worker_id: WorkerId, message: Report) -> None:
-    """Safe to repeat. 409 if the lease is stale."""
+    """Store what came of the work. This is safe to repeat, and answers 409 if the lease is stale."""
     await server.dispatcher.reports.ask((WorkerIdentity(caller, worker_id), message))
     server.scheduler.wake()

@@ -1,4 +1,4 @@
-"""Tokens and their roles. Only hashes are stored."""
+"""Issues and checks tokens with their roles. Only hashes are stored."""
 
 import hashlib
 import hmac
@@ -44,7 +44,7 @@ def digest(token: str) -> str:
 
 
 def first_admin_token(settings: Settings) -> tuple[str, bool]:
-    """The token, and whether it was made just now."""
+    """Return the token, and whether it was made just now."""
     if settings.token:
         return settings.token.strip(), False
     path = settings.data_dir / TOKEN_FILE
@@ -81,7 +81,7 @@ class Gate:
         return caller
 
     def holder(self, token_id: str) -> Caller:
-        """For a signed pass, which names its token."""
+        """Return the caller behind a signed pass, which names its token."""
         if token_id == FIRST_ADMIN.token_id:
             return FIRST_ADMIN
         with self.database.read() as session:
@@ -91,7 +91,9 @@ class Gate:
         return Caller(row.id, row.name, row.role)
 
     def sign(self, message: str) -> str:
-        """Keyed by the first admin token, so it holds over restarts and among servers that share that token."""
+        """Sign with the first admin token, so that a signature holds over restarts and among servers that share that
+        token.
+        """
         return hmac.new(self._admin_digest.encode(), message.encode(), "sha256").hexdigest()[:32]
 
     def forget(self) -> None:

@@ -1,4 +1,4 @@
-"""Signed passes that stand in for a token in a browser. They open pages, never the REST API.
+"""Issues signed passes that stand in for a token in a browser. They open pages, never the REST API.
 
 Browsers send a host's cookies to all of its ports, and GPU nodes are shared, so no cookie holds the token itself.
 """
@@ -17,9 +17,9 @@ LIFETIME_S = 7 * 86400
 class Viewer:
     caller: Caller
     csrf: str
-    """What its forms must send back."""
+    """This is what its forms must send back."""
     only_job: str = ""
-    """Set for a watch link, which shows this one job and changes nothing."""
+    """This is set for a watch link, which shows this one job and changes nothing."""
     by_bearer: bool = False
 
     def may_change(self, owner: str) -> bool:

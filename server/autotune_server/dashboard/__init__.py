@@ -1,1 +1,1 @@
-"""Pages for people."""
+"""Serves the pages that people read."""

@@ -1,4 +1,4 @@
-"""Scripts and styles, all served from here so that pages need no internet."""
+"""Serves all scripts and styles from here, so that pages need no internet."""
 
 import os
 from functools import cache
@@ -17,7 +17,10 @@ PLOTLY = "plotly.min.js"
 
 @cache
 def plotly_script() -> Path | None:
-    """The script that the plotly package ships. Figures are plain data, so the package itself is never imported."""
+    """Return the script that the plotly package ships.
+
+    Figures are plain data, so the package itself is never imported.
+    """
     package = find_spec("plotly")
     return Path(package.origin).parent / "package_data" / PLOTLY if package and package.origin else None
 

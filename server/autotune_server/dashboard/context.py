@@ -1,4 +1,4 @@
-"""What pages depend on: who is looking, and what their form sent."""
+"""Defines what pages depend on: who is looking, and what their form sent."""
 
 import secrets
 from contextlib import suppress
@@ -26,7 +26,7 @@ def page_router(prefix: str = "") -> APIRouter:
 
 
 def cookie_name(request: Request, kind: str = "session") -> str:
-    """With the port, since servers on one host share the browser's cookies."""
+    """Return a name with the port in it, since servers on one host share the browser's cookies."""
     port = request.headers.get("host", "").rpartition(":")[2]
     return f"autotune_{kind}_{port}" if port.isascii() and port.isdigit() else f"autotune_{kind}"
 
@@ -79,4 +79,4 @@ async def _posted(viewer: Person, fields: Fields) -> dict[str, str]:
 
 
 Posted = Annotated[dict[str, str], Depends(_posted)]
-"""A form that came from one of this viewer's own pages. Every route that changes something takes it."""
+"""This form came from one of this viewer's own pages. Every route that changes something takes it."""

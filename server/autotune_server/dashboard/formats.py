@@ -1,4 +1,4 @@
-"""Numbers, times and names as pages show them."""
+"""Formats numbers, times and names for pages."""
 
 import base64
 import json
@@ -63,7 +63,7 @@ def sentence(message: str) -> str:
 
 
 def value(given: Any) -> str:
-    """As a user would type it."""
+    """Return the value as a user would type it."""
     if isinstance(given, dict | list | tuple):
         return json.dumps(given, ensure_ascii=False)
     if isinstance(given, float) and given.is_integer():
@@ -72,12 +72,12 @@ def value(given: Any) -> str:
 
 
 def keywords(arguments: dict[str, Any]) -> str:
-    """As Python source."""
+    """Return the arguments as Python source."""
     return "\n".join(f"{name}={given!r}," for name, given in arguments.items())
 
 
 def code_spans(text: str) -> Markup:
-    """A field's docstring, with its `names` set as code."""
+    """Return a field's docstring with its `names` set as code."""
     parts = text.split("`")
     return Markup().join(Markup("<code>{}</code>").format(p) if i % 2 else escape(p) for i, p in enumerate(parts))
 

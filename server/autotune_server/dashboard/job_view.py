@@ -1,4 +1,4 @@
-"""All that a job's page shows, whether live or as a report."""
+"""Holds all that a job's page shows, whether live or as a report."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ from autotune_server.settings import Settings
 
 
 def searched(trials: tuple[Trial, ...]) -> int:
-    """The finished trials that count against `search.max_trials`."""
+    """Return the finished trials that count against `search.max_trials`."""
     return sum(trial.purpose == "search" and trial.state not in (*PENDING, "cancelled") for trial in trials)
 
 

@@ -1,4 +1,4 @@
-"""Templates, and the replies that carry them."""
+"""Renders templates into replies."""
 
 from typing import Any, get_args
 from urllib.parse import urlencode

@@ -1,4 +1,4 @@
-"""A job's page as one file that needs no server and no network."""
+"""Renders a job's page as one file that needs no server and no network."""
 
 import base64
 import hashlib
@@ -13,7 +13,7 @@ from autotune_server.export import trials_csv
 
 @cache
 def _scripts() -> dict[str, str]:
-    """Each script by its hash, which is how the page's policy allows it and no other."""
+    """Return each script by its hash, which is how the page's policy allows it and no other."""
     paths = [STATIC / "controls.js", *([plotly, STATIC / "charts.js"] if (plotly := plotly_script()) else [])]
     texts = [path.read_text(encoding="utf-8") for path in paths]
     return {f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'": text for text in texts}

@@ -7,7 +7,7 @@ from autotune_server.dashboard.pages import api_docs, job, lists, login, new_job
 
 
 def install(app: FastAPI) -> None:
-    """After the REST API's routes, which are matched first since they are asked for most."""
+    """Add the pages after the REST API's routes, which are asked for most and so are matched first."""
     # /jobs/new comes before /jobs/{id}.
     for module in (login, lists, new_job, job, trials, api_docs):
         app.include_router(module.router)

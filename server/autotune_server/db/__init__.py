@@ -1,1 +1,1 @@
-"""The database: its connections, its tables, and its rows as domain objects."""
+"""Holds the database's connections, its tables, and its rows as domain objects."""

@@ -1,4 +1,4 @@
-"""SQLite or PostgreSQL behind one interface: transactions, locks, migrations and Optuna's storage.
+"""Puts SQLite and PostgreSQL behind one interface: transactions, locks, migrations and Optuna's storage.
 
 Every transaction that reads and then writes takes one database-wide write lock first. They are all short, so the
 queue's rules can be read as if there were one thread.
@@ -59,7 +59,7 @@ class Database:
         # Threads queue here, in order, and not in SQLite's sleeping retry loop or on pooled connections.
         self._writing = threading.Lock()
         self.commits = 0
-        """By this process."""
+        """This counts the commits of this process."""
         if self.sqlite:
             if not (lock := try_lock(Path(f"{self.url.database}.lock"))):
                 raise Failure(f"another server is using {self.url.database}; only PostgreSQL can be shared")
@@ -90,7 +90,7 @@ class Database:
 
     @contextmanager
     def write_blindly(self) -> Iterator[Session]:
-        """For UPDATEs that carry their own guards, which PostgreSQL can run without the lock."""
+        """Yield a session for UPDATEs that carry their own guards, which PostgreSQL can run without the lock."""
         if self.sqlite:
             with self.write() as session:
                 yield session
@@ -100,7 +100,7 @@ class Database:
 
     @contextmanager
     def planner_lock(self, job_id: str, *, wait: bool = False) -> Iterator[bool]:
-        """Whether this thread is now the job's only planner. The lock dies with its holder."""
+        """Yield whether this thread is now the job's only planner. The lock dies with its holder."""
         if self.sqlite:
             with Path(f"{self.url.database}.planner.lock").open("a") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)

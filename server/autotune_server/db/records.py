@@ -1,4 +1,4 @@
-"""Rows as domain objects."""
+"""Turns rows into domain objects."""
 
 from functools import lru_cache
 

@@ -1,4 +1,4 @@
-"""The tables, which are the one truth about the queue and the results. Times are Unix seconds."""
+"""Defines the tables, which are the one truth about the queue and the results. Times are Unix seconds."""
 
 from typing import Any, ClassVar
 
@@ -11,7 +11,7 @@ from autotune.trial import TrialState
 
 Document = dict[str, Any]
 PROBE = -1
-"""The number of the row that queues a job's probe. It is leased like a trial, but never shown as one."""
+"""This is the number of the row that queues a job's probe. It is leased like a trial, but never shown as one."""
 
 
 class Base(DeclarativeBase):
@@ -47,14 +47,14 @@ class JobRow(Base):
     owner: Mapped[str]
     state: Mapped[JobState] = mapped_column(String, index=True)
     spec: Mapped[str] = mapped_column(Text)
-    """The job as JSON, with its defaults filled in, so that a later release's defaults cannot change it."""
+    """This is the job as JSON, with its defaults filled in, so that a later release's defaults cannot change it."""
     assumed: Mapped[Document] = mapped_column(deferred=True)
     idempotency_key: Mapped[str | None]
     request_digest: Mapped[str]
     facts: Mapped[str | None] = mapped_column(Text, deferred=True)
     pool: Mapped[str | None]
     limit_gib: Mapped[float] = mapped_column(default=0)
-    """The device memory that its trials count on; 0 until the probe."""
+    """This is the device memory that its trials count on; 0 until the probe."""
     probe_seconds: Mapped[float] = mapped_column(default=0)
     resumed_at_number: Mapped[int] = mapped_column(default=0)
     """Configs of cancelled trials before this number may be tried again."""
@@ -86,7 +86,7 @@ class TrialRow(Base):
     plan: Mapped[Document | None]
     outcome: Mapped[Document | None]
     failed_attempts: Mapped[int] = mapped_column(default=0)
-    """Attempts lost to a machine's fault."""
+    """These are attempts lost to a machine's fault."""
     worker: Mapped[str | None]
     finished_at: Mapped[float | None]
     log: Mapped[str] = mapped_column(Text, default="", deferred=True)
@@ -105,13 +105,13 @@ class WorkerRow(Base):
     free_gib: Mapped[float | None]
     declining: Mapped[str | None]
     faults: Mapped[int] = mapped_column(default=0)
-    """In a row."""
+    """Its machine has failed this many times in a row."""
     last_fault: Mapped[str | None]
     set_aside_until: Mapped[float] = mapped_column(default=0)
 
 
 class LeaseRow(Base):
-    """One node's part in one attempt at a trial."""
+    """A lease is one node's part in one attempt at a trial."""
 
     __tablename__ = "leases"
     __table_args__ = (Index(None, "state", "worker_id"),)
@@ -123,13 +123,13 @@ class LeaseRow(Base):
     node_rank: Mapped[int]
     rendezvous: Mapped[str | None]
     state: Mapped[str] = mapped_column(default="held")
-    """held; then reported, or void if it was taken away."""
+    """It is held, and then reported, or void if it was taken away."""
     must_stop: Mapped[bool] = mapped_column(default=False)
     expires_at: Mapped[float]
     allowed_s: Mapped[float]
     deadline_at: Mapped[float]
     """Heartbeats move the expiry, but only compiling moves this."""
     finding: Mapped[str | None] = mapped_column(Text)
-    """Kept while other nodes have yet to report."""
+    """This is kept while other nodes have yet to report."""
 
     trial: Mapped[TrialRow] = relationship()

@@ -1,1 +1,1 @@
-"""The background process that plans each job and reaps dead leases."""
+"""Runs the background process that plans each job and reaps dead leases."""

@@ -132,7 +132,7 @@ class Planning:
 
 
 def _places(candidates: Candidates, workers: int) -> int:
-    """How many of this job's search trials these workers could run at once."""
+    """Return how many of this job's search trials these workers could run at once."""
     job = candidates.job
     if job.hardware.emulated or job.screened:
         return workers * candidates.facts.machine.emulations(job.hardware.devices_per_node)

@@ -1,4 +1,4 @@
-"""The server's background process: reaps dead leases, and plans every job that has changed.
+"""Runs the server's background process, which reaps dead leases and plans every job that has changed.
 
 Planning is pure Python. In a thread it would hold up every request; in a process it uses another core.
 """
@@ -48,7 +48,7 @@ class Scheduler:
 
     @property
     def sentinel(self) -> int:
-        """Becomes readable when the process has ended."""
+        """Return a descriptor that becomes readable when the process has ended."""
         return self._process.sentinel
 
     def wake(self) -> None:

@@ -1,4 +1,4 @@
-"""Which queued trial a worker gets."""
+"""Decides which queued trial a worker gets."""
 
 import secrets
 import time
@@ -47,7 +47,7 @@ _NEXT_TRIAL = (
 
 @dataclass
 class _Waiting:
-    """A job with queued trials."""
+    """This job has queued trials."""
 
     id: str
     owner: str
@@ -55,7 +55,7 @@ class _Waiting:
     served_at: float
     created_at: float
     taken: int = 0
-    """By this batch, whose changes the database has not seen yet."""
+    """This batch has taken this many, which the database has not seen yet."""
 
 
 class ClaimBatch:
@@ -84,7 +84,7 @@ class ClaimBatch:
         return first.model_copy(update={"beside": tuple(beside)}) if beside else first
 
     def _in_fair_order(self, worker: WorkerRow) -> list[_Waiting]:
-        """First the owner who holds the fewest workers, then whoever was served longest ago."""
+        """Put first the jobs of the owner who holds the fewest workers, then of whoever was served longest ago."""
         served: dict[str, float] = defaultdict(float)
         for job in self.jobs:
             served[job.owner] = max(served[job.owner], job.served_at)
@@ -120,7 +120,7 @@ class ClaimBatch:
         return None
 
     def _lease_emulated(self, worker: WorkerRow, waiting: _Waiting, first: TrialRow) -> list[LeaseRow]:
-        """One trial for each of the worker's devices, as one attempt."""
+        """Lease one trial for each of the worker's devices, as one attempt."""
         job, attempt = parse_spec(first.job.spec), secrets.token_hex(8)
         self._take(waiting, first, [worker], attempt)
         for _ in range(registration_of(worker).machine.emulations(job.hardware.devices_per_node) - 1):
@@ -136,7 +136,7 @@ class ClaimBatch:
         waiting.taken, waiting.served_at = waiting.taken + 1, trial.job.served_at
 
     def _idle(self, workers: list[WorkerRow]) -> list[WorkerRow]:
-        """The most recently heard from first."""
+        """Return the idle workers, the most recently heard from first."""
         busy = {*self.leases, *self.session.scalars(select(LeaseRow.worker_id).filter_by(state="held"))}
         return sorted((each for each in workers if each.id not in busy), key=lambda each: -each.last_seen_at)
 

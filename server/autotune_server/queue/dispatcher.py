@@ -1,4 +1,4 @@
-"""Where workers' claims and reports are served."""
+"""Serves workers' claims and reports in batches."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,4 @@
-"""Workers: who is there, and who can run what."""
+"""Keeps track of the workers, and of what each can run."""
 
 import time
 from collections.abc import Sequence
@@ -62,7 +62,7 @@ def find_worker(session: Session, caller: Caller, worker_id: str) -> WorkerRow:
 
 
 def heartbeat(session: Session, settings: Settings, caller: Caller, worker_id: str, beat: Heartbeat) -> Pulse | None:
-    """None if the lease that it names is stale. It reads nothing first, so it needs no lock."""
+    """Return None if the lease that it names is stale. It reads nothing first, so it needs no lock."""
     connection, now, stop = session.connection(), time.time(), False
     if beat.lease:
         values = {"lease": beat.lease, "worker": worker_id, "until": now + settings.lease_s}
@@ -100,7 +100,7 @@ def obstacle(worker: WorkerRow, job: Job, limit_gib: float, trial: TrialRow | No
 
 
 def waiting_for(session: Session, row: JobRow, workers: Sequence[WorkerRow]) -> str | None:
-    """What an unfinished job lacks, if none of these live workers could run it."""
+    """Return what an unfinished job lacks, if none of these live workers could run it."""
     if row.state not in ACTIVE:
         return None
     job = parse_spec(row.spec)

@@ -1,4 +1,4 @@
-"""A job's life: submit, pause, resume, cancel, end."""
+"""Submits, pauses, resumes, cancels and ends jobs."""
 
 import hashlib
 import secrets
@@ -19,7 +19,7 @@ ACTIVE: tuple[JobState, ...] = ("queued", "running")
 
 
 def submit(session: Session, settings: Settings, owner: str, job: Job, key: str | None) -> JobRow:
-    """With a key that this owner has used before, returns the job that it made."""
+    """Store a new job. With a key that this owner has used before, return the job that it made."""
     spec = job.on_default_device(settings.default_device).model_dump_json()
     digest = hashlib.sha256(spec.encode()).hexdigest()
     if key and (earlier := session.scalar(select(JobRow).filter_by(owner=owner, idempotency_key=key))):

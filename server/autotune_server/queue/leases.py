@@ -1,4 +1,4 @@
-"""How attempts end. An attempt is settled once, when the last of its leases stops being held."""
+"""Ends attempts. An attempt is settled once, when the last of its leases stops being held."""
 
 import contextlib
 import logging
@@ -31,7 +31,7 @@ _ATTEMPT = select(LeaseRow).filter_by(trial_id=bindparam("trial_id"), attempt=bi
 
 
 def load(session: Session, messages: list[Report]) -> list[LeaseRow]:
-    """All that these reports will need, in one query."""
+    """Load all that these reports will need, in one query."""
     return list(session.scalars(_LEASES, {"tokens": [message.lease for message in messages]}))
 
 

@@ -1,1 +1,1 @@
-"""The worker's long-lived process, which claims work from the server and reports on it."""
+"""Runs the worker's long-lived process, which claims work from the server and reports on it."""

@@ -1,4 +1,4 @@
-"""What the way in which ranks ended says: of the config, of the machine, or of neither."""
+"""Decides from the way in which ranks ended whether the config failed, the machine did, or neither."""
 
 import signal
 
@@ -49,7 +49,7 @@ def crash(ended: LaunchResult) -> str | None:
 
 
 def _per_process(spec: LaunchSpec) -> int:
-    """The ranks of a node that each process stands for."""
+    """Return the ranks of a node that each process stands for."""
     return spec.ranks if spec.emulating else 1
 
 
@@ -58,7 +58,7 @@ def _node_limit_gib(spec: LaunchSpec) -> float:
 
 
 def _failures(ended: LaunchResult, spec: LaunchSpec, plan: Plan) -> list[tuple[TrialState, str]]:
-    """What the launcher saw, as opposed to what the ranks reported."""
+    """Return what the launcher saw, as opposed to what the ranks reported."""
     found: list[tuple[TrialState, str]] = []
     if ended.cut == "rank_memory":
         found.append(("out_of_memory", f"a rank's resident memory passed the limit of {plan.limit_gib:.2f} GiB"))

@@ -1,4 +1,4 @@
-"""`autotune-worker links`: measures a link profile on real ranks, for `hardware.emulate.profile`."""
+"""`autotune-worker links` measures a link profile on real ranks, for `hardware.emulate.profile`."""
 
 from pathlib import Path
 from typing import Annotated, Literal

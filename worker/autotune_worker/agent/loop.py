@@ -1,4 +1,4 @@
-"""The worker's loop: claim, run, report; with heartbeats beside it."""
+"""Runs the worker's loop, which claims, runs and reports work, with heartbeats beside it."""
 
 import contextlib
 import logging
@@ -45,7 +45,7 @@ class Agent:
         self.path, self.drain_s, self.idle_s = f"/workers/{worker_id}", drain_s, idle_s
         self.gpus = visible_gpus() if registration.machine.device == "cuda" else ()
         self.leave_at = math.inf
-        """When a signal has come: the moment at which a running trial is handed back."""
+        """Once a signal has come, a running trial is handed back at this moment."""
         self.beat = Heartbeat()
         self.heartbeat_s = 1.0
         self.forgotten = False

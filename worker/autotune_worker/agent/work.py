@@ -69,7 +69,7 @@ def perform(launcher: Launcher, assignment: Assignment, should_stop: Callable[[]
 def perform_all(
     launcher: Launcher, assignments: Sequence[Assignment], should_stop: Callable[[], bool]
 ) -> list[Finding]:
-    """One piece of work, or several emulated trials side by side."""
+    """Run one piece of work, or several emulated trials side by side."""
     plans = [each.plan for each in assignments if each.plan]
     try:
         if not plans:

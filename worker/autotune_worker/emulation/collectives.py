@@ -1,4 +1,4 @@
-"""What each of torch's collectives gives when every peer holds the same values as this rank.
+"""Works out what each of torch's collectives gives when every peer holds the same values as this rank.
 
 They are keyed by their operators in the `c10d` namespace, whose names outlast those of the process group's methods.
 """
@@ -17,12 +17,12 @@ _SUM = ReduceOp.SUM.value
 
 
 class NotEmulated(RuntimeError):
-    """A collective with no model. Letting it pass would make it free."""
+    """This collective has no model. Letting it pass would make it free."""
 
 
 @dataclass(frozen=True)
 class Member:
-    """This rank's place in a group."""
+    """This is a rank's place in a group."""
 
     index: int
     ranks: int
@@ -36,9 +36,9 @@ class Member:
 class Call:
     kind: CollectiveKind
     whole: Sequence[Tensor]
-    """The tensors whose bytes count: an all-gather's outputs, a reduce-scatter's inputs."""
+    """These are the tensors whose bytes count: an all-gather's outputs, a reduce-scatter's inputs."""
     fill: Callable[[], object]
-    """Writes the outputs. Autograd must not see that, as it does not see a real collective."""
+    """This writes the outputs. Autograd must not see that, as it does not see a real collective."""
 
 
 def _reduce(kind: CollectiveKind, me: Member, tensors: Sequence[Tensor], op: Any) -> Call:

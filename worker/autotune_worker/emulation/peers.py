@@ -30,9 +30,9 @@ class Peers:
     def __init__(self, links: Links) -> None:
         self.links = links
         self.communicators: set[dist.ProcessGroup] = set()
-        """The groups that have carried GPU tensors. NCCL would hold memory for each."""
+        """These are the groups that have carried GPU tensors. NCCL would hold memory for each."""
         self.log: list[Sent] = []
-        """The collectives since `free` began."""
+        """These are the collectives since `free` began."""
         self._free = False
         self._library: torch.library.Library | None = None
         self._cpu, self._cuda = CpuTransport(), CudaTransport()

@@ -8,7 +8,7 @@ from autotune_worker.emulation.peers import Sent
 
 
 def summarise(sent: Counter[Sent], links: Links, exposed_s: float) -> tuple[Collective, ...]:
-    """The longest on the link first."""
+    """Return the collectives by kind and group, the longest on the link first."""
     groups: dict[tuple[CollectiveKind, Span], Counter[int]] = defaultdict(Counter)
     for (kind, span, size), count in sent.items():
         groups[kind, span][size] += count

@@ -26,7 +26,7 @@ class Transfer:
     size: int
     seconds: float
     busy: float
-    """The share of that time which takes this rank's core."""
+    """This is the share of that time which takes this rank's core."""
     link: Hashable
     """Transfers on one link take turns."""
     blocking: bool
@@ -103,7 +103,7 @@ class CudaTransport:
 
 
 class CpuTransport:
-    """A thread for each link. As gloo's do, it takes the rank's core for a part of the time."""
+    """Each link has a thread. As gloo's do, it takes the rank's core for a part of the time."""
 
     def __init__(self) -> None:
         self._threads: dict[Hashable, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(1))

@@ -1,4 +1,4 @@
-"""A second fork server, for an engine whose libraries lie in a folder of their own."""
+"""Runs a second fork server, for an engine whose libraries lie in a folder of their own."""
 
 import os
 import sys

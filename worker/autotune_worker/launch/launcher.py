@@ -26,7 +26,9 @@ _PRELOAD = ["autotune_worker.launch.preload"]
 
 
 class Launcher:
-    """One to a process, used from the main thread: the fork server dies with the thread that started it."""
+    """A process has one launcher, used from the main thread, since the fork server dies with the thread that started
+    it.
+    """
 
     def __init__(self, machine: Machine, work_dir: Path | None = None) -> None:
         self.machine = machine
@@ -60,7 +62,7 @@ class Launcher:
         return self.run_side_by_side([spec], should_stop)[0]
 
     def run_side_by_side(self, specs: Sequence[LaunchSpec], should_stop: Callable[[], bool]) -> list[LaunchResult]:
-        """Several must all be emulating. Each gets a device of its own."""
+        """Run these at once, each on a device of its own. If there are several, all must be emulating."""
         with ExitStack() as stack:
             monitors = self._running = [self._start(spec, slot, stack) for slot, spec in enumerate(specs)]
             while going := [monitor for monitor in monitors if not monitor.killed]:
@@ -139,13 +141,13 @@ class Launcher:
 
 
 def _operator_cache(machine: Machine) -> Path:
-    """Autotune's own, so that clearing a stale lock cannot disturb another program's build."""
+    """Return a cache of Autotune's own, so that clearing a stale lock cannot disturb another program's build."""
     builds = "-".join(machine.versions.get(name, "") for name in ("python", "torch", "deepspeed"))
     return Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "autotune", f"{machine.device}-{builds}")
 
 
 def _read_logs(files: list[tuple[str, str]]) -> str:
-    """The end of each rank's output. Ranks with errors come last, so that they are in the log's tail."""
+    """Return the end of each rank's output. Ranks with errors come last, so that they are in the log's tail."""
     share = MAX_LOG_CHARS // (2 * len(files)) - 30
     parts = []
     for index, paths in enumerate(files):

@@ -36,7 +36,7 @@ class Monitor:
         return any(rank.compiling_file.exists() for rank in self.ranks)
 
     def over(self, should_stop: Callable[[], bool]) -> bool:
-        """Take one look."""
+        """Take one look at the ranks, and return whether they have ended or must be ended."""
         spec, ended, results = self.spec, self.ended, self._results
         passed, self._last = time.monotonic() - self._last, time.monotonic()
         if self.compiling:
@@ -70,7 +70,7 @@ class Monitor:
         return bool(ended.cut or ended.exit_codes or any(map(_failed, ended.results)))
 
     def kill(self) -> None:
-        """SIGKILL, since a rank has nothing to save. Its children, such as a compiler, go with it."""
+        """Send SIGKILL, since a rank has nothing to save. Its children, such as a compiler, go with it."""
         if self.killed:
             return
         self.killed, started, doomed = True, time.monotonic(), []

@@ -1,4 +1,4 @@
-"""Imported once by the fork server, so that each trial's fresh processes start with the libraries loaded.
+"""The fork server imports this once, so that each trial's fresh processes start with the libraries loaded.
 
 Neither CUDA nor a thread pool survives a fork. If an import starts one anyway, the worker spawns its ranks instead.
 """

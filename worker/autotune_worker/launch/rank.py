@@ -1,4 +1,4 @@
-"""The life of one rank process: run a task, leave its result in a file, wait to be ended."""
+"""Runs one rank process, which does a task, leaves its result in a file and waits to be ended."""
 
 import contextlib
 import errno
@@ -24,12 +24,12 @@ CUDA_STARTED_BY = "AUTOTUNE_CUDA_STARTED_BY"
 
 
 class MachineFault(Exception):
-    """Trouble that any config would meet here."""
+    """Any config would meet this trouble on this machine."""
 
 
 @dataclass(frozen=True)
 class Raised:
-    """An exception that the task did not handle."""
+    """The task did not handle this exception."""
 
     summary: str
     machine: bool
@@ -45,14 +45,14 @@ class Rank:
     device_index: int
     ranks_per_device: int
     foreign_gib: float
-    """What other programs held of this rank's card before it started."""
+    """This is what other programs held of this rank's card before it started."""
     threads: int
     folder: Path
     rendezvous: str | None
     attempt: str
     emulating: Links | None = None
     cores: tuple[int, ...] = ()
-    """The only ones that it may run on, if any are named."""
+    """If any cores are named, it may run only on these."""
     swap_folder: Path | None = None
 
     @property
@@ -66,7 +66,7 @@ class Rank:
 
     @property
     def phase_file(self) -> Path:
-        """Names the phase after training that the trial has reached, if any."""
+        """This file names the phase after training that the trial has reached, if any."""
         return self.folder / "phase"
 
     @property

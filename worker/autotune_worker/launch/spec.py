@@ -1,4 +1,4 @@
-"""What the launcher is asked to start, and how that ended."""
+"""Defines what the launcher is asked to start, and how that ended."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -12,7 +12,7 @@ Cut = Literal["deadline", "compiling", "stopped", "host_memory", "node_memory", 
 @dataclass(frozen=True)
 class LaunchSpec:
     task: str
-    """`module:function`, called in each rank with its Rank and the argument."""
+    """This `module:function` is called in each rank, with its Rank and the argument."""
     argument: Any = None
     ranks: int = 1
     nodes: int = 1
@@ -22,12 +22,12 @@ class LaunchSpec:
     timeout_s: float = 600
     host_limit_gib: float = float("inf")
     rank_limit_gib: float = float("inf")
-    """Resident memory of one rank: the cap of a CPU rank."""
+    """This caps the resident memory of one CPU rank."""
     emulating: Links | None = None
     """Start only one rank, and let it emulate the others over these links."""
     emulated_rank: int = 0
     threads: int | None = None
-    """Of each rank. Default: its share of the cores."""
+    """Each rank gets this many threads, or by default its share of the cores."""
     bind_cores: bool = False
     """Keep each rank on the cores nearest its card."""
     separate: bool = False
@@ -39,17 +39,17 @@ class LaunchSpec:
 
 @dataclass
 class LaunchResult:
-    """How the ranks of this node ended."""
+    """This says how the ranks of this node ended."""
 
     results: list[Any] = field(default_factory=list)
     exit_codes: dict[int, int] = field(default_factory=dict)
-    """Of the ranks that died by themselves."""
+    """Only the ranks that died by themselves have one."""
     cut: Cut | None = None
     seconds: float = 0
     host_gib: float = 0
     log: str = ""
     phase: str = ""
-    """The phase after training that a trial had reached."""
+    """This is the phase after training that a trial had reached."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,6 @@ class LinkTest:
     name: str
     precision: Precision
     point_s: float
-    """Time spent on each size of each collective."""
+    """This is time spent on each size of each collective."""
     longest_s: float
     """Sizes stop growing when one collective takes this long."""

@@ -29,7 +29,7 @@ def reserve(gpus: Sequence[Gpu], folder: Path = LOCKS) -> None:
 
 
 def busy(gpus: Sequence[Gpu], *, by_load: bool) -> str | None:
-    """Why these cards should take no trial now: timings beside another job would mean nothing."""
+    """Return why these cards should take no trial now: timings beside another job would mean nothing."""
     for gpu in gpus:
         if (used := gpu.used_gib()) >= gpu.desktop_gib:
             return f"another program holds {used:.0f} GiB of {gpu.name} {gpu.uuid}"

@@ -1,4 +1,4 @@
-"""Colossal-AI's environment: a folder of older libraries, which its trials find before the worker's own.
+"""Installs and finds Colossal-AI's folder of older libraries, which its trials find before the worker's own.
 
 So it shares the worker's Python, torch and card, and is ranked beside the other engines on equal terms.
 """
@@ -30,7 +30,7 @@ PACKAGES = (
 
 
 def _wanted_folder() -> str:
-    """Empty if it is turned off."""
+    """Return the folder's name, which is empty if Colossal-AI is turned off."""
     return os.environ.get(INSTALL.variable, str(Path(sys.prefix, "share", "autotune", "colossalai")))
 
 

@@ -1,4 +1,4 @@
-"""The node's memory, cores and adapters, as far as this process may use them."""
+"""Describes the node's memory, cores and adapters, as far as this process may use them."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +9,7 @@ from autotune.values import GIB
 
 
 def _cgroup_files(controller: str, old_name: str, name: str) -> Iterator[list[str]]:
-    """The words in that file of this process's control group, and of each group above it."""
+    """Yield the words in that file of this process's control group, and of each group above it."""
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
@@ -20,7 +20,7 @@ def _cgroup_files(controller: str, old_name: str, name: str) -> Iterator[list[st
 
 
 def available_host_gib() -> float:
-    """Free host memory, within the limit of this process's container or Slurm allocation."""
+    """Return free host memory, within the limit of this process's container or Slurm allocation."""
     limits = [words[0] for words in _cgroup_files("memory", "memory.limit_in_bytes", "memory.max")]
     return min([psutil.virtual_memory().available, *(int(each) for each in limits if each.isdigit())]) / GIB
 
@@ -30,7 +30,7 @@ def numa_nodes() -> int:
 
 
 def adapter_gb_per_s() -> float | None:
-    """The active InfiniBand and RoCE ports together, as NCCL uses them; else the fastest physical Ethernet port."""
+    """Return all active InfiniBand and RoCE ports, as NCCL uses them, or else the fastest Ethernet port."""
     ports = Path("/sys/class/infiniband").glob("*/ports/*")
     gigabits = sum(float((p / "rate").read_text().split()[0]) for p in ports if "ACTIVE" in (p / "state").read_text())
     wired = [
@@ -42,6 +42,6 @@ def adapter_gb_per_s() -> float | None:
 
 
 def core_wait_s() -> float:
-    """How long this process's main thread has been ready to run, with no core free for it."""
+    """Return how long this process's main thread has been ready to run, with no core free for it."""
     file = Path("/proc/self/schedstat")
     return int(file.read_text().split()[1]) / 1e9 if file.exists() else 0

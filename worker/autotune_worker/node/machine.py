@@ -1,4 +1,4 @@
-"""The devices, memory and libraries that this process was given, read without starting CUDA."""
+"""Describes the devices, memory and libraries that this process was given, read without starting CUDA."""
 
 import os
 import platform
@@ -35,7 +35,7 @@ class Gpu:
 
     @property
     def desktop_gib(self) -> float:
-        """The most that a desktop or the like would hold. More means that someone is computing."""
+        """Return the most that a desktop or the like would hold. More means that someone is computing."""
         return max(0.1 * self.memory_gib, 2)
 
     def load_percent(self) -> int:
@@ -60,7 +60,7 @@ class Gpu:
 
 @cache
 def visible_gpus() -> tuple[Gpu, ...]:
-    """The cards that CUDA_VISIBLE_DEVICES allows, in its order."""
+    """Return the cards that CUDA_VISIBLE_DEVICES allows, in its order."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:

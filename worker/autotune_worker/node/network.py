@@ -1,4 +1,4 @@
-"""How other nodes reach this one."""
+"""Finds how other nodes reach this one."""
 
 import os
 import socket

@@ -1,4 +1,4 @@
-"""A trial's own folder on an NVMe drive, which goes when the trial does."""
+"""Gives a trial its own folder on an NVMe drive, which goes when the trial does."""
 
 import fcntl
 import os
@@ -15,7 +15,7 @@ from autotune.values import GIB
 
 
 def allowed_folders(paths: Sequence[Path]) -> tuple[str, ...]:
-    """Each as it was typed and with its links followed, since a job may name either."""
+    """Return each folder as it was typed and with its links followed, since a job may name either."""
     for path in paths:
         if not is_writable_folder(path):
             raise BadInput("--allow-nvme", f"--allow-nvme is {path}, which is not a folder that this user can write to")

@@ -37,7 +37,7 @@ def _kind(config: Any) -> ModelKind:
 
 
 def resolve(job: Job) -> Architecture:
-    """Its blocks and size are still to be found."""
+    """Return the job's architecture, whose blocks and size are still to be found."""
     settings = _data_only(job.model.known_config or fetch_config(job.model.hf or ""))
     name = settings.get("model_type")
     if name not in transformers.CONFIG_MAPPING:

@@ -25,7 +25,7 @@ from autotune_worker.training.models import base_model
 from autotune_worker.training.recipe import prepare_model
 
 Traces = tuple[Trace, Trace | None]
-"""Without checkpointing, and with it."""
+"""One trace is without checkpointing, and the other with it."""
 
 
 def probe_model(job: Job) -> ModelFacts:
@@ -84,7 +84,7 @@ def _with_fp32_buffers(model: Any) -> Any:
 
 
 def _can_checkpoint(model: Any, job: Job, architecture: Architecture, blocks: int) -> bool:
-    """Whether checkpointing is Autotune's to switch."""
+    """Return whether checkpointing is Autotune's to switch."""
     if job.model.factory:
         return blocks > 0
     if job.model.command and "activation_checkpointing" in placeholders(job):
@@ -170,7 +170,7 @@ def _traces(
 
 
 def _untraced(job: Job, architecture: Architecture, parts: dict[str, Any], *, recomputing: bool) -> Trace:
-    """A typical transformer's figures, for a model that needs real values to run. Trials correct them."""
+    """Return a typical transformer's figures, for a model that needs real values to run. Trials correct them."""
     # Such a block has twelve squares of its width.
     vocab, width = vocabulary(architecture), math.isqrt((parts["block_parameters"] or parts["parameters"]) // 12)
     tokens, blocks = job.training.seq_len, parts["blocks"] or 1

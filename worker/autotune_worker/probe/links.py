@@ -34,7 +34,7 @@ def _collective(kind: CollectiveKind, pool: torch.Tensor, elements: int, group: 
 
 
 def _time(call: Callable[[], Any], repeats: int, meter: Meter) -> list[float]:
-    """The mean wall time and processor time of one call, on the slowest rank."""
+    """Return the mean wall time and processor time of one call, on the slowest rank."""
     meter.wait()
     worst([0])
     wall, processor = time.perf_counter(), time.process_time()

@@ -17,7 +17,7 @@ def tensors_in(values: Any) -> list[torch.Tensor]:
 
 
 def with_value(real: torch.Tensor) -> torch.Tensor:
-    """A meta tensor that remembers its value. Models branch on masks, positions and expert choices."""
+    """Return a meta tensor that remembers its value. Models branch on masks, positions and expert choices."""
     meta = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device="meta")
     meta.known = real  # type: ignore[attr-defined]
     return meta

@@ -27,7 +27,7 @@ _FIELD = "model.command"
 
 
 class _HandedOver(BaseException):
-    """Not an Exception, so that the script does not catch it."""
+    """This is not an Exception, so that the script does not catch it."""
 
 
 class _Seen:

@@ -80,7 +80,7 @@ class _Ledger(TorchDispatchMode):
 
 
 def _telltale_batch(model: torch.nn.Module, job: Job, architecture: Architecture) -> int:
-    """A prime that divides no other dimension: one pass then shows which tensors grow with the batch."""
+    """Return a prime that divides no other dimension, so that one pass shows which tensors grow with the batch."""
     sizes = {size for each in (*model.parameters(), *model.buffers()) for size in each.shape}
     sizes |= {*job.lengths(typical=False), *(v for v in architecture.config.values() if type(v) is int and v)}
     return next((prime for prime in _PRIMES if all(size % prime for size in sizes if size)), 67)
@@ -109,7 +109,7 @@ def trace_step(model: Any, job: Job, architecture: Architecture, kernels: Target
 
 
 def _peaks(timeline: Any, batch: int, trainable: int) -> tuple[Moment, ...]:
-    """The few moments that are the peak for some micro-batch and some way of holding gradients."""
+    """Return the few moments that are the peak for some micro-batch and some way of holding gradients."""
     fixed, sample, logits, finished, backward = timeline.T
     chosen = set()
     for part in (backward == 0, (backward == 1) & (finished == 0), finished > 0):

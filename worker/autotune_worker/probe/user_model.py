@@ -17,7 +17,7 @@ from autotune_worker.user_code import factory
 
 
 def own_model(job: Job) -> tuple[Architecture, Callable[[bool], Any]]:
-    """Its architecture, and a function that builds it with or without fp32 trainable weights."""
+    """Return its architecture, and a function that builds it with or without fp32 trainable weights."""
     if job.model.command:
         model, script = find_model(job)
     else:
@@ -48,7 +48,7 @@ def _from_factory(job: Job) -> nn.Module:
 
 
 def _shape(model: Any) -> dict[str, Any]:
-    """What `auto` sizes and made-up tokens depend on."""
+    """Return what `auto` sizes and made-up tokens depend on."""
     config = next(
         (each.config for each in model.modules() if hasattr(getattr(each, "config", None), "model_type")), None
     )

@@ -1,4 +1,4 @@
-"""One runner for each engine: it shards a model and takes its training steps."""
+"""Each engine has a runner, which shards a model and takes its training steps."""
 
 import pkgutil
 

@@ -1,4 +1,4 @@
-"""DeepSpeed ZeRO, trained from the very JSON that is later downloaded, and driven as accelerate drives it."""
+"""Runs DeepSpeed ZeRO from the very JSON that is later downloaded, and drives it as accelerate does."""
 
 import copy
 import os
@@ -136,7 +136,7 @@ class DeepSpeedRunner(Runner):
 
 
 def _decay_groups(parameters: list[Any]) -> list[dict[str, Any]]:
-    """As Trainer splits them. A ratio counts sub-groups, so one more can leave one more on the device."""
+    """Split the parameters as Trainer does. A ratio counts sub-groups, so one more can leave one more on the device."""
     matrices = [len(getattr(each, "ds_shape", each.shape)) > 1 for each in parameters]
     groups = (
         [p for p, matrix in zip(parameters, matrices, strict=True) if matrix == decays] for decays in (True, False)
@@ -145,7 +145,7 @@ def _decay_groups(parameters: list[Any]) -> list[dict[str, Any]]:
 
 
 def _operators(config: Config, file: dict[str, Any], rank: Rank) -> list[Any]:
-    """The builders of what DeepSpeed would compile for this file."""
+    """Return the builders of what DeepSpeed would compile for this file."""
     if "optimizer" in file:
         adam = get(file, "optimizer.type").lower().startswith("adam") and not get(file, "optimizer.params.torch_adam")
     else:
@@ -165,6 +165,6 @@ def _load_operator(builder: Any, rank: Rank) -> None:
 
 
 def _skip_cpu_collectives() -> None:
-    """Or DeepSpeed would spend a minute compiling collectives that only inference uses."""
+    """Spare DeepSpeed the minute that it would spend compiling collectives which only inference uses."""
     if deepspeed.get_accelerator().device_name() == "cpu":
         deepspeed.ops.__compatible_ops__ = defaultdict(bool)

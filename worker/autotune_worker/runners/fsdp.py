@@ -1,4 +1,4 @@
-"""PyTorch DDP and FSDP2, set up as Trainer sets them up from the download and the launch arguments."""
+"""Runs PyTorch DDP and FSDP2 as Trainer sets them up from the download and the launch arguments."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Colossal-AI's Gemini, through the GeminiPlugin that the download's arguments make."""
+"""Runs Colossal-AI's Gemini through the GeminiPlugin that the download's arguments make."""
 
 import contextlib
 from pathlib import Path

@@ -4,7 +4,7 @@ from torch import nn
 
 
 def block_classes(model: nn.Module) -> tuple[str, ...]:
-    """The names of the layers that the model repeats."""
+    """Return the names of the layers that the model repeats."""
     listed = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
     stacks = nn.ModuleList if hasattr(model, "config") else nn.ModuleList | nn.Sequential
     layers = [layer for each in model.modules() if isinstance(each, stacks) for layer in each.children()]
@@ -18,7 +18,7 @@ def block_classes(model: nn.Module) -> tuple[str, ...]:
 
 
 def blocks_of(model: nn.Module, classes: tuple[str, ...]) -> list[nn.Module]:
-    """The outermost modules of these classes, in order."""
+    """Return the outermost modules of these classes, in order."""
     if type(model).__name__ in classes:
         return [model]
     return [block for child in model.children() for block in blocks_of(child, classes)]

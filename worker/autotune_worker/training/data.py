@@ -1,4 +1,4 @@
-"""Seeded random samples. Sample i of step s is the same under every config, whichever rank gets it."""
+"""Makes seeded random samples. Sample i of step s is the same under every config, whichever rank gets it."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ _MASKED_SHARE = 0.15
 
 
 def vocabulary(architecture: Architecture) -> int:
-    """0 for a model that reads no tokens."""
+    """Return the size of the vocabulary, or 0 for a model that reads no tokens."""
     config = architecture.config
     return int(config.get("vocab_size") or config.get("text_config", {}).get("vocab_size", 0))
 

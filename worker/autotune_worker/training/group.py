@@ -63,7 +63,7 @@ def join(rank: Rank, *, connect: bool = True) -> torch.device:
 
 
 def worst(values: list[float]) -> list[float]:
-    """Each value's maximum over all ranks, so that all of them take the same decision."""
+    """Return each value's maximum over all ranks, so that all of them take the same decision."""
     if dist.get_world_size() == 1 or emulated_peers():
         return values
     tensor = torch.tensor(values, dtype=torch.float64)

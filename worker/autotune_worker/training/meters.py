@@ -1,4 +1,4 @@
-"""Time and memory of one rank, on a GPU or on the CPU."""
+"""Measures the time and memory of one rank, on a GPU or on the CPU."""
 
 import resource
 import time
@@ -25,11 +25,11 @@ def _peak_resident_gib() -> float:
 class Meter(ABC):
     @abstractmethod
     def mark(self) -> Any:
-        """A point in the device's work, taken without waiting for it."""
+        """Return a point in the device's work, taken without waiting for it."""
 
     @abstractmethod
     def between(self, start: Any, end: Any) -> float:
-        """Seconds between two marks, once the device has passed both."""
+        """Return seconds between two marks, once the device has passed both."""
 
     @abstractmethod
     def wait(self) -> None: ...
@@ -40,14 +40,14 @@ class Meter(ABC):
 
     @abstractmethod
     def retries(self) -> int:
-        """Times that the allocator had to free its cache to go on."""
+        """Return how often the allocator had to free its cache to go on."""
 
     @abstractmethod
     def outside_gib(self) -> float: ...
 
     @abstractmethod
     def peaks_gib(self) -> tuple[float, float]:
-        """(allocated, all that the device must have)"""
+        """Return the peak of allocated memory, and all that the device must have."""
 
     def memory(self) -> dict[str, Any]:
         allocated, peak = self.peaks_gib()
@@ -60,7 +60,7 @@ class Meter(ABC):
         }
 
     def explain_failure(self, error: Exception, limit_gib: float) -> Outcome | None:
-        """The outcome, if this error means that memory ran out."""
+        """Return the outcome, if this error means that memory ran out."""
         text = str(error)
         if isinstance(error, MemoryError) or "DefaultCPUAllocator" in text or "Cannot allocate memory" in text:
             return Outcome(state="host_out_of_memory", reason="the host refused an allocation")
@@ -117,7 +117,7 @@ class CudaMeter(Meter):
         torch.cuda.synchronize()
 
     def cap(self, limit_gib: float) -> None:
-        """Called again as kernels and communicators load, since what lies outside the allocator grows."""
+        """This is called again as kernels and communicators load, since what lies outside the allocator grows."""
         self._measure_outside()
         allowed = max(limit_gib - self._outside_gib, 0.01) * GIB
         torch.cuda.set_per_process_memory_fraction(min(allowed / torch.cuda.mem_get_info()[1], 1.0))

@@ -46,7 +46,7 @@ def base_model(job: Job, architecture: Architecture, *, fp32_trainable: bool) ->
 
 
 def make_optimizer(job: Job, model: nn.Module) -> torch.optim.Optimizer:
-    """As Trainer makes it by default. The rate is small so that random data cannot throw a trial off."""
+    """Make it as Trainer does by default. The rate is small so that random data cannot throw a trial off."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     match job.training.optimizer:
         case "sgd":

@@ -10,7 +10,7 @@ from autotune_worker.launch.rank import MachineFault, Rank
 
 @contextmanager
 def building(what: str, folder: Path, rank: Rank) -> Iterator[None]:
-    """For torch to compile in this folder, while the trial's clock stands still."""
+    """Let torch compile in this folder, while the trial's clock stands still."""
     rank.compiling_file.touch()
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The phases after training steps, in which many jobs first run out of memory."""
+"""Runs the phases after training steps, in which many jobs first run out of memory."""
 
 import os
 from typing import Any
@@ -11,7 +11,7 @@ _EVALUATION_BATCHES = 2
 
 @torch.no_grad()
 def evaluate(model: Any, args: Any, kwargs: Any) -> None:
-    """With the optimizer's state in place, and the logits of one batch still held during the next, as in Trainer."""
+    """Evaluate as Trainer does, with the optimizer's state in place and the last batch's logits still held."""
     model.eval()
     for _ in range(_EVALUATION_BATCHES):
         _output = model(*args, **kwargs)

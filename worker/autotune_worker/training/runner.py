@@ -33,9 +33,9 @@ class Unrunnable(Exception):
 
 class Runner(ABC):
     model: Any
-    """The transformers model, under the engine's wrappers."""
+    """This is the transformers model, under the engine's wrappers."""
     trained: tuple[Any, Any]
-    """The model in those wrappers, and its optimizer."""
+    """This is the model in those wrappers, and its optimizer."""
 
     @abstractmethod
     def __init__(self, setup: Setup) -> None: ...
@@ -65,7 +65,7 @@ class Runner(ABC):
 
     @abstractmethod
     def forward(self, batch: Batch, *, last: bool) -> torch.Tensor:
-        """The micro-batch's loss. `last` ends the accumulation."""
+        """Return the micro-batch's loss. `last` ends the accumulation."""
 
     @abstractmethod
     def backward(self, loss: torch.Tensor) -> None: ...

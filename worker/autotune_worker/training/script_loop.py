@@ -141,7 +141,10 @@ def time_script(
     peers: Peers | None,
     guarded: Callable[..., Outcome],
 ) -> None:
-    """Never returns: the loop's thread leaves the rank's result. `guarded` turns lack of memory into an outcome."""
+    """This never returns, and the loop's thread leaves the rank's result.
+
+    `guarded` turns lack of memory into an outcome.
+    """
     job, config, engine = setup.job, setup.config, ENGINES[setup.config.engine]
     stepper, path = Stepper(meter), rank.folder / f"{rank.local_index}-{engine.file_name}"
     runner_type.hook_script(stepper)

@@ -1,4 +1,4 @@
-"""Hooks in a running script, which note what happens in each optimizer step and wait at its end."""
+"""Hooks a running script, to note what happens in each optimizer step and to wait at its end."""
 
 import queue
 import threading
@@ -19,7 +19,7 @@ class Stepper:
         self.meter = meter
         self.go = threading.Semaphore(0)
         self.ends: queue.SimpleQueue[tuple[bool, Any] | BaseException | None] = queue.SimpleQueue()
-        """(applied, gradient norm) for a step; an exception; or None when the script has ended."""
+        """An item is a step's (applied, gradient norm), an exception, or None when the script has ended."""
         self.model: Any = None
         self.optimizer: Any = None
         self.inputs: tuple[Any, Any] = ((), {})
@@ -57,7 +57,7 @@ class Stepper:
         self.go.acquire()
 
     def hook_trainer(self) -> None:
-        """For DDP and FSDP, which accelerate drives."""
+        """Hook a Trainer whose engine accelerate drives."""
         around(accelerate.Accelerator, "backward")(self.backward)
 
         @around(transformers.Trainer, "training_step")

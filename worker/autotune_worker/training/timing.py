@@ -1,4 +1,4 @@
-"""The course of a trial, whoever takes its steps: warm up, time whole optimizer steps, report."""
+"""Runs the course of a trial, whoever takes its steps: it warms up, times whole optimizer steps and reports."""
 
 import math
 import statistics
@@ -47,7 +47,7 @@ class Step:
     grad_norm: float | None
     retried: bool
     sent: Counter[Sent]
-    """Its collectives, where they were logged."""
+    """These are its collectives, where they were logged."""
 
 
 class Loop(ABC):
@@ -70,19 +70,19 @@ class Loop(ABC):
 
     @abstractmethod
     def _step(self, micro_steps: int, data: int, typical: bool) -> Step | None:
-        """None if fp16 overflow skipped it."""
+        """Take one step, and return None if fp16 overflow skipped it."""
 
     @abstractmethod
     def _shortened(self) -> int:
-        """The micro-steps that can stand for a long step."""
+        """Return the micro-steps that can stand for a long step."""
 
     @abstractmethod
     def _trained(self) -> tuple[Any, Any]:
-        """The model, in its engine's wrapper, and the optimizer."""
+        """Return the model, in its engine's wrapper, and the optimizer."""
 
     @abstractmethod
     def _evaluation_inputs(self) -> tuple[Any, Any]:
-        """(args, kwargs)"""
+        """Return the positional and the keyword arguments of an evaluation pass."""
 
     def _notes(self) -> tuple[str, ...]:
         return ()
@@ -168,7 +168,7 @@ class Loop(ABC):
         return Ended("out_of_memory", f"the allocator keeps freeing its cache to stay within {limit:.1f} GiB")
 
     def _applied_step(self, micro_steps: int, data: int, *, typical: bool = False) -> Step:
-        """The next step that fp16 overflow does not skip. A skipped step leaves out the optimizer's cost."""
+        """Return the next step that fp16 overflow does not skip. A skipped step leaves out the optimizer's cost."""
         while (step := self._step(micro_steps, data, typical)) is None:
             self.skipped += 1
             if self.skipped > _MAX_SKIPPED_STEPS:
@@ -176,7 +176,7 @@ class Loop(ABC):
         return step
 
     def _begin_step(self) -> list[Sent]:
-        """Returns the log into which the step's collectives may go."""
+        """Start all ranks together, and return the log into which the step's collectives may go."""
         self.meter.wait()
         # Also a barrier: all ranks start the clock together.
         self.agree([0])
@@ -195,7 +195,7 @@ class Loop(ABC):
         retried: bool,
         sent: Counter[Sent],
     ) -> Step | None:
-        """This rank's view of a step, made into the one that all ranks share."""
+        """Turn this rank's view of a step into the one that all ranks share."""
         grad_norm = None if norm is None else float(norm)
         broken = not math.isfinite(loss) or (applied and not math.isfinite(grad_norm or 0))
         seconds, spent_s, retried_anywhere, broken_anywhere = self.agree([seconds, spent_s, retried, broken])

@@ -1,4 +1,4 @@
-"""The model, batch maker and loss that `model.factory` returns, in the shape that the trial loop expects."""
+"""Wraps the model, batch maker and loss that `model.factory` returns, in the shape that the trial loop expects."""
 
 import pkgutil
 from collections.abc import Callable
@@ -20,7 +20,7 @@ _CONTRACT = (
 )
 
 _make_batch: Callable[[int, int], Any] | None = None
-"""Of the model that this process built last."""
+"""This belongs to the model that this process built last."""
 
 
 class OwnModel(nn.Module):

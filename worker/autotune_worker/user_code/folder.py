@@ -1,4 +1,4 @@
-"""Where the user's code runs."""
+"""Enters the folder in which the user's code runs."""
 
 import os
 import sys

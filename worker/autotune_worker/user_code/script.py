@@ -39,7 +39,7 @@ def disable(owner: Any, *names: str) -> None:
 
 
 def stop_saving() -> None:
-    """Called once training begins. Before that, a script may rightly write its data caches."""
+    """Turn saving off once training begins. Before that, a script may rightly write its data caches."""
     disable(torch, "save")
     disable(transformers.Trainer, "_save_checkpoint", "save_model", "save_state")
     disable(transformers.PreTrainedModel, "save_pretrained")
@@ -47,7 +47,10 @@ def stop_saving() -> None:
 
 
 def set_training_arguments(settings: Callable[[Any], dict[str, Any]], scratch: Path) -> None:
-    """However the script makes its TrainingArguments. Trainer then reports, evaluates, saves and uploads nothing."""
+    """Override the script's TrainingArguments, however it makes them.
+
+    Trainer then reports, evaluates, saves and uploads nothing.
+    """
     quiet = {"report_to": "none", "push_to_hub": False, "output_dir": str(scratch / "output"), "disable_tqdm": True}
     quiet |= {"save_strategy": "no", "eval_strategy": "no", "eval_on_start": False, "load_best_model_at_end": False}
 
@@ -63,7 +66,7 @@ def set_training_arguments(settings: Callable[[Any], dict[str, Any]], scratch: P
 
 
 def run_script(job: Job, config: Config, file: dict[str, Any], path: Path) -> None:
-    """`path` is where this rank keeps the config file. The process group must exist."""
+    """Run the script, with its config file at `path`. The process group must exist."""
     enter_folder(job)
     path.write_text(json.dumps(file))
     os.environ["WANDB_MODE"] = "disabled"

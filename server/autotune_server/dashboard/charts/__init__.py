@@ -1,4 +1,4 @@
-"""A job's charts, as the plain data that plotly's script draws."""
+"""Makes a job's charts, as the plain data that plotly's script draws."""
 
 from autotune.result import Result
 from autotune.search.candidates import Candidates
@@ -9,7 +9,7 @@ from autotune_server.dashboard.charts.tradeoff import tradeoff
 
 
 def figures(result: Result, candidates: Candidates | None) -> dict[str, Figure]:
-    """Only those with something to show."""
+    """Return the charts that have something to show."""
     drawn = {
         "tradeoff": tradeoff(result, candidates),
         "progress": best_so_far(result),

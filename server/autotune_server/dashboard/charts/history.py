@@ -1,4 +1,4 @@
-"""Charts over time: the best so far, and what each worker ran."""
+"""Draws charts over time: the best so far, and what each worker ran."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from autotune_server.dashboard.charts.marks import Figure, as_text, colour, key,
 from autotune_server.dashboard.formats import words
 
 Lane = tuple[str, int]
-"""A worker's name, and a row under it."""
+"""A lane is a worker's name, and a row under it."""
 
 # A pattern as well as a colour.
 _LOOKS = {

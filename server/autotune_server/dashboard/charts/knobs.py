@@ -1,4 +1,4 @@
-"""Which knobs matter: Optuna's importance, and the same study as parallel coordinates."""
+"""Draws which knobs matter, by Optuna's importance and as parallel coordinates."""
 
 import math
 import textwrap
@@ -20,14 +20,14 @@ _MAX_TICKS = 12
 
 
 def _one_run_each(trials: Sequence[Trial]) -> list[Trial]:
-    """Each timed config's last run, slowest first. A screened job's two kinds of figure are not mixed."""
+    """Return each timed config's last run, slowest first. A screened job's two kinds of figure are not mixed."""
     timed = [trial for trial in trials if trial.tokens_per_s and trial.state in ("ok", "pruned")]
     kinds = [{trial.config: trial for trial in timed if trial.emulated == emulated} for emulated in (False, True)]
     return sorted(max(kinds, key=len).values(), key=lambda trial: trial.speed)
 
 
 def _choices(trials: Sequence[Trial]) -> dict[str, list[Any]]:
-    """The values of each knob that was varied."""
+    """Return the values of each knob that was varied."""
     seen = {knob: {getattr(trial.config, knob) for trial in trials} - {None} for knob in Config.model_fields}
     return {knob: sorted(values) for knob, values in seen.items() if len(values) > 1 and knob != "grad_accum"}
 
@@ -65,7 +65,7 @@ def _wrapped(knob: str) -> str:
 
 
 def _parallel(trials: Sequence[Trial], choices: dict[str, list[Any]], best: Trial | None, basis: str) -> Figure:
-    """Plain lines: plotly's own parcoords needs WebGL and `eval`, and cannot lead from a line to its trial."""
+    """Draw plain lines, since plotly's parcoords needs WebGL and `eval`, and cannot link a line to its trial."""
     slowest, fastest = trials[0].speed, trials[-1].speed
     levels = [
         {value: index / (len(every) - 1) for index, value in enumerate(every)}

@@ -1,4 +1,7 @@
-"""What the charts share: colours, markers and hover text. A colour names a CSS variable, which the page resolves."""
+"""Holds what the charts share: colours, markers and hover text.
+
+A colour names a CSS variable, which the page resolves.
+"""
 
 import html
 import textwrap
@@ -10,7 +13,7 @@ from autotune.trial import Trial
 from autotune_server.dashboard.formats import words
 
 Figure = dict[str, Any]
-"""plotly's `data` and `layout`, and a `caption`. A point's `customdata` is its trial's number."""
+"""A figure has plotly's `data` and `layout`, and a `caption`. A point's `customdata` is its trial's number."""
 
 SYMBOLS = {"measured": "circle", "emulated": "diamond", "estimated": "circle-open"}
 _FAMILIES = [(name, stage) for name, engine in ENGINE_DECLARATIONS.items() for stage in engine.methods]
@@ -55,13 +58,13 @@ def hover(trial: Trial) -> str:
 
 
 def points(trials: Sequence[Trial], **trace: Any) -> dict[str, Any]:
-    """A trace with one mark for each trial."""
+    """Return a trace with one mark for each trial."""
     numbers, texts = [trial.number for trial in trials], [hover(trial) for trial in trials]
     return {"mode": "markers", "customdata": numbers, "hovertext": texts, "hoverinfo": "text", **trace}
 
 
 def key(trials: Sequence[Trial]) -> list[dict[str, Any]]:
-    """Legend entries that say what the markers' shapes mean."""
+    """Return legend entries that say what the markers' shapes mean."""
     names = {symbol(trial): "stopped early" if trial.state == "pruned" else origin(trial) for trial in trials}
     return [swatch(name, shape, "--dim") for shape, name in sorted(names.items())]
 

@@ -1,4 +1,4 @@
-"""Throughput against memory, with the limit, the Pareto front and the failures."""
+"""Draws throughput against memory, with the limit, the Pareto front and the failures."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -18,7 +18,7 @@ _FAILURE_SYMBOLS = {
 
 
 def pareto_front(trials: Sequence[Trial]) -> list[Trial]:
-    """The successful trials that no other beats in both speed and memory, leanest first."""
+    """Return the successful trials that no other beats in both speed and memory, leanest first."""
     front: list[Trial] = []
     for trial in sorted((t for t in trials if t.state == "ok"), key=lambda t: (t.peak_memory_gib, -t.speed)):
         if not front or trial.speed > front[-1].speed:

@@ -1,1 +1,1 @@
-"""The job form. Its inputs come from the job's own fields, so a new field needs no change here."""
+"""Builds the job form. Its inputs come from the job's own fields, so a new field needs no change here."""

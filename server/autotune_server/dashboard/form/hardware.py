@@ -1,4 +1,4 @@
-"""The form's hardware presets: what is connected, then some common machines."""
+"""Lists the form's hardware presets: what is connected, then some common machines."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from autotune.facts import Machine
 
 Preset = dict[str, str]
-"""Text for the inputs under `hardware`. Those that it leaves out are cleared."""
+"""A preset has text for the inputs under `hardware`. Those that it leaves out are cleared."""
 
 
 def _preset(devices: int, gpu: str = "", **more: object) -> Preset:
@@ -33,7 +33,7 @@ _EMULATED = {
 
 
 def hardware_presets(connected: Sequence[Machine]) -> dict[str, dict[str, Preset]]:
-    """By group, then by label."""
+    """Return the presets by group, and then by label."""
     here = {}
     for (device, name, devices), count in Counter((each.device, each.name, each.devices) for each in connected).items():
         gpu = name if device == "cuda" else ""

@@ -1,4 +1,4 @@
-"""One input for each of the job's fields, named by the field's path."""
+"""Makes one input for each of the job's fields, named by the field's path."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from autotune.spec.job import Job, Section
 from autotune.spec.presets import PRESETS
 
 Kind = Literal["text", "document", "words", "command", "value", "values", "mapping"]
-"""How its text is read: as it is, on one line or many; a list of names; shell words; or YAML."""
+"""This says how its text is read: as it is, on one line or many; a list of names; shell words; or YAML."""
 
 _KINDS: dict[str, Kind] = {"baseline.text": "document", "model.command": "command"}
 # Where a field's own sentence speaks of paths, which a browser cannot send.
@@ -79,7 +79,7 @@ def _input(path: str, field: FieldInfo, types: list[Any]) -> Input:
         choices=_choices(path, types),
         default=", ".join(show(each) for each in default if isinstance(each, str | int | float)),
         required=field.is_required(),
-        help=_HELP.get(path) or field.description or (knob and knob.description) or "",
+        help=_HELP.get(path) or " ".join((field.description or (knob and knob.description) or "").split()),
     )
 
 
@@ -96,7 +96,7 @@ INPUTS = {each.path: each for each in _walk(Job)}
 
 
 def place_of(field: str) -> str:
-    """Where an error about this field belongs: its own input, the one that holds it, or its section's first."""
+    """Return where an error about this field belongs: its own input, the one that holds it, or its section's first."""
     if field in ("baseline", "baseline.file"):
         # Here the file is its text, and the name only labels it.
         return "baseline.text"

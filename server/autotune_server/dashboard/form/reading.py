@@ -13,14 +13,14 @@ from autotune_server.dashboard.form.inputs import INPUTS, place_of
 from autotune_server.dashboard.form.values import read, read_document, to_data, to_values
 
 PASTED = "job"
-"""The box for a whole job. While it holds text, it stands in for the other inputs."""
+"""This is the box for a whole job. While it holds text, it stands in for the other inputs."""
 
 
 class Mistakes(Exception):
     def __init__(self, messages: dict[str, str]) -> None:
         super().__init__(messages)
         self.messages = messages
-        """By the input that each belongs beside; under "" if there is none."""
+        """Each message is under the input that it belongs beside, or under "" if there is none."""
 
 
 def _pasted(values: Mapping[str, str]) -> Any:
@@ -78,7 +78,7 @@ def _well_typed(data: Any, default_device: Device) -> Job:
 
 
 def spread_out(values: Mapping[str, str], default_device: Device) -> dict[str, str]:
-    """The pasted job as the text of each input."""
+    """Return the pasted job as the text of each input."""
     if not values.get(PASTED, "").strip():
         raise Mistakes({PASTED: "paste a job here first, or choose its file"})
     try:

@@ -1,4 +1,4 @@
-"""Between a job's data and the text in the form's inputs. A job survives the round trip whole."""
+"""Converts between a job's data and the text in the form's inputs. A job survives the round trip whole."""
 
 import json
 import re
@@ -20,7 +20,7 @@ _SECTIONS = {each.section for each in INPUTS.values()}
 
 
 def read_document(text: str, field: str) -> Any:
-    """YAML, or JSON where it opens as JSON does, since YAML refuses tabs."""
+    """Read YAML, or JSON where the text opens as JSON does, since YAML refuses tabs."""
     try:
         return parse_text(text, field, is_json=bool(_JSON.match(text)))
     except BadInput as error:

@@ -1,1 +1,1 @@
-"""One module of routes for each page."""
+"""Each module here serves the routes of one page."""

@@ -1,4 +1,4 @@
-"""/docs, with the vendored Swagger UI in place of FastAPI's, which loads from the internet."""
+"""Serves /docs with the vendored Swagger UI, since FastAPI's loads from the internet."""
 
 from fastapi import Request, Response
 
@@ -10,5 +10,5 @@ router = page_router()
 
 @router.get("/docs")
 def api_docs(request: Request) -> Response:
-    """Open, as /openapi.json is."""
+    """This page needs no login, like /openapi.json."""
     return page(request, "api_docs.html")

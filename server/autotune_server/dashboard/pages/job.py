@@ -1,4 +1,4 @@
-"""A job's page, its downloads and its buttons."""
+"""Serves a job's page, its downloads and its buttons."""
 
 import hashlib
 from functools import partial
@@ -28,7 +28,10 @@ router = page_router("/jobs/{job_id}")
 
 
 def _version(session: Session, settings: Settings, row: JobRow) -> str:
-    """Changes when the page would, and costs far less. Queueing and claiming a trial leave the revision alone."""
+    """Return a key that changes when the page would, and costs far less.
+
+    Queueing and claiming leave the revision alone.
+    """
     counted = select(TrialRow.state, func.count(), func.sum(TrialRow.number)).filter_by(job_id=row.id)
     trials = sorted(map(tuple, session.execute(counted.group_by(TrialRow.state))))
     seen = (row.revision, row.state, views.status(session, settings, row).waiting_for, trials)
@@ -68,7 +71,7 @@ def download_trials(server: Server, _: Person, job_id: str) -> Response:
 
 
 def _budget(now: Budget, form: dict[str, str]) -> Budget:
-    """Only what was changed, so that the other fields still count as assumed."""
+    """Return only what was changed, so that the other fields still count as assumed."""
     typed = to_data({f"search.{name}": form.get(f"search.{name}", "") for name in Budget.model_fields})
     try:
         asked = Budget.model_validate(typed.get("search", {}))

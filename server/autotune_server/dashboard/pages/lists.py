@@ -1,4 +1,4 @@
-"""The lists of jobs and of workers."""
+"""Serves the lists of jobs and of workers."""
 
 from dataclasses import dataclass
 from functools import lru_cache

@@ -1,4 +1,4 @@
-"""Trading a token, or a watch link, for a cookie."""
+"""Trades a token, or a watch link, for a cookie."""
 
 import re
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""The form that starts a job."""
+"""Serves the form that starts a job."""
 
 import hashlib
 import secrets

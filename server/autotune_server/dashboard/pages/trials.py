@@ -1,4 +1,4 @@
-"""One trial, or two side by side."""
+"""Serves one trial, or two side by side."""
 
 import re
 from dataclasses import dataclass
