@@ -26,3 +26,8 @@ def suggest(word: str, valid: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(word.lower(), names, n=1):
         return f"did you mean {nearest[0]}?"
     return f"use one of {', '.join(names[:20])}{', ...' if len(names) > 20 else ''}"
+
+
+def either(choices: Iterable[object]) -> str:
+    """Return the choices as a sentence lists them: "a, b or c"."""
+    return " or ".join(", ".join(map(str, choices)).rsplit(", ", 1))

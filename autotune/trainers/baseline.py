@@ -7,7 +7,7 @@ from autotune.configs.paths import Data
 from autotune.configs.settings import Settings, UserFile
 from autotune.declarations import Knob, Shape
 from autotune.engines.registry import ENGINES
-from autotune.errors import BadInput, suggest
+from autotune.errors import BadInput, either, suggest
 from autotune.facts import Architecture
 from autotune.knobs import COMMON_KNOBS, KNOBS, Config, knobs_of, show
 from autotune.spec.job import Job
@@ -123,7 +123,7 @@ def _stated(job: Job) -> Data:
     knobs.setdefault("engine", engines[0] if len(engines) == 1 else None)
     if engine := ENGINES.get(knobs["engine"]):
         knobs |= engine.implied(given, theirs)
-    for knob, fix in (("engine", " or ".join(ENGINES)), ("stage", "0, 1, 2 or 3")):
+    for knob, fix in (("engine", either(ENGINES)), ("stage", "0, 1, 2 or 3")):
         if knobs.get(knob) is None:
             raise BadInput(
                 f"baseline.config.{knob}", f"baseline.config.{knob} is missing; give {fix}, or baseline.file"
@@ -155,7 +155,7 @@ def _check_knobs(job: Job, knobs: Data, given: Data) -> None:
     name, stage, ranks = knobs["engine"], knobs["stage"], job.hardware.ranks
     engine, offload = ENGINES[name], tuple(knobs[each] for each in OFFLOADS)
     if stage not in engine.stages:
-        stages = " or ".join(", ".join(map(str, engine.stages)).rsplit(", ", 1))
+        stages = either(engine.stages)
         raise BadInput("baseline.config.stage", f"baseline.config.stage is {stage}, which {name} lacks; use {stages}")
     if offload not in engine.baseline_offloads(stage):
         field = f"baseline.config.{OFFLOADS[offload[1]]}"
