@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 JOB ?= $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo examples/demo-gpu.yaml || echo examples/demo.yaml)
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-quick lint
 
 install: .venv/installed
 
@@ -17,7 +17,11 @@ demo: install
 test: install
 	$(BIN)/pytest
 
+test-quick: install
+	$(BIN)/pytest tests/unit
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,59 +1,28 @@
-import os
+"""The fixtures that tests of several files share."""
+
+import json
+import shutil
 import subprocess
 import sys
 import uuid
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import optuna
 import pytest
-import yaml
 from hypothesis import settings
+from playwright.sync_api import sync_playwright
 
+from autotune.spec.presets import PRESETS
 from benchmarks.rig import Rig
-from benchmarks.service import ADMIN_TOKEN, Postgres, Server
+from benchmarks.service import Postgres, Server
+from tests.support.commands import ROOT, USER_ENV
+from tests.support.needs import as_root, unavailable
+from tests.support.own_code import BARE_SCRIPT
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 optuna.logging.set_verbosity(optuna.logging.ERROR)
-
-ROOT = Path(__file__).parents[1]
-# A Launcher changes this process's environment; commands under test get the user's.
-USER_ENV = {name: value for name, value in os.environ.items() if not name.startswith("AUTOTUNE_")}
-USER_ENV["PATH"] = f"{Path(sys.executable).parent}:{USER_ENV['PATH']}"
-
-
-def unavailable(what):
-    """CI provides everything but a GPU, so nothing may skip there."""
-    if os.environ.get("AUTOTUNE_TEST_EVERYTHING"):
-        pytest.fail(what)
-    pytest.skip(what)
-
-
-def tiny_job(**sections):
-    job = {
-        "model": {"preset": "tiny"},
-        "training": {"seq_len": 32, "global_batch": 8},
-        "hardware": {"device": "cpu", "devices_per_node": 2},
-    }
-    for name, values in sections.items():
-        job[name] = values if name in ("model", "name") else job.get(name, {}) | values
-    return job
-
-
-def write_job(folder, job, name="job.yaml"):
-    (folder / name).write_text(yaml.safe_dump(job))
-    return folder / name
-
-
-def command(*arguments):
-    return [sys.executable, "-m", "autotune", *map(str, arguments)]
-
-
-def autotune(*arguments, server=None, token=ADMIN_TOKEN):
-    env = USER_ENV | ({"AUTOTUNE_SERVER": server.url, "AUTOTUNE_TOKEN": token} if server else {})
-    done = subprocess.run(command(*arguments), capture_output=True, text=True, env=env, timeout=600)
-    assert "Traceback" not in done.stderr, done.stderr
-    return done
 
 
 def pytest_addoption(parser):
@@ -128,3 +97,54 @@ def start_worker(tmp_path):
 @pytest.fixture
 def card():
     return f"card{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (program := shutil.which("chromium")):
+        unavailable("Chromium is not installed")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture
+def errors():
+    found = []
+    yield found
+    assert found == []
+
+
+@pytest.fixture
+def page(browser, errors):
+    context, hosts = browser.new_context(permissions=["clipboard-read"]), set()
+    context.on("console", lambda message: errors.append(message.text) if message.type == "error" else None)
+    context.on("weberror", lambda error: errors.append(str(error.error)))
+    context.on("request", lambda request: hosts.add(urlsplit(request.url).netloc))
+    yield context.new_page()
+    context.close()
+    assert len(hosts - {""}) <= 1, hosts
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for name in ("train.py", "vision.py"):
+        shutil.copy(ROOT / "examples" / name, tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(PRESETS["tiny"]))
+    (tmp_path / "bare.py").write_text(BARE_SCRIPT)
+    return tmp_path
+
+
+@pytest.fixture
+def ssd(tmp_path):
+    if not Path("/usr/include/libaio.h").exists():
+        unavailable("libaio-dev is not installed")
+    (tmp_path / "drive").mkdir()
+    return tmp_path / "drive"
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    as_root("mount", "-t", "tmpfs", "-o", "size=48m", "tmpfs", str(disk))
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)

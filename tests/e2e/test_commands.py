@@ -1,0 +1,47 @@
+"""The commands that start no server, as a user runs them."""
+
+import json
+
+import pytest
+
+from benchmarks.service import free_port, gpt2_job
+from tests.support.commands import ROOT, autotune
+from tests.support.config_files import MICRO, SAMPLES, accelerate, ds
+from tests.support.jobs import write_job
+
+
+def test_the_command(tmp_path):
+    wrong = autotune("check", SAMPLES / "typo_in_zero.json", "--json")
+    found = json.loads(wrong.stdout)
+    assert (wrong.returncode, list(found)) == (1, ["stage", "offload_optimizer", "offload_param", "findings"])
+    assert list(found["findings"][0]) == ["level", "key", "message"]
+    assert autotune("check", tmp_path / "missing.json").returncode == 2
+
+    (tmp_path / "ds.json").write_text("\ufeff" + ds(stage=2, cpu_offload=True))
+    (tmp_path / "launch.yaml").write_text(accelerate("DEEPSPEED", deepspeed_config_file="ds.json"))
+    followed = autotune("check", tmp_path / "launch.yaml")
+    assert followed.returncode == 0
+    assert "stage 2, optimizer offload cpu" in followed.stdout and "0 errors, 1 warning" in followed.stdout
+
+
+def test_the_command_probes_a_job_whose_baseline_is_the_file(tmp_path):
+    (tmp_path / "ds.json").write_text(ds({MICRO: 32}, stage=0))
+    job = gpt2_job("H100") | {"baseline": "ds.json", "hardware": {"memory_gib": 8}}
+    done = autotune("check", tmp_path / "ds.json", "--job", write_job(tmp_path, job))
+    assert (done.returncode, "It should not fit: ZeRO-0, 32 x 1" in done.stdout) == (1, True)
+
+
+def test_an_unreachable_server_exits_3():
+    done = autotune("status", "--server", f"127.0.0.1:{free_port()}")
+    assert (done.returncode, "cannot use the server" in done.stderr) == (3, True)
+
+
+def test_estimate_needs_no_gpu_for_a_70b_model_on_64_ranks():
+    candidates = json.loads(autotune("estimate", ROOT / "examples" / "llama-70b.yaml", "--json").stdout)["candidates"]
+    fitting = [each for each in candidates if each["fits"]]
+    assert {each["config"]["stage"] for each in fitting} == {3}
+    for each in fitting:
+        assert each["allocated_gib"] == pytest.approx(sum(each["terms_gib"].values()), abs=0.01)
+        assert each["allocated_gib"] < each["peak_memory_gib"] < 80
+    plain = next(each for each in fitting if each["config"]["engine"] == "fsdp" and not each["config"]["offload_param"])
+    assert plain["terms_gib"]["optimizer_state"] == pytest.approx(8 * 68_976_648_192 / 64 / 2**30, rel=1e-3)

@@ -1,0 +1,33 @@
+"""The downloads really train under Trainer, started by torchrun and by `accelerate launch`."""
+
+import json
+
+import pytest
+
+from autotune.spec.presets import PRESETS
+from benchmarks.rig import choose
+from benchmarks.service import free_port
+from tests.support.commands import train_with
+from tests.support.config_files import DECAY, WITH_OPTIMIZER, accelerate
+from tests.support.exports import export, with_baseline
+
+WITH_SCHEDULER = json.dumps(json.loads(WITH_OPTIMIZER) | {"scheduler": DECAY})
+INLINE = accelerate("DEEPSPEED", {"mixed_precision": "no"}, zero_stage=3, zero3_init_flag=True)
+
+
+@pytest.mark.parametrize(
+    ("text", "launcher", "engine", "stage", "wrapper"),
+    [
+        (WITH_SCHEDULER, "command", "deepspeed", 3, "DeepSpeedEngine"),
+        (INLINE, "accelerate_command", "deepspeed", 2, "DeepSpeedEngine"),
+        (INLINE, "accelerate_command", "fsdp", 0, "DistributedDataParallel"),
+    ],
+    ids=["torchrun", "accelerate with ZeRO", "accelerate with DDP"],
+)
+def test_trainer_trains_with_the_user_s_revised_file(rig, tmp_path, text, launcher, engine, stage, wrapper):
+    candidates = with_baseline(rig, text)
+    launch = export(candidates, choose(candidates, engine, stage, 2, activation_checkpointing=True), tmp_path)
+    command = getattr(launch, launcher).replace(" launch ", f" launch --main_process_port {free_port()} ")
+    summary = train_with(tmp_path, {"command": command}, PRESETS["tiny"], 32, steps=12)
+    assert (summary["steps"], summary["global_batch"], summary["wrapper"]) == (12, 8, wrapper)
+    assert summary["losses"][-1] < summary["losses"][0]

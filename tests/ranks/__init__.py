@@ -1,0 +1,1 @@
+"""Tests that start real rank processes through the rig, with no server."""

@@ -1,0 +1,116 @@
+"""One process as one rank of many, against real ranks."""
+
+import pytest
+
+from autotune.jobs.parse import parse_job
+from autotune_worker.launch.spec import LaunchSpec
+from benchmarks.rig import choose
+from tests.support.jobs import CHECKPOINT, OFFLOAD, STAGES, tiny_job
+
+LINKS = {"intra_node_gb_per_s": 2, "inter_node_gb_per_s": 1}
+SEARCH = {"space": {"offload_optimizer": [False, True], "shard_group_size": [2, 4], "hpz_partition_size": [1, 2]}}
+
+
+def probe(rig, ranks, emulate=None, nodes=1, **sections):
+    hardware = {"nodes": nodes, "devices_per_node": ranks, "emulate": emulate}
+    return rig.probe(parse_job(tiny_job(hardware=hardware, **sections)))
+
+
+def emulating(rig, task, argument=None, nodes=2, **links):
+    job = parse_job(tiny_job(hardware={"nodes": nodes, "emulate": LINKS | links}))
+    order = LaunchSpec(
+        f"tests.support.tasks.emulation:{task}", argument, ranks=2, nodes=nodes, emulating=job.hardware.emulated_links
+    )
+    ending = rig.launcher.run(order)
+    assert len(ending.results) == 1 and "Traceback" not in ending.log, ending.log
+    return ending.results[0]
+
+
+def traffic(outcome):
+    return {(each.kind, each.ranks): (each.count, each.bytes) for each in outcome.collectives}
+
+
+@pytest.fixture(scope="module")
+def pair(rig):
+    return [probe(rig, 4, emulate, training={"global_batch": 16}, search=SEARCH) for emulate in (None, LINKS)]
+
+
+@pytest.mark.parametrize(
+    ("engine", "stage", "knobs"),
+    [
+        *((*family, {"shard_group_size": 4}) for family in STAGES),
+        (
+            "deepspeed",
+            3,
+            {**CHECKPOINT, "leaf_blocks": False, "param_persistence_threshold": 0, "max_reuse_distance": 0},
+        ),
+        ("deepspeed", 3, {"hpz_partition_size": 2, "param_persistence_threshold": 0, "max_reuse_distance": 0}),
+        ("deepspeed", 3, OFFLOAD),
+        ("fsdp", 3, {"shard_group_size": 2}),
+    ],
+    ids=str,
+)
+def test_collectives_equal_those_of_four_real_ranks(rig, pair, engine, stage, knobs):
+    real, emulated = (rig.run(each, choose(each, engine, stage, 2, **knobs), min_seconds=0) for each in pair)
+    assert (real.state, real.fidelity, emulated.state, emulated.fidelity) == ("ok", "measured", "ok", "emulated")
+    assert traffic(emulated) == traffic(real)
+    assert sum(each.bytes for each in real.collectives) >= 4 * pair[0].facts.model.parameters
+    assert (2 in {each.ranks for each in real.collectives}) == (2 in knobs.values())
+    assert sum(each.exposed_s for each in emulated.collectives) == pytest.approx(emulated.exposed_s, abs=1e-5)
+    assert emulated.loss is emulated.grad_norm is None
+    assert emulated.host_memory_gib == pytest.approx(4 * emulated.peak_memory_gib, rel=0.1)
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_the_last_rank_can_be_played_too(rig, pair, stage):
+    config = choose(pair[1], "deepspeed", stage, 2)
+    last = rig.run(pair[1], config, min_seconds=0, emulated_rank=3)
+    assert last.state == "ok"
+    assert traffic(last) == traffic(rig.run_ranks(pair[0], config, min_seconds=0)[3])
+
+
+def test_collectives_give_what_equal_peers_would(rig):
+    found = emulating(rig, "values")
+    assert found == {
+        "sum": [4, 8],
+        "max": [1, 2],
+        "subgroup sum": [2, 4],
+        "gathered": [1, 2] * 4,
+        "gathered in place": [1, 2] * 4,
+        "gathered objects": ["x"] * 4,
+        "scattered": [0, 4],
+        "received is finite": True,
+    }
+
+
+def test_a_finished_collective_keeps_no_tensor(rig):
+    assert emulating(rig, "tensors_kept") == 0
+
+
+def test_an_unknown_collective_is_an_error(rig):
+    assert all("cannot be emulated" in message for message in emulating(rig, "unknown_collectives"))
+
+
+def test_a_collective_takes_its_time_without_blocking(rig):
+    done_at_once, seconds, modelled_s = emulating(rig, "slow_all_reduce", inter_node_gb_per_s=0.001)
+    assert not done_at_once
+    assert seconds >= modelled_s > 1
+
+
+def test_a_shortened_accumulation_counts_the_whole_step(rig):
+    candidates = probe(rig, 2, LINKS, training={"global_batch": 512})
+    config = choose(candidates, "deepspeed", 2, 1)
+    short = rig.run(candidates, config, min_seconds=0)
+    one_step = probe(rig, 2, LINKS, training={"global_batch": 2})
+    single = rig.run(one_step, choose(one_step, "deepspeed", 2, 1), min_seconds=0)
+    gradients = 4 * candidates.facts.model.parameters
+    reduced = [traffic(each)["all_reduce", 2][1] for each in (short, single)]
+    assert reduced == pytest.approx([256 * gradients, gradients], rel=0.01)
+
+
+def test_the_probe_measures_the_links_of_real_ranks(pair):
+    real, emulated = (each.facts.links for each in pair)
+    assert emulated is None
+    assert {curve.kind for curve in real.curves} == {"all_reduce", "all_gather", "reduce_scatter", "broadcast"}
+    assert "(measured)" in pair[0].links.summary
+    assert "2 GB/s within a node (assumed)" in pair[1].links.summary

@@ -1,0 +1,126 @@
+"""Each way in which a trial can end, in real rank processes."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+import psutil
+import pytest
+
+from autotune.jobs.parse import parse_job
+from autotune.protocol import Assignment
+from autotune_worker.agent import work
+from benchmarks.rig import choose
+from tests.support.jobs import tiny_job
+
+
+@pytest.fixture(scope="module")
+def tiny(rig):
+    return rig.probe(parse_job(tiny_job(search={"space": {"offload_optimizer": [False, True]}})))
+
+
+@pytest.fixture
+def mishap(rig, tiny, tmp_path, monkeypatch):
+    usual = work._trial_spec
+
+    def order(*given):
+        return dataclasses.replace(usual(*given), task="tests.support.tasks.training:trial_with_mishap")
+
+    def run(name, should_stop=lambda: False, **plan):
+        monkeypatch.setattr(work, "_trial_spec", order)
+        assignment = rig.assignment(tiny, choose(tiny, "fsdp", 0, 2), **plan)
+        named = assignment.job.model_copy(update={"name": f"{name}:{tmp_path}"})
+        finding = work.perform(rig.launcher, assignment.model_copy(update={"job": named}), should_stop)
+        pids = [int(path.read_text()) for path in tmp_path.glob("pid-*")]
+        assert len(pids) == 2 and not any(map(psutil.pid_exists, pids))
+        return finding
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "state", "reason"),
+    [
+        ("raise", "crashed", "ZeroDivisionError"),
+        ("segfault", "crashed", "rank 1 died of signal 11"),
+        ("killed", "host_out_of_memory", "SIGKILL"),
+    ],
+)
+def test_a_rank_fails(mishap, name, state, reason):
+    outcome = mishap(name).outcome
+    assert outcome.state == state
+    assert reason in outcome.reason
+    assert name != "raise" or "Traceback" in outcome.log_tail
+
+
+def test_a_hang_ends_at_the_deadline_though_the_ranks_ignore_sigterm(mishap):
+    outcome = mishap("hang", timeout_s=3).outcome
+    assert (outcome.state, outcome.seconds >= 3) == ("timeout", True)
+
+
+def test_the_end_of_the_budget_is_no_verdict(mishap):
+    assert mishap("hang", timeout_s=3, ends_budget=True).outcome.state == "cancelled"
+
+
+def test_a_stopped_trial_is_handed_back(mishap, tmp_path):
+    assert mishap("hang", lambda: [bool(path.read_text()) for path in tmp_path.glob("pid-*")] == [True] * 2).handed_back
+
+
+@pytest.mark.parametrize(("name", "words"), [("preempted", "preemption"), ("full_disk", "No space left")])
+def test_a_machine_fault_is_no_verdict(mishap, name, words):
+    finding = mishap(name)
+    assert finding.outcome is None
+    assert words in finding.fault
+
+
+def test_memory_caps(rig, tiny):
+    config = choose(tiny, "deepspeed", 2, 2)
+    assert rig.run(tiny, config, limit_gib=0.1).state == "out_of_memory"
+    capped = rig.probe(parse_job(tiny_job(hardware={"host_memory_gib": 0.3})))
+    assert rig.run(capped, config).state == "host_out_of_memory"
+    assert rig.run(tiny, config).state == "ok"
+
+
+@pytest.mark.parametrize("engine", ["deepspeed", "fsdp"])
+def test_a_loss_that_is_not_finite(rig, engine):
+    shape = {"model_type": "gpt2", "n_embd": 32, "n_layer": 1, "n_head": 2, "vocab_size": 99, "initializer_range": 1e30}
+    candidates = rig.probe(parse_job(tiny_job(model={"config": shape})))
+    assert rig.run(candidates, choose(candidates, engine, 2, 2)).state == "diverged"
+
+
+def test_a_trial_that_cannot_win_is_cut_off(rig, tiny):
+    outcome = rig.run(tiny, choose(tiny, "fsdp", 0, 2), cutoff_tokens_per_s=1e9, min_steps=20)
+    assert outcome.state == "pruned"
+    assert 0 < len(outcome.step_s) < 20
+
+
+def test_a_stale_compiler_lock_does_not_hang_the_trial(rig, tiny):
+    lock = Path(os.environ["TORCH_EXTENSIONS_DIR"], "cpu_adam", "lock")
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    lock.touch()
+    assert rig.run(tiny, choose(tiny, "deepspeed", 2, 2, offload_optimizer=True), timeout_s=30).state == "ok"
+
+
+@pytest.mark.parametrize(
+    ("sections", "field", "words"),
+    [
+        ({"model": {"config": {"model_type": "lama"}}}, "model.config.model_type", "did you mean llama?"),
+        ({"model": {"config": {"model_type": "vit"}}}, "model", "not a causal"),
+        ({"model": {"config": {"model_type": "gpt2", "n_embd": 50}}}, "model", "divisible"),
+        ({"model": {"config": {"model_type": "llama", "hidden_size": 2**20}}}, "model", "the limit is"),
+        ({"model": {"config": {"model_type": "bert"}}, "training": {"seq_len": 600}}, "training.seq_len", "allows 512"),
+        ({"model": {"preset": "tiny", "lora": {"targets": "query"}}}, "model.lora.targets", "q_proj"),
+        ({"model": {"hf": "/etc"}}, "model.hf", "could not be fetched"),
+        ({"training": {"target_seq_len": 8}}, "training.target_seq_len", "encoder-decoders"),
+    ],
+)
+def test_what_only_the_probe_can_find(rig, sections, field, words):
+    error = work.perform(rig.launcher, Assignment(lease="", job_id="", job=parse_job(tiny_job(**sections)))).error
+    assert (error.kind, error.field) == ("bad_input", field)
+    assert words in error.message
+
+
+def test_a_config_cannot_name_code_to_run(rig):
+    shape = {"model_type": "gpt2", "n_layer": 1, "auto_map": {"AutoModelForCausalLM": "someone/repo--code.Model"}}
+    candidates = rig.probe(parse_job(tiny_job(model={"config": shape | {"_attn_implementation": "someone/kernel"}})))
+    assert "someone" not in str(candidates.facts.model.config)

@@ -1,0 +1,136 @@
+"""The user's own model and own script, on two real ranks."""
+
+import pytest
+import transformers
+
+from autotune.protocol import Assignment
+from autotune.spec.command import CHECKPOINTING_FLAGS
+from autotune.trainers.exports import downloads
+from autotune.trainers.launch import launch_for
+from autotune_worker.agent import work
+from autotune_worker.launch.spec import LaunchSpec
+from benchmarks.rig import choose
+from tests.support.jobs import CHECKPOINT
+from tests.support.own_code import BARE, TRAINER, files, own_job
+from tests.support.ranks import in_ranks
+
+
+def test_a_factory_trains_under_every_engine(rig, folder):
+    candidates = rig.probe(own_job(folder, {"seq_len": 16, "precision": "bf16"}, factory="vision:tiny"))
+    model = candidates.facts.model
+    assert (model.traced, model.block_classes, model.blocks) == (True, ("Block",), 2)
+    assert model.checkpointed.sample_flops > model.plain.sample_flops
+    tried = [("deepspeed", 2, {}), ("deepspeed", 3, CHECKPOINT), ("fsdp", 0, {}), ("fsdp", 3, CHECKPOINT)]
+    outcomes = [rig.run(candidates, choose(candidates, e, s, 2, **knobs), min_seconds=0) for e, s, knobs in tried]
+    assert [outcome.state for outcome in outcomes] == ["ok"] * 4
+    assert [outcome.grad_norm for outcome in outcomes] == pytest.approx([outcomes[0].grad_norm] * 4, rel=0.05)
+
+
+@pytest.mark.parametrize(("engine", "stage", "knobs"), [("deepspeed", 3, CHECKPOINT), ("fsdp", 0, {})], ids=str)
+def test_a_trainer_script_is_timed_and_writes_nothing(rig, folder, engine, stage, knobs):
+    before, candidates = files(folder), rig.probe(own_job(folder, command=TRAINER))
+    model = candidates.facts.model
+    assert (model.traced, model.kind, model.script.trainer, model.script.reads_arguments) == (
+        True,
+        "causal",
+        True,
+        True,
+    )
+    outcome = rig.run(candidates, choose(candidates, engine, stage, 2, **knobs), min_steps=4, min_seconds=0)
+    assert (outcome.state, outcome.fidelity, outcome.notes) == ("ok", "measured", ()), outcome.log_tail
+    assert len(outcome.step_s) >= 4
+    assert ("reduce_scatter" in {each.kind for each in outcome.collectives}) == (stage == 3)
+    assert files(folder) == before
+
+
+@pytest.mark.parametrize("emulate", [None, {"intra_node_gb_per_s": 1}], ids=str)
+def test_a_deepspeed_script_is_timed_and_writes_nothing(rig, folder, emulate):
+    before, candidates = files(folder), rig.probe(own_job(folder, hardware={"emulate": emulate}, command=BARE))
+    assert (candidates.space.checkpointing, candidates.job.search.engines) == ([False], ("deepspeed",))
+    outcome = rig.run(candidates, choose(candidates, "deepspeed", 2, 2), min_seconds=0)
+    assert (outcome.state, outcome.fidelity) == ("ok", "emulated" if emulate else "measured"), outcome.log_tail
+    assert files(folder) == before
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"), [(["--batch", 4], "micro-batches of 4, not 2 of 2"), (["--steps", 4], "ended after 2")]
+)
+def test_a_script_that_ignores_the_config_or_ends_early_gives_no_figure(rig, folder, flags, words):
+    candidates = rig.probe(own_job(folder, command=[*BARE, *flags]))
+    outcome = rig.run(candidates, choose(candidates, "deepspeed", 1, 2))
+    assert outcome.state == "crashed"
+    assert words in outcome.reason
+
+
+@pytest.mark.parametrize(
+    ("model", "field", "words"),
+    [
+        ({"factory": "nowhere:build"}, "model.factory", "No module named 'nowhere'"),
+        ({"factory": "os:getcwd"}, "model.factory", "(model, make_batch, loss)"),
+        ({"command": ["missing.py"]}, "model.command", "missing.py, which is not in"),
+        ({"command": ["train.py"]}, "model.command", "exited (2) before it called"),
+        ({"command": ["bare.py"]}, "model.command", "needs {config}"),
+        ({"command": [*TRAINER, "--max_grad_norm=3e-1"]}, "training.gradient_clipping", "max_grad_norm is 0.3"),
+    ],
+    ids=str,
+)
+def test_the_probe_says_what_is_wrong_with_the_code(rig, folder, model, field, words):
+    job = own_job(folder, hardware={"devices_per_node": 1}, **model)
+    error = work.perform(rig.launcher, Assignment(lease="", job_id="", job=job)).error
+    assert (error.kind, error.field) == ("bad_input", field)
+    assert words in error.message
+
+
+def test_a_short_script_gives_the_steps_that_it_has(rig, folder):
+    before, candidates = files(folder), rig.probe(own_job(folder, command=[*BARE, "--steps", 12]))
+    outcome = rig.run(candidates, choose(candidates, "deepspeed", 1, 2), min_seconds=60)
+    assert (outcome.state, len(outcome.step_s) in (3, 4)) == ("ok", True)
+    assert files(folder) == before
+
+
+def test_a_lora_script_is_probed_and_emulated(rig, folder):
+    adapted = (
+        "__import__('peft').get_peft_model(AutoModelForCausalLM.from_config(config), __import__('peft').LoraConfig())"
+    )
+    script = folder / "train.py"
+    script.write_text(script.read_text().replace("AutoModelForCausalLM.from_config(config)", adapted))
+    hardware = {"devices_per_node": 4, "emulate": {"intra_node_gb_per_s": 1}}
+    candidates = rig.probe(own_job(folder, hardware=hardware, command=TRAINER))
+    model = candidates.facts.model
+    assert model.traced and model.trainable_parameters < model.parameters / 10
+    outcome = rig.run(candidates, choose(candidates, "deepspeed", 2, 1), min_seconds=0, prove=("evaluation", "saving"))
+    assert (outcome.state, outcome.fidelity, outcome.proved) == ("ok", "emulated", ("evaluation", "saving"))
+
+
+def test_a_large_factory_model_is_built_already_sharded(rig, folder):
+    candidates = rig.probe(own_job(folder, {"seq_len": 16}, factory="vision:tiny"))
+    job, model = candidates.job, candidates.facts.model
+    for engine in ("deepspeed", "fsdp"):
+        config = choose(candidates, engine, 3, 2)
+        _, norm = in_ranks(rig, "build_sharded", (job, model, config))[0]
+        assert norm == pytest.approx(rig.run(candidates, config, min_seconds=0).grad_norm, rel=0.5)
+
+
+def test_a_trial_overrules_the_scripts_own_checkpointing(rig, folder):
+    script = folder / "train.py"
+    telling = "    print('checkpointing is', arguments.gradient_checkpointing, flush=True)\n    config = AutoConfig"
+    script.write_text(script.read_text().replace("    config = AutoConfig", telling))
+    flag = CHECKPOINTING_FLAGS[hasattr(transformers.TrainingArguments, CHECKPOINTING_FLAGS[1])]
+    candidates = rig.probe(own_job(folder, command=[*TRAINER, f"--{flag}"]))
+    for on in (False, True):
+        assignment = rig.assignment(
+            candidates, choose(candidates, "fsdp", 0, 4, activation_checkpointing=on), min_seconds=0
+        )
+        assert f"checkpointing is {on}" in work.perform(rig.launcher, assignment).log
+
+
+@pytest.mark.parametrize(("engine", "stage"), [("deepspeed", 3), ("fsdp", 0), ("fsdp", 3)])
+def test_the_plain_lines_train_a_factorys_model(rig, folder, engine, stage):
+    candidates = rig.probe(own_job(folder, {"seq_len": 16, "precision": "bf16"}, factory="vision:tiny"))
+    job, model, config = candidates.job, candidates.facts.model, choose(candidates, engine, stage, 2, **CHECKPOINT)
+    for name, text in downloads(config, job, model).items():
+        (folder / name).write_text(text)
+    argument = config, launch_for(config, job, rig.machine, model).python, folder
+    ending = rig.launcher.run(LaunchSpec("tests.support.tasks.lines:train_vision", argument, ranks=2))
+    assert "Traceback" not in ending.log, ending.log
+    assert [after < before - 1 for before, after in ending.results] == [True, True]

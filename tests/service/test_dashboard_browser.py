@@ -1,0 +1,152 @@
+"""The dashboard in Chromium. Every test also fails on a console error, or on a request to another host."""
+
+import csv
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from autotune.protocol import Finding
+from autotune.trial import Outcome
+from benchmarks.page_time import recorded_sweep, store
+from benchmarks.service import ProtocolWorker, Server, gpt2_job
+from tests.support.browser import column, download, visit
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    """A server that holds a recorded H100 sweep as a finished job, and that job's result."""
+    folder = tmp_path_factory.mktemp("sweep") / "data"
+    job_id = store(folder, *recorded_sweep("capped"))
+    server = Server(folder)
+    yield server, server.client.result(job_id)
+    server.kill()
+
+
+@pytest.mark.parametrize("where", ["live", "report"])
+def test_the_table_sorts_filters_and_exports(sweep, page, where, tmp_path):
+    server, result = sweep
+    if where == "live":
+        visit(page, server, f"/jobs/{result.id}")
+    else:
+        (tmp_path / "report.html").write_text(server.client.of_job("GET", result.id, "/report").text)
+        page.context.set_offline(True)
+        page.goto((tmp_path / "report.html").as_uri())
+    expect(page.locator("figure:visible .js-plotly-plot")).to_have_count(5)
+    page.get_by_role("button", name="Tokens/s").press("Enter")
+    assert column(page, "#") == [str(t.number) for t in sorted(result.trials, key=lambda t: -t.speed)]
+    page.get_by_label("by state").select_option("out_of_memory")
+    page.get_by_label("by words").fill("DDP checkpointing")
+    wanted = [t for t in result.trials if t.state == "out_of_memory" and re.match("DDP.*checkpointing", t.config.label)]
+    assert wanted and column(page, "#") == [str(trial.number) for trial in wanted]
+    with download(page, "CSV").path().open() as file:
+        assert [row["state"] for row in csv.DictReader(file)] == [trial.state for trial in result.trials]
+
+
+def test_copying_comparing_and_following_a_mark(sweep, page):
+    server, result = sweep
+    visit(page, server, f"/jobs/{result.id}")
+    page.get_by_role("button", name="Copy the launch command").first.click()
+    assert page.evaluate("navigator.clipboard.readText()") == result.launch.command
+    last = max((trial for trial in result.trials if trial.tokens_per_s), key=lambda trial: trial.finished_at)
+    page.locator("#figure-progress .point").last.click(force=True)
+    expect(page.locator("h1")).to_contain_text(f"Trial {last.number}:")
+    page.go_back()
+    for number in (0, 2):
+        page.get_by_label(f"Compare trial {number}", exact=True).check()
+    page.get_by_role("button", name="Compare", exact=True).click()
+    expect(page.locator("tr.differs th")).to_have_text(["micro_batch", "grad_accum"])
+
+
+def test_no_page_is_wider_than_a_phone(sweep, page):
+    server, result = sweep
+    page.set_viewport_size({"width": 360, "height": 740})
+    page.emulate_media(color_scheme="dark")
+    job = f"/jobs/{result.id}"
+    visit(page, server, "/")
+    for path in (
+        "/",
+        "/workers",
+        f"/jobs/new?clone={result.id}",
+        job,
+        f"{job}/trials/0",
+        f"{job}/compare?trial=0&trial=4",
+    ):
+        page.goto(server.url + path)
+        assert page.evaluate("document.documentElement.scrollWidth") == 360, path
+    # Offloaded configs have longer labels than this sweep's.
+    page.locator("option").first.evaluate("option => option.append(', optimizer offload'.repeat(4))")
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_the_api_docs_need_no_internet(sweep, page):
+    page.goto(f"{sweep[0].url}/docs")
+    page.get_by_text("/api/v1/jobs/{job_id}/best-config").click()
+    expect(page.get_by_text("The winner's file")).to_be_visible()
+
+
+def test_an_update_keeps_what_the_reader_did_and_the_buttons_steer(start_server, page):
+    server = start_server()
+    job_id, worker = server.client.submit(gpt2_job("x")).id, ProtocolWorker(server.client, "w", "x")
+    worker.report(worker.next_trial())
+    visit(page, server, f"/jobs/{job_id}")
+    page.get_by_text("As TrainingArguments").first.click()
+    chart = page.locator("#figure-tradeoff .chart")
+    chart.drag_to(chart, source_position={"x": 200, "y": 80}, target_position={"x": 350, "y": 200}, steps=5, force=True)
+    shown_range = "chart => !chart.layout.xaxis.autorange && chart.layout.xaxis.range"
+    zoomed = chart.evaluate(shown_range)
+    page.get_by_label("by state").select_option("ok")
+    page.get_by_label("Compare trial 0").check()
+    worker.report(worker.next_trial(), Finding(outcome=Outcome(state="crashed", reason="it broke")))
+    expect(page.locator("#answer")).to_contain_text("it broke")
+    expect(page.get_by_label("Compare trial 0")).to_be_checked()
+    expect(page.get_by_label("Compare trial 0")).to_be_focused()
+    expect(page.get_by_text("per_device_train_batch_size=")).to_be_visible()
+    assert column(page, "#") == ["0"]
+    assert zoomed and chart.evaluate(shown_range) == zoomed
+
+    page.on("dialog", lambda dialog: dialog.accept())
+    for button, state in [("Pause", "paused"), ("Resume", "running"), ("Cancel", "cancelled"), ("Resume", "running")]:
+        page.get_by_role("button", name=button).click()
+        expect(page.locator("#heading .badge")).to_contain_text(state)
+        assert server.client.job(job_id).state == state
+
+
+def test_a_form_outlives_its_login_and_the_server(start_server, page, errors):
+    server = start_server()
+    visit(page, server, "/jobs/new")
+    page.fill("[name=name]", "kept")
+    page.context.clear_cookies()
+    page.get_by_role("button", name="Start the job").click()
+    expect(page.locator("#trouble")).to_contain_text("your login has ended")
+    server.kill()
+    page.get_by_role("button", name="Start the job").click()
+    expect(page.locator("#trouble")).to_contain_text("does not answer")
+    expect(page.locator("[name=name]")).to_have_value("kept")
+    # Chromium and htmx log both failed requests.
+    errors.clear()
+
+
+def test_users_text_stays_text_in_pages_and_charts(start_server, page, tmp_path):
+    text = "<b id=own>x</b><img src=x>'\"{{7*7}}</script>"
+    server = start_server()
+    job_id, worker = server.client.submit(gpt2_job("x") | {"name": text}).id, ProtocolWorker(server.client, "w", "x")
+    server.client.request("PUT", worker.path, worker.registration.model_copy(update={"name": "<a href=x>w</a>"}))
+    worker.report(worker.next_trial())
+    worker.report(worker.next_trial(), Finding(outcome=Outcome(state="crashed", reason=text, seconds=1), log=text))
+    (tmp_path / "report.html").write_text(server.client.of_job("GET", job_id, "/report").text)
+    visit(page, server, "/")
+    job = f"{server.url}/jobs/{job_id}"
+    for url in (
+        server.url,
+        f"{job}/trials/1",
+        f"{job}/compare?trial=0&trial=1",
+        job,
+        (tmp_path / "report.html").as_uri(),
+    ):
+        page.goto(url)
+        expect(page.locator("main")).to_contain_text(text)
+        expect(page.locator("#own, img")).to_have_count(0)
+    expect(page.locator("#figure-timeline .ytick")).to_have_text("<a href=x>w</a>")
+    page.locator("#figure-tradeoff .xy2 .point").hover(force=True)
+    expect(page.locator("#figure-tradeoff .hovertext")).to_contain_text("<b id=own>x</b>")

@@ -1,0 +1,127 @@
+"""The job form: every field has an input, a job survives a clone, and a mistake loses nothing."""
+
+from html.parser import HTMLParser
+
+import pytest
+import yaml
+
+from autotune.jobs.loading import load_job
+from autotune_server.dashboard.form.inputs import INPUTS
+from autotune_server.dashboard.form.reading import Mistakes, read_job, spread_out
+from autotune_server.dashboard.form.values import as_yaml
+from benchmarks.service import Server
+from tests.support.commands import ROOT
+from tests.support.config_files import ZERO3
+from tests.support.forms import SMALLEST
+from tests.support.pages import BEARER, text_of, visitor
+
+EXAMPLES = sorted((ROOT / "examples").glob("*.yaml"))
+
+
+class Form(HTMLParser):
+    """What a browser would send, and the inputs that are marked wrong."""
+
+    def __init__(self, response):
+        super().__init__()
+        self.values, self.wrong, self._open = {}, [], None
+        self.feed(response.text)
+
+    def handle_starttag(self, tag, attributes):
+        given = dict(attributes)
+        if tag in ("input", "select", "textarea") and "name" in given:
+            self.values[given["name"]], self._open = given.get("value", ""), (tag, given["name"])
+            self.wrong += [given["name"]] * ("aria-invalid" in given)
+        elif tag == "option" and "selected" in given:
+            self.values[self._open[1]] = given["value"]
+
+    def handle_data(self, data):
+        if self._open and self._open[0] == "textarea":
+            self.values[self._open[1]], self._open = data.removeprefix("\n"), None
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    running = Server(tmp_path_factory.mktemp("form") / "data")
+    yield running
+    running.kill()
+
+
+@pytest.fixture
+def client(server):
+    return visitor(server, headers=BEARER)
+
+
+def test_every_field_of_a_job_is_on_the_page(client):
+    assert Form(client.get("/jobs/new")).values.keys() == {*INPUTS, "job", "csrf", "nonce"}
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+def test_a_clone_of_each_example_is_the_same_job(server, client, path):
+    original = server.client.submit(load_job(path)).id
+    values = Form(client.get("/jobs/new", params={"clone": original})).values
+    copy = client.post("/jobs/new", data=values).headers["location"].removeprefix("/jobs/")
+    job = server.client.job(original).job
+    assert copy != original and server.client.job(copy).job == job
+    assert read_job(spread_out({"job": as_yaml(job)}, "cuda"), "cuda") == job
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"factory": "my_pkg.models:build", "folder": "/srv/my code"},
+        {"command": ["train.py", "--deepspeed", "{config}", "--batch", "{micro_batch}", "--note", "a, 'b'"]},
+    ],
+)
+def test_a_clone_keeps_the_users_own_code(server, client, model):
+    search = {"engines": ["deepspeed"]} if "command" in model else {"prove": ["evaluation", "saving"]}
+    original = server.client.submit({"model": model, "training": {"seq_len": 8, "global_batch": 8}, "search": search})
+    reply = client.post("/jobs/new", data=Form(client.get("/jobs/new", params={"clone": original.id})).values)
+    assert server.client.job(reply.headers["location"].removeprefix("/jobs/")).job == server.client.job(original.id).job
+
+
+@pytest.mark.parametrize(
+    ("typed", "place", "words"),
+    [
+        ({"training.seq_len": "long"}, "training.seq_len", "must be a whole number"),
+        ({"training.seq_len": " "}, "training.seq_len", "is required"),
+        ({"training.global_batch": "{min: 8}"}, "training.global_batch", "training.global_batch.max"),
+        ({"hardware.devices_per_node": "5"}, "training.global_batch", "use 30 or 35"),
+        ({"model.hf": "some/model"}, "model.preset", "exactly one"),
+        ({"model.preset": "gtp2"}, "model.preset", "did you mean gpt2?"),
+        ({"model.preset": "", "model.config": '{"a": </textarea>'}, "model.config", "not valid JSON"),
+        ({"search.space.stage": "2, 7"}, "search.space.stage", "is 7"),
+        ({"search.engines": "deepsped"}, "search.engines", "deepspeed, fsdp or colossalai"),
+        ({"baseline.text": '\n{"zero_optimization": {"stage": 9}}'}, "baseline.text", "stage"),
+        ({"baseline.text": ZERO3, "baseline.config": "{micro: 1}"}, "baseline.config", "is not a knob"),
+        ({"job": "model: {preset: gpt2}\ntrainng: {}"}, "job", "did you mean training?"),
+        ({"job": "[" * 100_000, "action": "fill"}, "job", "nested too deeply"),
+        ({"job": "a: &a [*a]", "action": "fill"}, "job", "16 levels"),
+        ({"job": '{"name": "\\ud800"}', "action": "fill"}, "job", "valid text"),
+    ],
+    ids=lambda value: repr(value)[:40],
+)
+def test_a_mistake_is_named_beside_its_field_and_nothing_is_lost(server, client, typed, place, words):
+    before, sent = server.client.jobs(1000), SMALLEST | {"name": '"><b>mine'} | typed
+    reply = client.post("/jobs/new", data=sent)
+    form = Form(reply)
+    assert (reply.status_code, form.wrong, words in text_of(reply)) == (422, [place], True)
+    assert all(form.values[path] == text for path, text in sent.items() if path != "action")
+    assert server.client.jobs(1000) == before
+
+
+def test_a_pasted_job_fills_the_form_and_takes_the_forms_baseline(client):
+    job = {"model": {"preset": "gpt2"}, "training": {"seq_len": 128, "global_batch": 32}, "baseline": "mine.json"}
+    form = Form(client.post("/jobs/new", data={"job": yaml.safe_dump(job), "action": "fill"}))
+    assert form.wrong == ["baseline.text"]
+    assert form.values.items() >= (SMALLEST | {"baseline.file": "mine.json", "job": ""}).items()
+    baseline = read_job({"job": yaml.safe_dump(job), "baseline.text": ZERO3}, "cuda").baseline
+    assert (baseline.file, baseline.text) == ("mine.json", ZERO3)
+    with pytest.raises(Mistakes, match="paste a job"):
+        spread_out({}, "cuda")
+
+
+def test_checking_starts_nothing_and_a_second_click_no_second_job(server, client):
+    before, form = len(server.client.jobs(1000)), SMALLEST | {"nonce": "once"}
+    assert "The job is valid" in client.post("/jobs/new", data=form | {"action": "check"}).text
+    made = [client.post("/jobs/new", data=sent).headers["location"] for sent in (form, form, form | {"name": "new"})]
+    assert made[0] == made[1] != made[2] and len(server.client.jobs(1000)) == before + 2

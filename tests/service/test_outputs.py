@@ -1,0 +1,50 @@
+"""A result's files, as the server serves them and the command writes them."""
+
+import json
+
+import pytest
+
+from autotune.client import Refused
+from autotune.local.outputs import FILE_NAMES, write_outputs
+from autotune.protocol import PROTOCOL
+from benchmarks.service import ProtocolWorker, gpt2_job
+from tests.support.api import drive
+from tests.support.baselines import ONE
+from tests.support.config_files import AUTO
+from tests.support.pages import BEARER, text_of, visitor
+
+
+def test_every_file_of_a_result_is_served_and_written(start_server, card, tmp_path):
+    server = start_server()
+    job = gpt2_job(card, max_trials=4, engines=["deepspeed", "fsdp"]) | {"baseline": {"text": AUTO, "config": ONE}}
+    job_id = server.client.submit(job).id
+    with pytest.raises(Refused, match="no files"):
+        server.client.of_job("GET", job_id, "/files/ds_config.json")
+    worker = ProtocolWorker(server.client, card, card)
+    server.client.request("PUT", worker.path, worker.registration.model_copy(update={"protocol": PROTOCOL}))
+    drive(server, worker, job_id)
+    write_outputs(server.client, job_id, out := tmp_path / "out")
+    assert {path.name for path in out.iterdir()} == set(FILE_NAMES) - {"colossalai_config.json"}
+    assert (out / "ds_config.json").read_text() == server.client.best_config(job_id, "deepspeed")
+    assert json.loads((out / "ds_config.json").read_text())["steps_per_print"] == 2000
+
+
+BOTH = ["deepspeed", "colossalai"]
+
+
+def test_a_job_waits_for_colossal_ai_and_then_ranks_it_beside_deepspeed(start_server, card, tmp_path):
+    server = start_server()
+    job_id = server.client.submit(gpt2_job(card, engines=BOTH, max_trials=6, space={"offload_param": True})).id
+    assert "autotune-worker install-colossalai" in server.client.job(job_id).waiting_for
+    worker = ProtocolWorker(server.client, card, card, PROTOCOL)
+    assert worker.claim() is None
+    assert server.client.job(job_id).waiting_for.count("autotune-worker install-colossalai") == 1
+    server.client.request("PUT", worker.path, worker.registration.model_copy(update={"engines": tuple(BOTH)}))
+    result = drive(server, worker, job_id)
+    assert result.best_by_engine.keys() == set(BOTH)
+    write_outputs(server.client, job_id, tmp_path / "out")
+    text = (tmp_path / "out" / "colossalai_config.json").read_text()
+    assert text == server.client.best_config(job_id, "colossalai") and json.loads(text)["master_weights"]
+    pages, number = visitor(server, headers=BEARER), result.best_by_engine["colossalai"].number
+    assert "GeminiPlugin" in text_of(pages.get(f"/jobs/{job_id}"))
+    assert "placement_policy" in text_of(pages.get(f"/jobs/{job_id}/trials/{number}"))

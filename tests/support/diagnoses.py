@@ -1,0 +1,9 @@
+"""What Autotune says of one trial."""
+
+from autotune.report.diagnoses import diagnoses
+from autotune.trial import Plan, Trial
+
+
+def told(candidates, config, outcome):
+    trial = Trial.of(0, Plan(config=config, limit_gib=1, timeout_s=1), outcome)
+    return " ".join(diagnoses(trial, None, candidates))

@@ -1,0 +1,19 @@
+"""What a test may need of the machine."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+
+
+def unavailable(what):
+    """CI provides everything but a GPU, so nothing may skip there."""
+    if os.environ.get("AUTOTUNE_TEST_EVERYTHING"):
+        pytest.fail(what)
+    pytest.skip(what)
+
+
+def as_root(*words):
+    if os.geteuid() or not shutil.which(words[0]) or subprocess.run(words, capture_output=True).returncode:
+        unavailable(f"this needs root and {words[0]}")

@@ -1,0 +1,1 @@
+"""Functions that tests run inside rank processes."""

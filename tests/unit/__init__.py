@@ -1,0 +1,1 @@
+"""Tests that start no server and no rank process."""

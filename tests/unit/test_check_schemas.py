@@ -1,0 +1,211 @@
+"""The keys that `check` knows, and its verdicts, held against the installed libraries."""
+
+import dataclasses
+import inspect
+import json
+import re
+import typing
+
+import pytest
+from pydantic import BaseModel
+
+from autotune.configs.paths import put
+from autotune.configs.schema import Block
+from autotune.engines.deepspeed import keys as deepspeed_keys
+from autotune.engines.deepspeed.file import effective_knobs, understood
+from autotune.engines.fsdp import settings as fsdp_settings
+from autotune.facts import Architecture
+from autotune.trainers import accelerate_settings
+from autotune.trainers.baseline import baseline_config
+from autotune.trainers.exports import downloads
+from autotune.trainers.launch import launch_for
+from autotune.trainers.reading import review
+from tests.support.accelerate_launch import as_accelerate_launches
+from tests.support.baselines import MACHINE, MODEL, ONE, TWO_NODES, job_of
+from tests.support.config_files import AUTO, MICRO, fsdp
+from tests.support.jobs import OFFLOAD
+
+FILE = deepspeed_keys.FILE
+
+
+@pytest.fixture(scope="module")
+def library():
+    from deepspeed.runtime import config
+
+    return config
+
+
+class Noting(dict):
+    """Notes each key that is asked for."""
+
+    def __init__(self, **values):
+        super().__init__(values)
+        self.asked = set()
+
+    def __contains__(self, key):
+        self.asked.add(key)
+        return super().__contains__(key)
+
+    def get(self, key, default=None):
+        self.asked.add(key)
+        return super().get(key, default)
+
+    def keys(self):
+        return self
+
+    def __copy__(self):
+        return self
+
+
+def test_deepspeed_s_top_level_and_removed_keys(library):
+    library.DeepSpeedConfig(file := Noting(train_batch_size=1))
+    removed = {key for key, (_, text) in FILE.retired.items() if "was removed" in text}
+    assert removed == library._REMOVED_TOP_LEVEL_CONFIG_KEYS.keys()
+    # These two are read only once there is a process group.
+    assert file.asked - removed == FILE.keys.keys() - {"sequence_parallel_size", "data_parallel_size"}
+    zero = FILE.keys["zero_optimization"]
+    assert zero.retired.keys() - zero.keys.keys() == library._REMOVED_ZERO_CONFIG_KEYS.keys()
+
+
+def models(library):
+    """DeepSpeed's pydantic models, by the path of their block."""
+    read = library.DeepSpeedConfig({"train_batch_size": 1, "comms_logger": {}})
+    found = {"zero_optimization": read.zero_config, "fp16": read.float16_config, "bf16": read.bfloat16_config}
+    found |= {"compile": read.compile_config, "tensor_parallel": read.tensor_parallel_config}
+    found |= {"hybrid_engine": read.hybrid_engine, "comms_logger": read.comms_config.comms_logger}
+    classes = {path: type(each) for path, each in found.items()}
+    classes |= {name: field.annotation for name, field in type(read.monitor_config).model_fields.items()}
+    classes["timers.throughput"] = type(read.timers_config)
+    for name in ("offload_param", "offload_optimizer", "leaf_module"):
+        annotation = classes["zero_optimization"].model_fields[name].annotation
+        classes[f"zero_optimization.{name}"] = (*typing.get_args(annotation), annotation)[0]
+    assert all(issubclass(each, BaseModel) for each in classes.values())
+    return classes
+
+
+def block_at(path):
+    block = FILE
+    for key in path.split("."):
+        block = block.keys[key]
+    return block
+
+
+def test_deepspeed_s_blocks(library):
+    for path, model in models(library).items():
+        fields = model.model_fields
+        assert block_at(path).keys.keys() == {*fields, *(each.alias for each in fields.values() if each.alias)}, path
+    zero = models(library)["zero_optimization"].model_fields
+    deprecated = {name for name, field in zero.items() if (field.json_schema_extra or {}).get("deprecated")}
+    assert deprecated == block_at("zero_optimization").retired.keys() & zero.keys()
+
+
+def test_deepspeed_s_optimizers_schedulers_and_defaults(library):
+    import torch
+    from deepspeed.runtime import lr_schedules
+    from deepspeed.runtime.zero.offload_config import DeepSpeedZeroOffloadOptimizerConfig
+
+    assert set(deepspeed_keys.OWN_OPTIMIZERS) == set(library.DEEPSPEED_OPTIMIZERS)
+    in_torch = {name for name, each in vars(torch.optim).items() if inspect.isclass(each)} - {"Optimizer"}
+    assert set(deepspeed_keys.TORCH_OPTIMIZERS) == in_torch
+    assert set(lr_schedules.VALID_LR_SCHEDULES) <= deepspeed_keys.SCHEDULERS.keys()
+    for name, parameters in deepspeed_keys.SCHEDULERS.items():
+        scheduler = getattr(lr_schedules, name, None) or getattr(torch.optim.lr_scheduler, name)
+        assert not parameters or {"optimizer", *parameters.split()} == inspect.signature(scheduler).parameters.keys()
+    model = Architecture(config={}, kind="causal", block_classes=(), parameters=1)
+    for stage in (2, 3):
+        file = {"train_batch_size": 1, "zero_optimization": {"stage": stage}}
+        theirs, ours = library.DeepSpeedConfig(file).zero_config, effective_knobs(understood(file), model)
+        assert (ours.pop("hpz_partition_size"), ours.pop("leaf_blocks")) == (theirs.zero_hpz_partition_size, False)
+        offload = DeepSpeedZeroOffloadOptimizerConfig()
+        assert (ours.pop("offload_ratio"), ours.pop("pin_memory")) == (offload.ratio, offload.pin_memory)
+        assert ours == {knob: getattr(theirs, knob) for knob in ours}
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_an_error_is_found_exactly_where_deepspeed_refuses_a_value(library, stage):
+    blocks = {path: block_at(path) for path in models(library) if path.startswith(("zero", "fp16", "bf16"))}
+    paths = [*blocks, *(f"{path}.{key}" for path, block in blocks.items() for key in block.keys)]
+    paths = [path for path in dict.fromkeys(paths) if not path.endswith("flow")]
+    disagreements = []
+    for path in paths:
+        is_block = isinstance(block_at(path), Block)
+        for value in (True, False, None, 0, 2, -1, 0.5, 2e8, "2", "true", "cpu", ["a"], {"a": 1}):
+            file = {MICRO: 1, "zero_optimization": {"stage": stage}}
+            put(file, path, value)
+            found = review(json.dumps(file))
+            try:
+                loaded = library.DeepSpeedConfig(file)
+            except Exception:
+                loaded = None
+            if (loaded is None) != bool(found.errors) or (loaded and found.stage != loaded.zero_optimization_stage):
+                disagreements.append((path, value, is_block, bool(loaded)))
+    assert not disagreements, "\n".join(map(str, disagreements))
+
+
+def launcher_options(prefix):
+    from accelerate.commands.launch import launch_command_parser
+
+    return {action.dest for action in launch_command_parser()._actions if re.match(prefix, action.dest)}
+
+
+def test_accelerate_s_keys():
+    from accelerate.commands.config.config_args import ClusterConfig
+    from accelerate.utils import DistributedType
+
+    keys = accelerate_settings.FILE.keys
+    # The last two are older names that it still converts.
+    assert keys.keys() == {each.name for each in dataclasses.fields(ClusterConfig)} | {"fp16", "dynamo_backend"}
+    assert set(typing.get_args(keys["distributed_type"].annotation)) == {each.value for each in DistributedType}
+    assert keys["deepspeed_config"].keys.keys() == launcher_options("deepspeed_|zero|offload_|gradient_")
+    assert keys["parallelism_config"].keys.keys() == launcher_options("parallelism_config_")
+    # This one has no option, but is read from a file.
+    assert {f"fsdp_{key}" for key in fsdp_settings.ACCELERATE_KEYS} == launcher_options("fsdp_") | {
+        "fsdp_ignored_modules"
+    }
+
+
+def test_trainer_s_fsdp_keys():
+    from transformers import TrainingArguments
+
+    source = inspect.getsource(TrainingArguments._process_fsdp_args)
+    assert set(re.findall(r'self\.fsdp_config(?:\.get\(|\.setdefault\(|\[)"(\w+)"', source)) == set(
+        fsdp_settings.TRAINER_KEYS
+    )
+
+
+CPU_LOADING = {"fsdp_sync_module_states": False, "fsdp_cpu_ram_efficient_loading": False}
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("key", ["fsdp_sharding_strategy", "fsdp_reshard_after_forward"])
+def test_the_fsdp_stage_is_the_one_that_accelerate_would_run(version, key, tmp_path, monkeypatch):
+    for value in (*fsdp_settings.STRATEGIES, 2, True, False, "shard_grad_op", "ZERO"):
+        found = review(text := fsdp(fsdp_version=version, **{key: value}, **CPU_LOADING))
+        try:
+            plugin, _ = as_accelerate_launches(text, tmp_path, monkeypatch)
+        except (ValueError, KeyError):
+            assert found.errors, value
+            continue
+        stage = (
+            fsdp_settings.STRATEGIES[plugin.sharding_strategy.name.lstrip("_")]
+            if version == 1
+            else 2 + plugin.reshard_after_forward
+        )
+        assert (value, found.stage, found.errors) == (value, stage, [])
+
+
+@pytest.mark.parametrize("text", [AUTO, fsdp(fsdp_use_orig_params=True, fsdp_state_dict_type=2)], ids=["new", "FSDP1"])
+def test_accelerate_makes_the_measured_plugin_from_the_fsdp_file(text, tmp_path, monkeypatch):
+    """Neither accelerate nor Trainer shards on CPU ranks, so this stops short of training."""
+    job = job_of(text, ONE, **TWO_NODES)
+    knobs = {"engine": "fsdp", "stage": 2, "shard_group_size": 2, **OFFLOAD, **ONE}
+    config = baseline_config(job_of(None, knobs, **TWO_NODES), MODEL)
+    plugin, env = as_accelerate_launches(downloads(config, job, MODEL)["accelerate_fsdp.yaml"], tmp_path, monkeypatch)
+    assert (plugin.fsdp_version, plugin.reshard_after_forward) == (2, False)
+    assert (type(plugin.cpu_offload).__name__, plugin.transformer_cls_names_to_wrap) == (
+        "CPUOffloadPolicy",
+        ["GPT2Block"],
+    )
+    wanted = launch_for(config, job, MACHINE, MODEL).env
+    assert (wanted.pop("OMP_NUM_THREADS"), wanted.pop("ACCELERATE_CPU_AFFINITY")) == ("8", "1")
+    assert env.items() >= (wanted | {"ACCELERATE_MIXED_PRECISION": "bf16"}).items() and len(wanted) == 3

@@ -1,0 +1,62 @@
+"""What a worker takes of its node: cards, swap folders and Colossal-AI's folder."""
+
+import subprocess
+import sys
+
+import pytest
+
+from autotune.errors import BadInput, Failure
+from autotune_worker.node import cards, swap
+from autotune_worker.node.colossalai import install_colossalai
+from autotune_worker.node.machine import Gpu, choose_gpus
+from tests.support.planning import H100
+
+GPUS = [Gpu(f"GPU-{letter * 8}", "NVIDIA H100", 79, 9) for letter in "abc"]
+
+
+@pytest.mark.parametrize(
+    ("visible", "chosen"), [(None, [0, 1, 2]), ("", []), ("2, 0", [2, 0]), ("GPU-bbbb", [1]), ("0,7,1", [0])]
+)
+def test_a_worker_takes_only_the_cards_it_was_given(visible, chosen):
+    assert choose_gpus(GPUS, visible) == tuple(GPUS[index] for index in chosen)
+
+
+def test_a_card_serves_one_worker(tmp_path):
+    cards.reserve(GPUS[:2], tmp_path)
+    cards.reserve(GPUS[2:], tmp_path)
+    with pytest.raises(Failure, match="another Autotune worker holds"):
+        cards.reserve(GPUS[1:2], tmp_path)
+
+
+@pytest.mark.parametrize(("used_gib", "load", "words"), [(0.4, 3, None), (30, 0, "holds 30 GiB"), (1, 95, "95% busy")])
+def test_a_desktop_is_subtracted_and_a_busy_card_is_declined(monkeypatch, used_gib, load, words):
+    monkeypatch.setattr(Gpu, "used_gib", lambda _: used_gib)
+    monkeypatch.setattr(Gpu, "load_percent", lambda _: load)
+    reason = cards.busy(GPUS, by_load=True)
+    assert words in reason if words else reason is None
+    assert cards.free_gib(GPUS, ranks_per_device=1) == 79 - used_gib
+
+
+def test_what_a_killed_worker_left_is_swept_and_nothing_else(ssd):
+    code = "import os, sys, pathlib; from autotune_worker.node.swap import swap_folder as s\n"
+    code += "with s(pathlib.Path(sys.argv[1])) as folder: (folder / 'a.swp').touch(); os._exit(0)"
+    subprocess.run([sys.executable, "-c", code, ssd], check=True)
+    [left] = ssd.iterdir()
+    (ssd / "data").mkdir()
+    with swap.swap_folder(ssd) as one, swap.swap_folder(ssd) as two:
+        assert set(ssd.iterdir()) == {one, two, ssd / "data"} and not left.exists()
+    assert list(ssd.iterdir()) == [ssd / "data"]
+
+
+@pytest.mark.parametrize(("folder", "words"), [("", "turns Colossal-AI off"), (".", "exists already")])
+def test_colossal_ai_is_installed_over_nothing(folder, words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("AUTOTUNE_COLOSSALAI", folder)
+    with pytest.raises(BadInput, match=words):
+        install_colossalai()
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_installing_colossal_ai_leaves_a_worker_in_its_pool():
+    versions = {"colossalai": "0.5.0", "colossalai's transformers": "4.51.3"}
+    assert H100.model_copy(update={"versions": versions}).pool == H100.pool
