@@ -18,7 +18,7 @@ from sqlalchemy import NullPool, create_engine
 
 from autotune.client import Client
 from autotune.facts import Machine, ModelFacts
-from autotune.protocol import Assignment, Finding, Heartbeat, Pulse, Registration, Report
+from autotune.protocol import PROTOCOL, Assignment, Finding, Heartbeat, Pulse, Registration, Report
 from autotune.trial import Outcome
 from autotune_worker.node.network import free_port
 
@@ -144,7 +144,7 @@ def made_up_finding(assignment: Assignment) -> Finding:
 
 
 class ProtocolWorker:
-    def __init__(self, client: Client, worker_id: str, card: str, protocol: int = 1, **machine: Any) -> None:
+    def __init__(self, client: Client, worker_id: str, card: str, **machine: Any) -> None:
         self.client, self.id, self.path = client, worker_id, f"/workers/{worker_id}"
         sizes = {"devices": 1, "memory_gib": 79, "free_gib": 79, "host_memory_gib": 500, "cores": 16}
         described = {"device": "cuda", "name": f"H100 {card}", "precisions": ("bf16", "fp16", "fp32"), **sizes}
@@ -153,7 +153,7 @@ class ProtocolWorker:
             machine=Machine.model_validate(described | machine),
             engines=("deepspeed", "fsdp"),
             rendezvous=f"{worker_id}:1",
-            protocol=protocol,
+            protocol=PROTOCOL,
         )
         client.request("PUT", self.path, self.registration)
 

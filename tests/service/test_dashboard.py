@@ -4,7 +4,7 @@ import json
 import re
 
 from autotune.client import Client
-from autotune.protocol import PROTOCOL, Finding, JobError
+from autotune.protocol import Finding, JobError
 from autotune.trial import Outcome
 from autotune_server.dashboard.report import render_report
 from benchmarks.service import ADMIN_TOKEN, ProtocolWorker, gpt2_job, made_up_finding
@@ -136,7 +136,6 @@ def test_an_emulated_job_with_a_baseline_says_so_everywhere(server, card):
     job = gpt2_job(card, max_trials=4) | {"baseline": {"text": json.dumps(own)}}
     job["hardware"] |= {"devices_per_node": 4, "emulate": {"intra_node_gb_per_s": 8}}
     job_id, worker = server.client.submit(job).id, ProtocolWorker(server.client, card, card)
-    server.client.request("PUT", worker.path, worker.registration.model_copy(update={"protocol": PROTOCOL}))
     first = worker.next_trial()
     assert first.plan.purpose == "baseline"
     slow = made_up_finding(first).outcome.model_copy(update={"tokens_per_s": 1000.0})

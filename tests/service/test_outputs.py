@@ -6,7 +6,6 @@ import pytest
 
 from autotune.client import Refused
 from autotune.local.outputs import FILE_NAMES, write_outputs
-from autotune.protocol import PROTOCOL
 from benchmarks.service import ProtocolWorker, gpt2_job
 from tests.support.api import drive
 from tests.support.baselines import ONE
@@ -21,7 +20,6 @@ def test_every_file_of_a_result_is_served_and_written(start_server, card, tmp_pa
     with pytest.raises(Refused, match="no files"):
         server.client.of_job("GET", job_id, "/files/ds_config.json")
     worker = ProtocolWorker(server.client, card, card)
-    server.client.request("PUT", worker.path, worker.registration.model_copy(update={"protocol": PROTOCOL}))
     drive(server, worker, job_id)
     write_outputs(server.client, job_id, out := tmp_path / "out")
     assert {path.name for path in out.iterdir()} == set(FILE_NAMES) - {"colossalai_config.json"}
@@ -36,7 +34,7 @@ def test_a_job_waits_for_colossal_ai_and_then_ranks_it_beside_deepspeed(start_se
     server = start_server()
     job_id = server.client.submit(gpt2_job(card, engines=BOTH, max_trials=6, space={"offload_param": True})).id
     assert "autotune-worker install-colossalai" in server.client.job(job_id).waiting_for
-    worker = ProtocolWorker(server.client, card, card, PROTOCOL)
+    worker = ProtocolWorker(server.client, card, card)
     assert worker.claim() is None
     assert server.client.job(job_id).waiting_for.count("autotune-worker install-colossalai") == 1
     server.client.request("PUT", worker.path, worker.registration.model_copy(update={"engines": tuple(BOTH)}))

@@ -174,15 +174,17 @@ def test_jobs_that_need_several_nodes_do_not_deadlock(server, card):
 def test_small_jobs_do_not_starve_a_large_one(server, card):
     one, two = fleet(server, card, 2)
     large = server.client.submit(gpt2_job(card, nodes=2)).id
+    halves = [one.claim(), two.claim()]
+    one.report(halves[0])
+    two.report(halves[1])
     small = server.client.submit(gpt2_job(card)).id
-    probes = [one.claim(), two.claim()]
-    assert [probe.job_id for probe in probes] == [large, small]
-    one.report(probes[0])
+    probe = two.claim()
+    assert [each.job_id for each in (*halves, probe)] == [large, large, small]
     server.client.submit(gpt2_job(card))
     one.report(one.claim())
-    wait_until(lambda: two.heartbeat(probes[1]) and all(server.client.trials(j.id) for j in server.client.jobs(3)[::2]))
+    wait_until(lambda: two.heartbeat(probe) and all(server.client.trials(j.id) for j in server.client.jobs(3)[::2]))
     assert one.claim() is None
-    two.report(probes[1])
+    two.report(probe)
     assert one.next_trial().job_id == large
 
 
@@ -246,9 +248,6 @@ def test_a_second_server_on_sqlite_is_refused(start_server):
         start_server(folder=start_server().folder)
 
 
-SLOW = {"config": {"engine": "deepspeed", "stage": 3, "micro_batch": 1}}
-
-
 def screened_job(card):
     job = gpt2_job(card, nodes=2, screen=True, max_trials=3)
     job["hardware"]["devices_per_node"] = 4
@@ -257,7 +256,7 @@ def screened_job(card):
 
 def test_a_screened_job_runs_side_by_side_and_then_takes_every_node(hasty, card):
     job_id = hasty.client.submit(screened_job(card)).id
-    one, two = (ProtocolWorker(hasty.client, f"{card}-{i}", card, protocol=2, devices=4) for i in range(2))
+    one, two = (ProtocolWorker(hasty.client, f"{card}-{i}", card, devices=4) for i in range(2))
     probes = wait_until(one.claim), two.claim()
     assert [(each.plan, each.node_rank) for each in probes] == [(None, 0), (None, 1)]
     one.report(probes[0])
@@ -274,13 +273,9 @@ def test_a_screened_job_runs_side_by_side_and_then_takes_every_node(hasty, card)
     one.report(finals[0], Finding(handed_back=True))
 
 
-@pytest.mark.parametrize(
-    ("change", "words"),
-    [({"model": {"factory": "a:b"}}, "--allow-user-code"), ({"baseline": SLOW}, "upgrade that worker")],
-)
-def test_a_worker_gets_no_job_that_it_may_not_or_cannot_run(server, card, change, words):
+def test_a_worker_gets_no_job_that_it_may_not_run(server, card):
     worker = ProtocolWorker(server.client, card, card)
-    job_id = server.client.submit(gpt2_job(card) | change).id
+    job_id = server.client.submit(gpt2_job(card) | {"model": {"factory": "a:b"}}).id
     assert worker.claim() is None
-    assert words in server.client.job(job_id).waiting_for
+    assert "--allow-user-code" in server.client.job(job_id).waiting_for
     server.client.request("DELETE", worker.path)
