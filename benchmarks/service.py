@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import httpx
 from sqlalchemy import NullPool, create_engine
@@ -91,8 +91,11 @@ class Server:
         command = [sys.executable, "-m", "autotune_server", f"--host={self.host}", f"--port={self.port}"]
         command += [f"--data-dir={self.folder}", *([f"--database={self.database}"] if self.database else [])]
         with self.log.open("ab") as log:
-            self.process = subprocess.Popen(command, env=os.environ | self.env, stdout=log, stderr=log)
+            self.process = self.spawn(command, os.environ | self.env, log)
         wait_until(self._healthy)
+
+    def spawn(self, command: list[str], env: dict[str, str], log: BinaryIO) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(command, env=env, stdout=log, stderr=log)
 
     def _healthy(self) -> bool:
         if self.process.poll() is not None:

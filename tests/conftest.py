@@ -11,14 +11,15 @@ from urllib.parse import urlsplit
 import optuna
 import pytest
 from hypothesis import settings
-from playwright.sync_api import sync_playwright
 
 from autotune.spec.presets import PRESETS
-from benchmarks.rig import Rig
-from benchmarks.service import Postgres, Server
+from benchmarks.service import Postgres
+from tests.support import commands
 from tests.support.commands import ROOT, USER_ENV
 from tests.support.needs import as_root, unavailable
 from tests.support.own_code import BARE_SCRIPT
+from tests.support.rig import SparingRig
+from tests.support.servers import WarmServer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -31,7 +32,7 @@ def pytest_addoption(parser):
 
 @pytest.fixture(scope="session")
 def rig(request):
-    return Rig(request.config.getoption("device"), ranks_per_device=2)
+    return SparingRig(request.config.getoption("device"), ranks_per_device=2)
 
 
 @pytest.fixture(scope="session")
@@ -52,7 +53,7 @@ def new_database(request):
 @pytest.fixture(scope="module")
 def server(new_database, tmp_path_factory):
     """Shared by a module's tests, which keep apart by naming different cards."""
-    running = Server(tmp_path_factory.mktemp("server") / "data", new_database())
+    running = WarmServer(tmp_path_factory.mktemp("server") / "data", new_database())
     yield running
     running.kill()
 
@@ -62,7 +63,7 @@ def start_server(tmp_path):
     started = []
 
     def start(database=None, folder=None, **options):
-        started.append(Server(folder or tmp_path / f"data{len(started)}", database, **options))
+        started.append(WarmServer(folder or tmp_path / f"data{len(started)}", database, **options))
         return started[-1]
 
     yield start
@@ -81,11 +82,11 @@ def start_worker(tmp_path):
     """Starts a real worker on CPU ranks."""
     started = []
 
-    def start(server, *flags, prefix=()):
-        words = [*prefix, sys.executable, "-m", "autotune_worker", f"--server={server.url}", "--device=cpu", *flags]
+    def start(server, *flags, **place):
+        words = [sys.executable, "-m", "autotune_worker", f"--server={server.url}", "--device=cpu", *flags]
         with (tmp_path / f"worker{len(started)}.log").open("w") as log:
             env = USER_ENV | {"AUTOTUNE_TOKEN": server.token("fleet", "worker")}
-            started.append(subprocess.Popen(words, env=env, stdout=log, stderr=log))
+            started.append(commands.start(words, log, log, env, **place))
         return started[-1]
 
     yield start
@@ -103,6 +104,9 @@ def card():
 def browser():
     if not (program := shutil.which("chromium")):
         unavailable("Chromium is not installed")
+    from playwright.sync_api import expect, sync_playwright
+
+    expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program)
 

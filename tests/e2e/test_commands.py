@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from benchmarks.service import free_port, gpt2_job
+from autotune.processes import free_port
+from benchmarks.service import gpt2_job
 from tests.support.commands import ROOT, autotune
 from tests.support.config_files import MICRO, SAMPLES, accelerate, ds
 from tests.support.jobs import write_job

@@ -2,13 +2,12 @@
 
 import json
 import re
-import subprocess
 
 from playwright.sync_api import expect
 
 from benchmarks.service import ADMIN_TOKEN
 from tests.support.browser import column, download
-from tests.support.commands import USER_ENV, command
+from tests.support.commands import command, running
 from tests.support.jobs import tiny_job, write_job
 
 TRAINING_MS = 300_000
@@ -60,13 +59,13 @@ def test_a_real_job_from_login_to_download(start_server, start_worker, page, tmp
 def test_autotune_run_prints_a_live_link_and_writes_a_report(page, errors, tmp_path):
     job = write_job(tmp_path, tiny_job(hardware={"devices_per_node": 1}, search={"max_trials": 1, "engines": "fsdp"}))
     words = command("run", job, "--out", tmp_path / "out")
-    with subprocess.Popen(words, env=USER_ENV, stderr=subprocess.PIPE, text=True) as run:
-        page.goto(next(line for line in run.stderr if "http://" in line).split()[-1])
+    with running(words) as (run, lines):
+        page.goto(next(line for line in lines if "http://" in line).split()[-1])
         expect(page.get_by_text("Watching, read only")).to_be_visible()
         assert re.fullmatch(r"http://127\.0\.0\.1:\d+/jobs/\w+", page.url)
         page.goto("about:blank")
-        run.communicate()
-    assert run.returncode == 0
+        said = lines.read()
+        assert run.wait() == 0, said
     page.goto((tmp_path / "out" / "report.html").as_uri())
     expect(page.locator("#figure-tradeoff .point").first).to_be_visible()
     assert download(page, "fsdp_config.json").path().read_text() == (tmp_path / "out" / "fsdp_config.json").read_text()

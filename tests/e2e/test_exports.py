@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from autotune.processes import free_port
 from autotune.spec.presets import PRESETS
 from benchmarks.rig import choose
-from benchmarks.service import free_port
 from tests.support.commands import train_with
 from tests.support.config_files import DECAY, WITH_OPTIMIZER, accelerate
 from tests.support.exports import export, with_baseline

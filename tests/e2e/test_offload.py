@@ -1,16 +1,14 @@
 """Offload to a drive, through a real worker and through `autotune run`."""
 
-from benchmarks.rig import choose
+import pytest
+
 from tests.support.api import ended
 from tests.support.commands import autotune, read_result, train_with
-from tests.support.jobs import ON_DRIVE, PINNED, WIDE, tiny_job, write_job
-from tests.support.ranks import on_drive
+from tests.support.jobs import PINNED, WIDE, tiny_job, write_job
 
 
-def test_a_worker_offloads_only_under_the_folders_that_it_allows(rig, start_server, start_worker, ssd, tmp_path):
-    # Compiling would outlast the wait below.
-    candidates = on_drive(rig, ssd)
-    rig.run(candidates, choose(candidates, "deepspeed", 3, 2, **ON_DRIVE), min_seconds=0)
+@pytest.mark.timeout(1800)
+def test_a_worker_offloads_only_under_the_folders_that_it_allows(start_server, start_worker, ssd, tmp_path):
     server = start_server()
     (ssd / "out").symlink_to(tmp_path)
     paths = (f"{ssd}2", ssd / "out", ssd / "absent", ssd)
@@ -19,7 +17,8 @@ def test_a_worker_offloads_only_under_the_folders_that_it_allows(rig, start_serv
     for job_id, words in zip(jobs[1:3], ("leads outside", "not a folder"), strict=True):
         error = ended(server, job_id).error
         assert (error.kind, error.field, words in error.message) == ("bad_input", "hardware.nvme_path", True)
-    assert ended(server, jobs[3]).best.config.on_nvme
+    # On a new machine it first compiles the operators.
+    assert ended(server, jobs[3], timeout_s=1500).best.config.on_nvme
     assert f"--allow-nvme {ssd}2" in server.client.job(jobs[0]).waiting_for
     assert list(ssd.iterdir()) == [ssd / "out"]
 

@@ -3,7 +3,6 @@
 import json
 import shutil
 import signal
-import subprocess
 
 import optuna
 import psutil
@@ -11,7 +10,7 @@ import pytest
 
 from autotune.spec.presets import PRESETS
 from benchmarks.service import wait_until
-from tests.support.commands import USER_ENV, autotune, command, read_result, train_with
+from tests.support.commands import autotune, command, read_result, running, train_with
 from tests.support.jobs import tiny_job, write_job
 from tests.support.processes import gone
 
@@ -23,7 +22,8 @@ def finished(tmp_path_factory):
     (folder / "model" / "config.json").write_text(json.dumps(PRESETS["tiny"]))
     search = {"max_trials": 2, "space": {"stage": [0, 3], "micro_batch": 2}}
     job = tiny_job(model={"hf": "model"}, search=search)
-    done = autotune("run", write_job(folder, job), "--out", folder / "out")
+    # This run alone shows that every process can start in a new interpreter.
+    done = autotune("run", write_job(folder, job), "--out", folder / "out", cold=True)
     assert done.returncode == 0, done.stderr
     return folder, job, done
 
@@ -81,10 +81,8 @@ def test_running_again(finished, tmp_path):
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_an_interrupted_run_leaves_no_process_and_resumes(tmp_path, stop, status):
     arguments = "run", write_job(tmp_path, tiny_job(search={"max_trials": 2})), "--out", tmp_path / "out"
-    # A suite that a shell started in the background ignores SIGINT, and the run would inherit that.
-    words = ["env", "--default-signal=INT", *command(*arguments)]
-    with subprocess.Popen(words, env=USER_ENV, stderr=subprocess.PIPE, text=True) as run:
-        first = next(line for line in run.stderr if "trial 0" in line)
+    with running(command(*arguments)) as (run, lines):
+        first = next(line for line in lines if "trial 0" in line)
         # The server, the worker, its two helpers and two ranks.
         family = wait_until(lambda: len(found := psutil.Process(run.pid).children(recursive=True)) >= 6 and found)
         run.send_signal(stop)

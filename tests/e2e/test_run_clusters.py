@@ -2,22 +2,17 @@
 
 import json
 import os
-import shlex
 import shutil
-import subprocess
 import sys
 
 from autotune.spec.presets import PRESETS
-from benchmarks.service import free_port
-from tests.support.commands import ROOT, USER_ENV, autotune, command, read_result
+from tests.support.commands import ROOT, USER_ENV, autotune, command, launch_in, read_result, run
 from tests.support.jobs import tiny_job, write_job
 
 
 def test_a_saved_profile_serves_a_job_at_several_sizes(tmp_path):
     flags = ["--device=cpu", "--ranks=2", "--ranks-per-device=2", f"--out={tmp_path / 'links.json'}"]
-    measured = subprocess.run(
-        [sys.executable, "-m", "autotune_worker", "links", *flags], env=USER_ENV, capture_output=True, text=True
-    )
+    measured = run([sys.executable, "-m", "autotune_worker", "links", *flags])
     assert "within a node (measured)" in measured.stdout, measured.stderr
     hardware = {"devices_per_node": 4, "emulate": {"profile": "links.json", "inter_node_gb_per_s": 0.05}}
     job = write_job(tmp_path, tiny_job(hardware=hardware, search={"max_trials": 1, "engines": "fsdp"}))
@@ -66,9 +61,7 @@ def test_a_user_of_deepspeeds_autotuner_switches_with_one_command(tmp_path):
     (tmp_path / "ds.json").write_text(json.dumps(theirs))
     own = "train.py --model_config config.json --seq_len 32 --deepspeed ds.json --per_device_train_batch_size=1"
     words = command("script", "--seq-len=32", "--devices=2", "--max-trials=1", "--out=out", *own.split())
-    done = subprocess.run(
-        words, cwd=tmp_path, env=USER_ENV | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True
-    )
+    done = run(words, cwd=tmp_path, env=USER_ENV | {"CUDA_VISIBLE_DEVICES": ""})
     assert done.returncode == 0, done.stderr
     result = read_result(tmp_path / "out")
     best, baseline = result["best"]["config"], result["baseline"]
@@ -79,9 +72,6 @@ def test_a_user_of_deepspeeds_autotuner_switches_with_one_command(tmp_path):
     assert set(os.listdir(tmp_path)) - {"__pycache__"} == {"train.py", "config.json", "ds.json", "out"}  # noqa: PTH208
 
     shutil.copy(tmp_path / "out" / "ds_config.json", tmp_path)
-    launch = ["env", *shlex.split(result["launch"]["command"]), "--max_steps=4", "--save_strategy=no"]
-    env = USER_ENV | {"PET_MASTER_PORT": str(free_port())}
-    trained = subprocess.run(launch, cwd=tmp_path, env=env, capture_output=True, text=True)
-    assert f'"steps": 4, "global_batch": {best["micro_batch"] * best["grad_accum"] * 2}' in trained.stdout, (
-        trained.stderr[-3000:]
-    )
+    trained = launch_in(tmp_path, f"{result['launch']['command']} --max_steps=4 --save_strategy=no")
+    batch = best["micro_batch"] * best["grad_accum"] * 2
+    assert f'"steps": 4, "global_batch": {batch}' in trained.stdout, trained.stderr[-3000:]

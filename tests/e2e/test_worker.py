@@ -12,7 +12,7 @@ import pytest
 
 from benchmarks.service import ADMIN_TOKEN, wait_until
 from tests.support.api import ended, finished, recorded, states
-from tests.support.commands import USER_ENV, autotune, command, read_result
+from tests.support.commands import USER_ENV, autotune, command, read_result, run, start
 from tests.support.disks import fill
 from tests.support.jobs import tiny_job, write_job
 from tests.support.needs import as_root
@@ -81,7 +81,7 @@ def test_one_worker_through_a_hang_a_cancel_a_dead_server_and_a_drain(start_serv
 def test_a_worker_honours_its_cores_and_exits_when_idle(start_server, start_worker, tmp_path):
     server = start_server()
     job = write_job(tmp_path, tiny_job(hardware={"devices_per_node": 1}, search={"max_trials": 1}))
-    worker = start_worker(server, "--exit-when-idle=6", prefix=["taskset", "-c", str(min(os.sched_getaffinity(0)))])
+    worker = start_worker(server, "--exit-when-idle=6", cores=[min(os.sched_getaffinity(0))])
     assert autotune("submit", job, "--out", tmp_path / "out", server=server).returncode == 0
     assert read_result(tmp_path / "out")["environment"]["cores"] == 1
     assert worker.wait(60) == 0
@@ -101,15 +101,23 @@ def test_a_full_disk_on_the_worker_condemns_no_config(small_disk, start_server, 
 
 
 @pytest.fixture
-def two_hosts():
-    """Two network namespaces joined by one cable, with no route to anywhere else. Yields a way to run in each."""
+def two_hosts(tmp_path):
+    """Two network namespaces joined by one cable, with no route to anywhere else. Yields ways to run in each."""
     names, started = [f"autotune-{os.getpid()}-{side}" for side in "ab"], []
 
-    def start(host, *words, **options):
-        env = USER_ENV | {"AUTOTUNE_TOKEN": ADMIN_TOKEN, "AUTOTUNE_SERVER": "http://10.77.0.1:8000"}
-        words = ["ip", "netns", "exec", names[host], *map(str, words)]
-        started.append(subprocess.Popen(words, env=env | {"AUTOTUNE_LEASE_S": "6"}, text=True, **options))
+    env = USER_ENV | {
+        "AUTOTUNE_TOKEN": ADMIN_TOKEN,
+        "AUTOTUNE_SERVER": "http://10.77.0.1:8000",
+        "AUTOTUNE_LEASE_S": "6",
+    }
+
+    def start_on(host, *words):
+        with (tmp_path / f"process{len(started)}.log").open("w") as log:
+            started.append(start(words, log, log, env, network=names[host]))
         return started[-1]
+
+    def run_on(host, *words):
+        return run(words, env=env, network=names[host])
 
     for name in names:
         as_root("ip", "netns", "add", name)
@@ -118,7 +126,7 @@ def two_hosts():
         for index, name in enumerate(names, 1):
             for words in (f"address add 10.77.0.{index}/30 dev eth0", "link set eth0 up", "link set lo up"):
                 as_root("ip", "-n", name, *words.split())
-        yield start
+        yield start_on, run_on
     finally:
         for process in started:
             process.kill()
@@ -128,19 +136,21 @@ def two_hosts():
 
 
 def test_a_trial_across_two_nodes_outlasts_a_members_death(two_hosts, tmp_path):
-    def worker(host):
-        return two_hosts(host, sys.executable, "-m", "autotune_worker", "--device=cpu", f"--name=node{host}")
+    start_on, run_on = two_hosts
 
-    two_hosts(0, sys.executable, "-m", "autotune_server", "--host=10.77.0.1", f"--data-dir={tmp_path}/data")
+    def worker(host):
+        return start_on(host, sys.executable, "-m", "autotune_worker", "--device=cpu", f"--name=node{host}")
+
+    start_on(0, sys.executable, "-m", "autotune_server", "--host=10.77.0.1", f"--data-dir={tmp_path}/data")
     workers = [worker(0), worker(1)]
 
     def listed():
-        return two_hosts(1, *command("workers", "--json"), stdout=subprocess.PIPE).communicate()[0]
+        return run_on(1, *command("workers", "--json")).stdout
 
     wait_until(lambda: len(json.loads(listed() or "[]")) == 2, 180)
     search = {"max_trials": 2, "space": {"stage": 3, "micro_batch": 2}}
     job = write_job(tmp_path, tiny_job(hardware={"nodes": 2, "devices_per_node": 2}, search=search))
-    submitted = two_hosts(0, *command("submit", job, "--out", tmp_path / "out"))
+    submitted = start_on(0, *command("submit", job, "--out", tmp_path / "out"))
     survivors = ranks_of(workers[0])
     ranks_of(workers[1])
     workers[1].kill()

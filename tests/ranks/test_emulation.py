@@ -11,9 +11,9 @@ LINKS = {"intra_node_gb_per_s": 2, "inter_node_gb_per_s": 1}
 SEARCH = {"space": {"offload_optimizer": [False, True], "shard_group_size": [2, 4], "hpz_partition_size": [1, 2]}}
 
 
-def probe(rig, ranks, emulate=None, nodes=1, **sections):
-    hardware = {"nodes": nodes, "devices_per_node": ranks, "emulate": emulate}
-    return rig.probe(parse_job(tiny_job(hardware=hardware, **sections)))
+def probe(rig, ranks, emulate=None, links=False, **sections):
+    hardware = {"devices_per_node": ranks, "emulate": emulate}
+    return rig.probe(parse_job(tiny_job(hardware=hardware, **sections)), links)
 
 
 def emulating(rig, task, argument=None, nodes=2, **links):
@@ -32,7 +32,9 @@ def traffic(outcome):
 
 @pytest.fixture(scope="module")
 def pair(rig):
-    return [probe(rig, 4, emulate, training={"global_batch": 16}, search=SEARCH) for emulate in (None, LINKS)]
+    return [
+        probe(rig, 4, emulate, links=True, training={"global_batch": 16}, search=SEARCH) for emulate in (None, LINKS)
+    ]
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,8 @@ def test_a_stale_compiler_lock_does_not_hang_the_trial(rig, tiny):
     ],
 )
 def test_what_only_the_probe_can_find(rig, sections, field, words):
-    error = work.perform(rig.launcher, Assignment(lease="", job_id="", job=parse_job(tiny_job(**sections)))).error
+    job = parse_job(tiny_job(hardware={"devices_per_node": 1}, **sections))
+    error = work.perform(rig.launcher, Assignment(lease="", job_id="", job=job)).error
     assert (error.kind, error.field) == ("bad_input", field)
     assert words in error.message
 

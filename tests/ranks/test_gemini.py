@@ -37,7 +37,7 @@ OPT = {"config": {"model_type": "opt", **SMALL, "ffn_dim": 96, "word_embed_proj_
 
 @pytest.fixture(scope="module", autouse=True)
 def installed(rig):
-    if not rig.launcher.overlay:
+    if not rig.launcher.separate:
         unavailable("Colossal-AI is not installed; run autotune-worker install-colossalai")
 
 
@@ -59,7 +59,7 @@ def gemini(candidates, micro_batch=2, **knobs):
 def in_ranks(rig, task, argument, ranks=2, **more):
     task = task if ":" in task else f"tests.support.tasks.gemini:{task}"
     order = LaunchSpec(
-        "tests.support.tasks.gemini:with_card", (task, argument), ranks=ranks, timeout_s=120, overlay=True
+        "tests.support.tasks.gemini:with_card", (task, argument), ranks=ranks, timeout_s=120, separate=True
     )
     ending = rig.launcher.run(replace(order, **more))
     assert ending.results and "Traceback" not in ending.log, ending.log
@@ -184,11 +184,11 @@ def test_the_estimate_knows_where_gemini_puts_its_chunks(rig, ranks, micro_batch
 
 
 def test_a_worker_offers_colossal_ai_only_if_it_loads(rig, monkeypatch):
-    if not rig.launcher.overlay:
+    if not rig.launcher.separate:
         unavailable("Colossal-AI is not installed; run autotune-worker install-colossalai")
     here = machine.registration(rig.machine)
     assert "colossalai" not in here.engines
     as_on_a_gpu = here.model_copy(update={"engines": (*here.engines, "colossalai")})
     assert work.self_test(rig.launcher, as_on_a_gpu).engines == ("deepspeed", "fsdp", "colossalai")
-    monkeypatch.setattr(rig.launcher, "overlay", None)
+    monkeypatch.setattr(rig.launcher, "separate", None)
     assert work.self_test(rig.launcher, as_on_a_gpu).engines == ("deepspeed", "fsdp")

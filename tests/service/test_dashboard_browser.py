@@ -9,8 +9,9 @@ from playwright.sync_api import expect
 from autotune.protocol import Finding
 from autotune.trial import Outcome
 from benchmarks.page_time import recorded_sweep, store
-from benchmarks.service import ProtocolWorker, Server, gpt2_job
+from benchmarks.service import ProtocolWorker, gpt2_job
 from tests.support.browser import column, download, visit
+from tests.support.servers import WarmServer
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +19,7 @@ def sweep(tmp_path_factory):
     """A server that holds a recorded H100 sweep as a finished job, and that job's result."""
     folder = tmp_path_factory.mktemp("sweep") / "data"
     job_id = store(folder, *recorded_sweep("capped"))
-    server = Server(folder)
+    server = WarmServer(folder)
     yield server, server.client.result(job_id)
     server.kill()
 

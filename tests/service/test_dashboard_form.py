@@ -9,11 +9,11 @@ from autotune.jobs.loading import load_job
 from autotune_server.dashboard.form.inputs import INPUTS
 from autotune_server.dashboard.form.reading import Mistakes, read_job, spread_out
 from autotune_server.dashboard.form.values import as_yaml
-from benchmarks.service import Server
 from tests.support.commands import ROOT
 from tests.support.config_files import ZERO3
 from tests.support.forms import SMALLEST
 from tests.support.pages import BEARER, text_of, visitor
+from tests.support.servers import WarmServer
 
 EXAMPLES = sorted((ROOT / "examples").glob("*.yaml"))
 
@@ -41,7 +41,7 @@ class Form(HTMLParser):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    running = Server(tmp_path_factory.mktemp("form") / "data")
+    running = WarmServer(tmp_path_factory.mktemp("form") / "data")
     yield running
     running.kill()
 

@@ -1,10 +1,10 @@
 """Requests generated from the OpenAPI spec never cause a server error."""
 
-import subprocess
 import sys
 from pathlib import Path
 
 from benchmarks.service import ADMIN_TOKEN, ProtocolWorker, gpt2_job
+from tests.support.commands import run
 
 
 def test_schemathesis_finds_no_server_error(server, tmp_path):
@@ -15,6 +15,6 @@ def test_schemathesis_finds_no_server_error(server, tmp_path):
     words = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"]
     words += ["--checks=not_a_server_error", "--max-examples=15", "--seed=0", "--phases=fuzzing"]
     words += ["--exclude-method=DELETE", f"--header=Authorization: Bearer {ADMIN_TOKEN}"]
-    done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
+    done = run(words, cwd=tmp_path, cold=True)
     assert done.returncode == 0, done.stdout[-5000:]
     assert "traceback" not in server.log.read_text()

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from autotune.client import Refused
-from autotune.local.outputs import FILE_NAMES, write_outputs
+from autotune.local.outputs import FILE_NAMES, OutputFolder
 from benchmarks.service import ProtocolWorker, gpt2_job
 from tests.support.api import drive
 from tests.support.baselines import ONE
@@ -21,7 +21,7 @@ def test_every_file_of_a_result_is_served_and_written(start_server, card, tmp_pa
         server.client.of_job("GET", job_id, "/files/ds_config.json")
     worker = ProtocolWorker(server.client, card, card)
     drive(server, worker, job_id)
-    write_outputs(server.client, job_id, out := tmp_path / "out")
+    OutputFolder(out := tmp_path / "out").write_result(server.client, job_id)
     assert {path.name for path in out.iterdir()} == set(FILE_NAMES) - {"colossalai_config.json"}
     assert (out / "ds_config.json").read_text() == server.client.best_config(job_id, "deepspeed")
     assert json.loads((out / "ds_config.json").read_text())["steps_per_print"] == 2000
@@ -40,7 +40,7 @@ def test_a_job_waits_for_colossal_ai_and_then_ranks_it_beside_deepspeed(start_se
     server.client.request("PUT", worker.path, worker.registration.model_copy(update={"engines": tuple(BOTH)}))
     result = drive(server, worker, job_id)
     assert result.best_by_engine.keys() == set(BOTH)
-    write_outputs(server.client, job_id, tmp_path / "out")
+    OutputFolder(tmp_path / "out").write_result(server.client, job_id)
     text = (tmp_path / "out" / "colossalai_config.json").read_text()
     assert text == server.client.best_config(job_id, "colossalai") and json.loads(text)["master_weights"]
     pages, number = visitor(server, headers=BEARER), result.best_by_engine["colossalai"].number

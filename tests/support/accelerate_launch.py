@@ -2,7 +2,7 @@
 
 import os
 
-from benchmarks.service import free_port
+from autotune.processes import free_port
 
 
 def as_accelerate_launches(text, folder, monkeypatch):

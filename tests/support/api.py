@@ -9,7 +9,7 @@ from benchmarks.service import ADMIN_TOKEN, wait_until
 
 def call(server, method, path, token=ADMIN_TOKEN, **options):
     headers = {"Authorization": f"Bearer {token}"} if token else {}
-    return httpx.request(method, server.url + path, headers=headers, trust_env=False, **options)
+    return httpx.request(method, server.url + path, headers=headers, trust_env=False, verify=False, **options)
 
 
 def drive(server, worker, job_id):
@@ -38,6 +38,6 @@ def states(server, job_id):
     return [trial.state for trial in server.client.trials(job_id)]
 
 
-def ended(server, job_id):
-    wait_until(lambda: server.client.job(job_id).state in ENDED, 180)
+def ended(server, job_id, timeout_s=180):
+    wait_until(lambda: server.client.job(job_id).state in ENDED, timeout_s)
     return server.client.result(job_id)

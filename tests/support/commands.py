@@ -6,25 +6,67 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
+from autotune.processes import free_port
 from autotune_worker.launch.launcher import _operator_cache
 from autotune_worker.node import machine
-from benchmarks.service import ADMIN_TOKEN, free_port
+from benchmarks.service import ADMIN_TOKEN
+from tests.support.warm.process import WarmProcess
 
 ROOT = Path(__file__).parents[2]
+# Most of what a large tensor costs on the CPU is the faults of its small pages.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 # A Launcher changes this process's environment; commands under test get the user's.
 USER_ENV = {name: value for name, value in os.environ.items() if not name.startswith("AUTOTUNE_")}
 USER_ENV["PATH"] = f"{Path(sys.executable).parent}:{USER_ENV['PATH']}"
+_NEED_TORCH = {"run", "scale", "script", "estimate", "--job"}
+
+
+def start(words, stdout, stderr, env=USER_ENV, cwd=None, cold=False, training=True, **place):
+    """`cold` starts a new interpreter. Without `training` it starts sooner, but must import torch itself."""
+    if cold:
+        return subprocess.Popen(words, env=env, cwd=cwd, stdout=stdout, stderr=stderr)
+    # Libraries that were loaded for CPU ranks could not use a card.
+    return WarmProcess(words, env, stdout, stderr, cwd, training and not machine.visible_gpus(), **place)
+
+
+def run(words, timeout=600, **options):
+    """As `subprocess.run` with its output captured, and with the options of `start`."""
+    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+        process = start(words, stdout, stderr, **options)
+        try:
+            status = process.wait(timeout)
+        finally:
+            process.kill()
+        stdout.seek(0)
+        stderr.seek(0)
+        return subprocess.CompletedProcess(words, status, stdout.read(), stderr.read())
+
+
+@contextmanager
+def running(words, **options):
+    """Yields the process, and the lines of its stderr as they come."""
+    reading, writing = os.pipe()
+    with os.fdopen(writing, "w") as stderr, tempfile.TemporaryFile() as stdout:
+        process = start(words, stdout, stderr, **options)
+    with os.fdopen(reading) as lines:
+        try:
+            yield process, lines
+        finally:
+            process.kill()
+            process.wait()
 
 
 def command(*arguments):
     return [sys.executable, "-m", "autotune", *map(str, arguments)]
 
 
-def autotune(*arguments, server=None, token=ADMIN_TOKEN):
-    env = USER_ENV | ({"AUTOTUNE_SERVER": server.url, "AUTOTUNE_TOKEN": token} if server else {})
-    done = subprocess.run(command(*arguments), capture_output=True, text=True, env=env, timeout=600)
+def autotune(*arguments, server=None, token=ADMIN_TOKEN, env=USER_ENV, **options):
+    env = env | ({"AUTOTUNE_SERVER": server.url, "AUTOTUNE_TOKEN": token} if server else {})
+    done = run(command(*arguments), env=env, training=bool(_NEED_TORCH & set(arguments)), **options)
     assert "Traceback" not in done.stderr, done.stderr
     return done
 
@@ -33,15 +75,22 @@ def read_result(out):
     return json.loads((out / "result.json").read_text())
 
 
-def train_with(out, launch, model_config, seq_len, steps=4):
+def launch_in(folder, line, **options):
+    """Runs a line that a result gives, which may begin with variables."""
+    # Operators that a trial has compiled take minutes to compile again.
+    operators = _operator_cache(machine.describe(machine.default_device()))
+    env = USER_ENV | {"PET_MASTER_PORT": str(free_port()), "TORCH_EXTENSIONS_DIR": str(operators)}
+    words = shlex.split(line)
+    while "=" in words[0]:
+        name, _, env[name] = words.pop(0).partition("=")
+    return run(words, cwd=folder, env=env, **options)
+
+
+def train_with(out, launch, model_config, seq_len, steps=4, **options):
     """Runs the launch command itself, with an ordinary Trainer script as train.py."""
     shutil.copy(ROOT / "examples" / "train.py", out)
     (out / "config.json").write_text(json.dumps(model_config))
     own = f"--model_config config.json --seq_len {seq_len} --max_steps {steps} --logging_steps 1 --save_strategy no"
-    # Operators that a trial has compiled take minutes to compile again.
-    operators = _operator_cache(machine.describe(machine.default_device()))
-    env = USER_ENV | {"PET_MASTER_PORT": str(free_port()), "TORCH_EXTENSIONS_DIR": str(operators)}
-    words = ["env", *shlex.split(f"{launch['command']} {own} --learning_rate 1e-3")]
-    done = subprocess.run(words, cwd=out, env=env, capture_output=True, text=True, timeout=600)
+    done = launch_in(out, f"{launch['command']} {own} --learning_rate 1e-3", **options)
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(next(line for line in done.stdout.splitlines() if line.startswith('{"steps"')))

@@ -12,7 +12,7 @@ BEARER = {"Authorization": f"Bearer {ADMIN_TOKEN}"}
 
 
 def visitor(server, link="", **options):
-    client = httpx.Client(base_url=server.url, trust_env=False, **options)
+    client = httpx.Client(base_url=server.url, trust_env=False, verify=False, **options)
     if link:
         client.get(link)
     return client

@@ -18,7 +18,7 @@ from autotune.search.space import Space
 from autotune.trainers.baseline import baseline_config
 from autotune.trainers.exports import downloads, trial_file
 from autotune.trainers.launch import launch_for
-from autotune.trainers.reading import review
+from autotune.trainers.reading import read, review
 from tests.support.baselines import MACHINE, MODEL, ONE, TWO_NODES, job_data, job_of
 from tests.support.config_files import ADAMW, AUTO, DECAY, EXPECTED, MICRO, NVME, SAMPLES, VALID, accelerate, ds, fsdp
 from tests.support.jobs import write_job
@@ -156,8 +156,8 @@ def test_the_command_sends_the_contents_of_every_file_that_a_job_names(tmp_path,
     (tmp_path / "jobs" / "launch" / "a.yaml").write_text(launcher)
     (tmp_path / "mine.json").write_text(ds(stage=1), encoding="utf-8-sig")
     monkeypatch.chdir(tmp_path)
-    data, read = load_inputs(write_job(tmp_path / "jobs", job_data() | {"baseline": "launch/a.yaml"}))
-    assert ([path.name for path in read], data["baseline"]["file"]) == (["job.yaml", "a.yaml", "mine.json"], "a.yaml")
+    data, paths = load_inputs(write_job(tmp_path / "jobs", job_data() | {"baseline": "launch/a.yaml"}))
+    assert ([path.name for path in paths], data["baseline"]["file"]) == (["job.yaml", "a.yaml", "mine.json"], "a.yaml")
     config = baseline_config(job := parse_job(data), MODEL)
     files = downloads(config, job, MODEL, baseline=True)
     assert files == {"ds_config.json": ds(stage=1), "accelerate_deepspeed.yaml": launcher.replace("mine", "ds_config")}
@@ -175,13 +175,13 @@ def test_an_autotuning_block_fills_the_search_space():
     limits = {"max_train_micro_batch_size_per_gpu": 4, "min_train_batch_size": 40, "max_train_batch_size": 48}
     block = {"enabled": True, "arg_mappings": {MICRO: "--batch"}, **limits}
     text = ds({"autotuning": block, MICRO: "auto"}, stage=[1, 2], reduce_bucket_size=[5e7, 2e8], overlap_comm=True)
-    assert autotuning_of(text) == {
+    assert autotuning_of(read(text, "ds.json")) == {
         "space": {"stage": [1, 2], "reduce_bucket_size": [5 * 10**7, 2 * 10**8]},
         "micro_batch": {"min": 1, "max": 4},
         "global_batch": {"min": 40, "max": 48},
         "arg_mappings": {MICRO: "--batch"},
     }
-    assert autotuning_of(ds()) is None
+    assert autotuning_of(read(ds(), "ds.json")) is None
     job = job_of(text, search={"space": {"stage": 3}}, training={"global_batch": {"min": 8, "max": 64}})
     space = job.search.space
     assert (space.stage, space.micro_batch, space.reduce_bucket_size) == ((3,), (1, 2, 3, 4), (5 * 10**7, 2 * 10**8))
@@ -280,7 +280,7 @@ def test_a_valid_deepspeed_file_comes_back_unchanged(text):
 def test_revising_then_reading_gives_back_the_config(text, data):
     where = {"hardware": TWO_NODES["hardware"] | data.draw(st.sampled_from([{}, {"nvme_path": "/mnt/fast"}]))}
     job = usable_job(text, search={"engines": ["deepspeed", "fsdp"]}, **TWO_NODES | where)
-    space = Space(job, MODEL)
+    space = Space(job, MODEL, MACHINE)
     family = data.draw(st.sampled_from(space.families))
     shape = data.draw(st.sampled_from(list(space.shapes(family))))
     values = {knob: data.draw(st.sampled_from(choices)) for knob, choices in space.acting(family, shape).items()}

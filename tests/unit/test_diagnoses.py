@@ -6,6 +6,7 @@ from autotune.facts import Facts
 from autotune.links import MEASURED_KINDS, Curve, LinkProfile
 from autotune.report.communication import where_it_loses
 from autotune.report.diagnoses import diagnoses
+from autotune.report.findings import explanation
 from autotune.search.candidates import Candidates
 from autotune.trial import Outcome, Plan, Split, Trial
 from benchmarks.rig import choose
@@ -63,7 +64,8 @@ def test_a_link_far_slower_than_its_kind_is_named(within, between, named):
         LinkProfile(device="cuda", name="H100", curves=curves),
     )
     job = candidates_for(hardware={"nodes": 2, "devices_per_node": 8}).job
-    said = list(diagnoses(None, None, Candidates(job, Facts(model=gpt2_facts(), machine=machine, links=links))))
+    candidates = Candidates(job, Facts(model=gpt2_facts(), machine=machine, links=links))
+    said = [each.text for each in diagnoses(None, None, candidates)]
     assert [where for where in ("within a node", "between nodes") if any(where in each for each in said)] == named
 
 
@@ -93,5 +95,5 @@ def test_a_slower_phase_is_blamed_only_on_what_happens_in_it(phase, named, left_
             (choose(candidates, "deepspeed", 2, 4, **slow), {phase: 3}),
         ]
     )
-    said = where_it_loses(best, other)
+    said = explanation(where_it_loses(best, other))
     assert named in said and left_out not in said

@@ -9,7 +9,7 @@ import torch
 from autotune_worker.runners import runner_class
 from autotune_worker.training.data import make_batch
 from autotune_worker.training.group import join
-from autotune_worker.training.models import build_model
+from autotune_worker.training.recipe import build_model
 from tests.support.tasks.training import _weights
 
 RATE, STEPS = 1e-2, 3

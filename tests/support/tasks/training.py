@@ -22,7 +22,8 @@ from autotune_worker.training.data import make_batch
 from autotune_worker.training.group import join
 from autotune_worker.training.loop import TrialLoop
 from autotune_worker.training.meters import CpuMeter
-from autotune_worker.training.models import build_model, make_optimizer
+from autotune_worker.training.models import make_optimizer
+from autotune_worker.training.recipe import build_model
 from autotune_worker.training.runner import Setup
 
 

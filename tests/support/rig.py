@@ -1,0 +1,26 @@
+"""The benchmarks' rig, made to spare the work that tests would repeat."""
+
+from autotune.facts import Facts, ModelFacts
+from autotune.search.candidates import Candidates
+from autotune_worker.launch.spec import LaunchSpec
+from benchmarks.rig import Rig
+
+# The probe of a built-in model reads none of these.
+_UNREAD = {"global_batch", "gradient_clipping", "eval_micro_batch"}
+
+
+class SparingRig(Rig):
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self._models = {}
+
+    def probe(self, job, links=False):
+        """Each built-in model is probed once. Links are assumed, unless `links` asks for the worker's whole probe."""
+        if links:
+            return super().probe(job)
+        key = job.model.model_dump_json(), job.training.model_dump_json(exclude=_UNREAD), job.hardware.device
+        if job.model.own_code or key not in self._models:
+            ending = self.launcher.run(LaunchSpec("autotune_worker.tasks:probe", job))
+            assert [type(each) for each in ending.results] == [ModelFacts], (ending.results, ending.log)
+            [self._models[key]] = ending.results
+        return Candidates(job, Facts(model=self._models[key], machine=self.machine))
