@@ -1,0 +1,21 @@
+"""The search, replayed on sweeps that were recorded on an H100. The bounds guard docs/performance.md's figures."""
+
+import statistics
+
+import pytest
+
+from autotune.trial import MEMORY_FAILURES
+from benchmarks.replay import Sweep, autotune
+from benchmarks.rig import DATA
+
+SEEDS = range(7)
+
+
+@pytest.mark.parametrize(("name", "gpu_seconds"), [("roomy", 56), ("capped", 38), ("stage3", 39)])
+def test_the_search_picks_the_best_recorded_config_at_the_stated_cost(name, gpu_seconds):
+    sweep = Sweep(DATA / f"sweep-{name}.json")
+    attempts = [autotune(sweep, seed) for seed in SEEDS]
+    picks = [sweep.truth(each.pick) / sweep.best for each in attempts]
+    assert statistics.median(picks) >= 0.995 and min(picks) >= 0.97, picks
+    assert statistics.mean(each.seconds for each in attempts) <= 1.2 * gpu_seconds
+    assert [trial.config for each in attempts for trial in each.trials if trial.state in MEMORY_FAILURES] == []
