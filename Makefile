@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Without cached bytecode, every process that a test starts would compile the project again.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2
 JOB ?= $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo examples/demo-gpu.yaml || echo examples/demo.yaml)
 
 .PHONY: install demo test test-quick lint
@@ -15,10 +17,10 @@ demo: install
 	$(BIN)/autotune run $(JOB) --out out/demo --fresh
 
 test: install
-	$(BIN)/pytest
+	$(PYTEST) --dist worksteal
 
 test-quick: install
-	$(BIN)/pytest tests/unit
+	$(PYTEST) --dist loadgroup tests/unit
 
 lint: install
 	$(BIN)/ruff check .

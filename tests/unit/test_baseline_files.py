@@ -20,36 +20,12 @@ from autotune.trainers.exports import downloads, trial_file
 from autotune.trainers.launch import launch_for
 from autotune.trainers.reading import read, review
 from tests.support.baselines import MACHINE, MODEL, ONE, TWO_NODES, job_data, job_of
-from tests.support.config_files import ADAMW, AUTO, DECAY, EXPECTED, MICRO, NVME, SAMPLES, VALID, accelerate, ds, fsdp
+from tests.support.config_files import ADAMW, AUTO, EXPECTED, MICRO, NVME, SAMPLES, VALID, accelerate, ds, fsdp
 from tests.support.jobs import write_job
 
 
 def knobs_of(text=None, config=None, **sections):
     return baseline_config(job_of(text, config, **sections), MODEL).knobs
-
-
-def test_auto_is_resolved_as_trainer_resolves_it(tmp_path):
-    from transformers import AutoConfig
-    from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
-
-    class Given:
-        """Stands for both the model and the arguments."""
-
-        config = AutoConfig.for_model(**MODEL.config)
-        world_size, per_device_train_batch_size, gradient_accumulation_steps, max_grad_norm = 4, 3, 4, 0.5
-        learning_rate, adam_beta1, adam_beta2, adam_epsilon, weight_decay = 1e-6, 0.9, 0.999, 1e-8, 0.0
-        bf16, fp16, fp16_full_eval, bf16_full_eval, save_on_each_node = True, False, False, False, False
-
-        def get_warmup_steps(self, _):
-            return 0
-
-    file = json.loads(AUTO) | {"optimizer": ADAMW, "scheduler": DECAY}
-    theirs = HfTrainerDeepSpeedConfig(file)
-    theirs.trainer_config_process(Given())
-    theirs.trainer_config_finalize(Given(), Given(), 10_000)
-    del theirs.config["steps_per_print"]
-    job = job_of(json.dumps(file), {"micro_batch": 3}, training={"gradient_clipping": 0.5})
-    assert trial_file(baseline_config(job, MODEL), job, MODEL, baseline=True) == theirs.config
 
 
 def test_a_hidden_size_that_the_config_leaves_out_comes_from_the_weights():

@@ -17,14 +17,16 @@ from autotune.engines.fsdp import settings as fsdp_settings
 from autotune.facts import Architecture
 from autotune.trainers import accelerate_settings
 from autotune.trainers.baseline import baseline_config
-from autotune.trainers.exports import downloads
+from autotune.trainers.exports import downloads, trial_file
 from autotune.trainers.launch import launch_for
 from autotune.trainers.reading import review
 from tests.support.accelerate_launch import as_accelerate_launches
 from tests.support.baselines import MACHINE, MODEL, ONE, TWO_NODES, job_of
-from tests.support.config_files import AUTO, MICRO, fsdp
+from tests.support.config_files import ADAMW, AUTO, DECAY, MICRO, fsdp
 from tests.support.jobs import OFFLOAD
 
+# One process pays for importing the libraries.
+pytestmark = pytest.mark.xdist_group("libraries")
 FILE = deepspeed_keys.FILE
 
 
@@ -209,3 +211,27 @@ def test_accelerate_makes_the_measured_plugin_from_the_fsdp_file(text, tmp_path,
     wanted = launch_for(config, job, MACHINE, MODEL).env
     assert (wanted.pop("OMP_NUM_THREADS"), wanted.pop("ACCELERATE_CPU_AFFINITY")) == ("8", "1")
     assert env.items() >= (wanted | {"ACCELERATE_MIXED_PRECISION": "bf16"}).items() and len(wanted) == 3
+
+
+def test_auto_is_resolved_as_trainer_resolves_it(tmp_path):
+    from transformers import AutoConfig
+    from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
+
+    class Given:
+        """Stands for both the model and the arguments."""
+
+        config = AutoConfig.for_model(**MODEL.config)
+        world_size, per_device_train_batch_size, gradient_accumulation_steps, max_grad_norm = 4, 3, 4, 0.5
+        learning_rate, adam_beta1, adam_beta2, adam_epsilon, weight_decay = 1e-6, 0.9, 0.999, 1e-8, 0.0
+        bf16, fp16, fp16_full_eval, bf16_full_eval, save_on_each_node = True, False, False, False, False
+
+        def get_warmup_steps(self, _):
+            return 0
+
+    file = json.loads(AUTO) | {"optimizer": ADAMW, "scheduler": DECAY}
+    theirs = HfTrainerDeepSpeedConfig(file)
+    theirs.trainer_config_process(Given())
+    theirs.trainer_config_finalize(Given(), Given(), 10_000)
+    del theirs.config["steps_per_print"]
+    job = job_of(json.dumps(file), {"micro_batch": 3}, training={"gradient_clipping": 0.5})
+    assert trial_file(baseline_config(job, MODEL), job, MODEL, baseline=True) == theirs.config

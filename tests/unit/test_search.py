@@ -1,6 +1,8 @@
 """The planner, played against made-up hardware with the probe's real facts."""
 
+import copy
 import random
+from functools import cache
 
 import pytest
 from hypothesis import given
@@ -43,9 +45,18 @@ def test_a_config_holds_only_the_knobs_that_act():
     assert choose(candidates_for(launcher="torch"), "fsdp", 3, 4).prefetch_blocks
 
 
+@cache
+def with_cap(memory_gib):
+    """What is known of each config before any trial does not depend on the seed, so it is worked out once."""
+    candidates = candidates_for(hardware={"memory_gib": memory_gib}, max_trials=8)
+    assert candidates.starts
+    return candidates
+
+
 @given(seed=st.integers(0, 999), cap=st.sampled_from([4, 6, 10, 79]), memory=st.sampled_from([0.8, 1, 1.3]))
 def test_whatever_the_hardware_the_winner_fits_and_no_config_is_tried_twice(seed, cap, memory):
-    candidates = candidates_for(hardware={"memory_gib": cap}, seed=seed, max_trials=8)
+    candidates = copy.copy(with_cap(cap))
+    candidates.job = candidates.job.changed("search", seed=seed)
     run = world(candidates, lambda config: random.Random(f"{seed}{config}").uniform(0.8, 1.2), memory)
     result, study = play(candidates, run)
     configs = [trial.config for trial in searched(result)]

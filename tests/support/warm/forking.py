@@ -10,6 +10,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import traceback
 from contextlib import suppress
@@ -42,7 +43,9 @@ def _python_arguments(words, env):
         return None
     if program.name.startswith("python"):
         first = next((each for each in arguments if each not in _FLAGS), "-")
-        return arguments if first in ("-m", "-c") or not first.startswith("-") else None
+        # A library's own script expects a clean interpreter, and so does a process that was spawned on purpose.
+        clean = first.startswith(sysconfig.get_path("purelib")) or "--multiprocessing-fork" in arguments
+        return arguments if not clean and (first in ("-m", "-c") or not first.startswith("-")) else None
     with program.open("rb") as file:
         return [str(program), *arguments] if file.read(2) == b"#!" else None
 
