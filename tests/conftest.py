@@ -1,5 +1,6 @@
 """The fixtures that tests of several files share."""
 
+import gc
 import json
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ from hypothesis import settings
 from autotune.spec.presets import PRESETS
 from benchmarks.service import Postgres
 from tests.support import commands
+from tests.support.checkpoints import save_checkpoint
 from tests.support.commands import ROOT, USER_ENV
 from tests.support.needs import as_root, unavailable
 from tests.support.own_code import BARE_SCRIPT
@@ -28,6 +30,11 @@ optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="cuda: for test_gemini.py on a GPU")
+
+
+def pytest_collection_finish():
+    # Or every full collection would scan all that the test modules have imported.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -131,9 +138,11 @@ def page(browser, errors):
 
 @pytest.fixture
 def folder(tmp_path):
+    """A user's folder, with their scripts and a checkpoint."""
     for name in ("train.py", "vision.py"):
         shutil.copy(ROOT / "examples" / name, tmp_path)
     (tmp_path / "config.json").write_text(json.dumps(PRESETS["tiny"]))
+    save_checkpoint(tmp_path / "checkpoint")
     (tmp_path / "bare.py").write_text(BARE_SCRIPT)
     return tmp_path
 

@@ -41,8 +41,12 @@ def test_estimate_needs_no_gpu_for_a_70b_model_on_64_ranks():
     candidates = json.loads(autotune("estimate", ROOT / "examples" / "llama-70b.yaml", "--json").stdout)["candidates"]
     fitting = [each for each in candidates if each["fits"]]
     assert {each["config"]["stage"] for each in fitting} == {3}
+    share_gib = 68_976_648_192 / 64 / 2**30
     for each in fitting:
-        assert each["allocated_gib"] == pytest.approx(sum(each["terms_gib"].values()), abs=0.01)
+        if not each["config"]["offload_optimizer"]:
+            # A rank's share of the fp32 weights and of Adam's two moments is there at any peak.
+            state = each["terms_gib"]["weights"] + each["terms_gib"]["optimizer_state"]
+            assert 0.999 * 12 * share_gib < state < each["allocated_gib"]
         assert each["allocated_gib"] < each["peak_memory_gib"] < 80
     plain = next(each for each in fitting if each["config"]["engine"] == "fsdp" and not each["config"]["offload_param"])
-    assert plain["terms_gib"]["optimizer_state"] == pytest.approx(8 * 68_976_648_192 / 64 / 2**30, rel=1e-3)
+    assert plain["terms_gib"]["optimizer_state"] == pytest.approx(8 * share_gib, rel=1e-3)

@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 
-from autotune.spec.presets import PRESETS
+from tests.support.checkpoints import save_checkpoint
 from tests.support.commands import ROOT, USER_ENV, autotune, command, launch_in, read_result, run
 from tests.support.jobs import tiny_job, write_job
 
@@ -46,7 +46,7 @@ def test_a_screened_job_is_won_on_real_ranks(tmp_path):
 
 def test_a_user_of_deepspeeds_autotuner_switches_with_one_command(tmp_path):
     shutil.copy(ROOT / "examples" / "train.py", tmp_path)
-    (tmp_path / "config.json").write_text(json.dumps(PRESETS["tiny"]))
+    save_checkpoint(tmp_path / "checkpoint")
     theirs = {
         "train_micro_batch_size_per_gpu": "auto",
         "optimizer": {"type": "AdamW", "params": {"lr": "auto", "torch_adam": True}},
@@ -59,7 +59,7 @@ def test_a_user_of_deepspeeds_autotuner_switches_with_one_command(tmp_path):
         },
     }
     (tmp_path / "ds.json").write_text(json.dumps(theirs))
-    own = "train.py --model_config config.json --seq_len 32 --deepspeed ds.json --per_device_train_batch_size=1"
+    own = "train.py --checkpoint checkpoint --seq_len 32 --deepspeed ds.json --per_device_train_batch_size=1"
     words = command("script", "--seq-len=32", "--devices=2", "--max-trials=1", "--out=out", *own.split())
     done = run(words, cwd=tmp_path, env=USER_ENV | {"CUDA_VISIBLE_DEVICES": ""})
     assert done.returncode == 0, done.stderr
@@ -69,7 +69,7 @@ def test_a_user_of_deepspeeds_autotuner_switches_with_one_command(tmp_path):
     assert best["stage"] in (1, 2) and best["micro_batch"] >= 2
     download = json.loads((tmp_path / "out" / "ds_config.json").read_text())
     assert download["optimizer"] == theirs["optimizer"]
-    assert set(os.listdir(tmp_path)) - {"__pycache__"} == {"train.py", "config.json", "ds.json", "out"}  # noqa: PTH208
+    assert set(os.listdir(tmp_path)) - {"__pycache__"} == {"train.py", "checkpoint", "ds.json", "out"}  # noqa: PTH208
 
     shutil.copy(tmp_path / "out" / "ds_config.json", tmp_path)
     trained = launch_in(tmp_path, f"{result['launch']['command']} --max_steps=4 --save_strategy=no")

@@ -3,6 +3,7 @@
 import re
 
 from autotune.report.explain import explain
+from autotune.report.findings import explanation
 from autotune.search.standings import standings
 from autotune.trial import Plan, Trial
 from benchmarks.rig import choose
@@ -15,7 +16,9 @@ SLOW = {"emulate": {"intra_node_gb_per_s": 0.005}}
 
 def from_a_trial(rig, candidates, *family, **knobs):
     config = choose(candidates, *family, **knobs)
-    return told(candidates, config, rig.run(candidates, config, min_seconds=0))
+    outcome = rig.run(candidates, config, min_seconds=0)
+    assert outcome.state == "ok", outcome.log_tail
+    return told(candidates, config, outcome)
 
 
 def test_frozen_weights_are_gathered_at_stage_3_only(rig):
@@ -39,7 +42,7 @@ def test_skipped_steps_are_counted_and_timed_apart(rig):
     assignment = rig.assignment(candidates, config := choose(candidates, "fsdp", 0, 4), min_seconds=0)
     assignment = assignment.model_copy(update={"job": candidates.job.changed("training", precision="fp16")})
     outcome, _ = in_ranks(rig, "overflowing", assignment)[0]
-    assert outcome.skipped_step_s > 0
+    assert outcome.state == "ok" and outcome.skipped_step_s > 0
     assert f"skipped {outcome.skipped_steps} steps, and none was timed" in told(candidates, config, outcome)
 
 
@@ -49,10 +52,13 @@ def test_the_explanation_says_what_crosses_a_slow_link_and_how_ddp_did(rig):
     hybrid, ddp = choose(candidates, "fsdp", 2, 2, shard_group_size=2), choose(candidates, "fsdp", 0, 2)
     won = rig.run(candidates, hybrid, min_seconds=0)
     lost = rig.run(candidates, ddp, min_seconds=0, min_steps=5, cutoff_tokens_per_s=won.tokens_per_s)
+    assert (won.state, lost.state) == ("ok", "pruned"), (won.log_tail, lost.log_tail)
+    # DDP sends every gradient over a link of 1 MB/s, which no computing on this model can hide.
+    assert lost.exposed_s > 0.5 * 4 * candidates.facts.model.parameters / 1e6
     runs = enumerate([(hybrid, won), (ddp, lost)])
     trials = [
         Trial.of(i, Plan(config=config, limit_gib=1, timeout_s=1, emulated=True), end) for i, (config, end) in runs
     ]
-    said = explain(standings(trials)[0], standings(trials), trials, candidates)
+    said = explanation(explain(standings(trials)[0], standings(trials), trials, candidates))
     assert "it sends only gradients, as DDP does: it shards within a node only" in said
     assert re.search(r"Cut off: DDP, .* longer for the network \(.* all-reduce", said)

@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks.rig import choose
 from tests.support.jobs import CHECKPOINT, MODELS, OFFLOAD, ON_CPU, SMALL, STAGES
-from tests.support.ranks import in_ranks, probe
+from tests.support.ranks import in_ranks, once, probe
 
 ASKS_FOR_OFFLOAD = {"launcher": "torch", "space": {"offload_optimizer": [False, True]}}
 VARIANTS = [
@@ -20,9 +20,14 @@ VARIANTS = [
 ]
 
 
+@once
+def alone(rig, job, model):
+    return in_ranks(rig, "train_alone", (job, model, 3), ranks=1)[0]
+
+
 def assert_trains_the_same(rig, candidates, config):
     job, model = candidates.job, candidates.facts.model
-    [(start, norms, expected)] = in_ranks(rig, "train_alone", (job, model, 3), ranks=1)
+    start, norms, expected = alone(rig, job, model)
     assert min(norms) > job.training.gradient_clipping
     for before, found_norms, after in in_ranks(rig, "train", (job, model, config, 3), job.hardware.ranks):
         np.testing.assert_equal(before, start)
@@ -130,10 +135,12 @@ def test_the_estimate_matches_live_tensors(rig, engine, stage, ranks):
     training = {"precision": "bf16", "global_batch": 4 * ranks}
     candidates = probe(rig, model={"config": shape}, training=training, hardware={"devices_per_node": ranks})
     config = choose(candidates, engine, stage, 2, reduce_bucket_size=200_000)
-    measured = max(in_ranks(rig, "peak_live_gib", (candidates.job, candidates.facts.model, config), ranks))
+    peaks, optimizers = zip(
+        *in_ranks(rig, "live_gib", (candidates.job, candidates.facts.model, config), ranks), strict=True
+    )
     estimate = candidates[config].memory
-    assert estimate.allocated_gib == pytest.approx(sum(estimate.terms.values()))
-    assert estimate.allocated_gib == pytest.approx(measured, rel=0.08)
+    assert estimate.terms["optimizer_state"] == pytest.approx(max(optimizers), rel=0.01)
+    assert estimate.allocated_gib == pytest.approx(max(peaks), rel=0.08)
 
 
 @pytest.mark.parametrize("engine", ["deepspeed", "fsdp"])
@@ -143,7 +150,7 @@ def test_the_estimate_knows_that_only_fsdp_leaves_the_bias_of_bart_s_logits_in_f
     training = {"precision": "bf16", "global_batch": 16, "seq_len": 64}
     candidates = probe(rig, model={"config": shape | {"vocab_size": 4096}}, training=training)
     config = choose(candidates, engine, 2, 8, reduce_bucket_size=200_000)
-    measured = max(in_ranks(rig, "peak_live_gib", (candidates.job, candidates.facts.model, config), 2))
+    measured = max(peak for peak, _ in in_ranks(rig, "live_gib", (candidates.job, candidates.facts.model, config)))
     assert candidates[config].memory.allocated_gib == pytest.approx(measured, rel=0.08)
 
 

@@ -5,11 +5,11 @@ import json
 import numpy as np
 import pytest
 
-from autotune_worker.launch.spec import LaunchSpec
 from benchmarks.rig import choose
 from tests.support.config_files import AUTO, WITH_OPTIMIZER, ds
 from tests.support.exports import export, with_baseline
 from tests.support.jobs import OFFLOAD
+from tests.support.ranks import in_ranks
 
 
 @pytest.mark.parametrize(
@@ -27,9 +27,7 @@ def test_the_plain_lines_train_as_one_process_would(rig, tmp_path, text, engine,
     candidates = with_baseline(rig, text, launcher="torch")
     config = choose(candidates, engine, stage, 2, **knobs)
     argument = candidates.job, candidates.facts.model, config, export(candidates, config, tmp_path).python, tmp_path
-    ending = rig.launcher.run(LaunchSpec("tests.support.tasks.lines:run_lines", argument, ranks=2, timeout_s=120))
-    assert len(ending.results) == 2 and "Traceback" not in ending.log, ending.log
-    for moved, expected in ending.results:
+    for moved, expected in in_ranks(rig, "lines:run_lines", argument):
         assert np.linalg.norm(moved - expected) < 0.01 * np.linalg.norm(expected)
 
 

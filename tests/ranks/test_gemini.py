@@ -20,6 +20,7 @@ from autotune_worker.node import machine
 from benchmarks.rig import choose
 from tests.support.jobs import CHECKPOINT, MODELS, OFFLOAD, SMALL, tiny_job
 from tests.support.needs import unavailable
+from tests.support.ranks import once
 
 CLIP = 0.3
 AUTO = {**OFFLOAD, "placement_policy": "auto"}
@@ -72,8 +73,9 @@ def run(rig, candidates, config, file=None, emulating=None, **plan):
     return merge(in_ranks(rig, "autotune_worker.tasks:trial", assignment, emulating=emulating))
 
 
-def alone(rig, candidates, steps):
-    return in_ranks(rig, "train_alone", (candidates.job, candidates.facts.model, steps), ranks=1)[0]
+@once
+def alone(rig, job, model, steps):
+    return in_ranks(rig, "train_alone", (job, model, steps), ranks=1)[0]
 
 
 def assert_alike(moved, expected):
@@ -82,7 +84,7 @@ def assert_alike(moved, expected):
 
 
 def assert_trains_the_same(rig, candidates, config):
-    norms, expected = alone(rig, candidates, 3)
+    norms, expected = alone(rig, candidates.job, candidates.facts.model, 3)
     clipping = candidates.job.training.gradient_clipping
     assert min(norms) > 1.5 * clipping
     for found, moment, moved in in_ranks(rig, "train", (candidates.job, candidates.facts.model, config, 3)):
@@ -120,7 +122,7 @@ def test_the_download_and_its_lines_train_as_one_process_would(rig, tiny, tmp_pa
         lines = "\n".join(line for line in lines.splitlines() if "torch.cuda" not in line and "outside" not in line)
     for moment, moved in in_ranks(rig, "run_lines", (job, model, config, lines, tmp_path, 1)):
         assert moment == pytest.approx(0.1 * CLIP, rel=0.02)
-        assert_alike(moved, alone(rig, tiny, 1)[1])
+        assert_alike(moved, alone(rig, job, model, 1)[1])
 
 
 def test_a_trial_measures_whole_steps_and_later_phases(rig, tiny):

@@ -8,7 +8,6 @@ from autotune.spec.command import CHECKPOINTING_FLAGS
 from autotune.trainers.exports import downloads
 from autotune.trainers.launch import launch_for
 from autotune_worker.agent import work
-from autotune_worker.launch.spec import LaunchSpec
 from benchmarks.rig import choose
 from tests.support.jobs import CHECKPOINT
 from tests.support.own_code import BARE, TRAINER, files, own_job
@@ -89,11 +88,9 @@ def test_a_short_script_gives_the_steps_that_it_has(rig, folder):
 
 
 def test_a_lora_script_is_probed_and_emulated(rig, folder):
-    adapted = (
-        "__import__('peft').get_peft_model(AutoModelForCausalLM.from_config(config), __import__('peft').LoraConfig())"
-    )
+    adapting = "    import peft\n    model = peft.get_peft_model(model, peft.LoraConfig())\n    trainer = "
     script = folder / "train.py"
-    script.write_text(script.read_text().replace("AutoModelForCausalLM.from_config(config)", adapted))
+    script.write_text(script.read_text().replace("    trainer = ", adapting))
     hardware = {"devices_per_node": 4, "emulate": {"intra_node_gb_per_s": 1}}
     candidates = rig.probe(own_job(folder, hardware=hardware, command=TRAINER))
     model = candidates.facts.model
@@ -121,7 +118,8 @@ def test_a_trial_overrules_the_scripts_own_checkpointing(rig, folder):
         assignment = rig.assignment(
             candidates, choose(candidates, "fsdp", 0, 4, activation_checkpointing=on), min_seconds=0
         )
-        assert f"checkpointing is {on}" in work.perform(rig.launcher, assignment).log
+        finding = work.perform(rig.launcher, assignment)
+        assert (finding.outcome.state, f"checkpointing is {on}" in finding.log) == ("ok", True), finding.log
 
 
 @pytest.mark.parametrize(("engine", "stage"), [("deepspeed", 3), ("fsdp", 0), ("fsdp", 3)])
@@ -131,6 +129,4 @@ def test_the_plain_lines_train_a_factorys_model(rig, folder, engine, stage):
     for name, text in downloads(config, job, model).items():
         (folder / name).write_text(text)
     argument = config, launch_for(config, job, rig.machine, model).python, folder
-    ending = rig.launcher.run(LaunchSpec("tests.support.tasks.lines:train_vision", argument, ranks=2))
-    assert "Traceback" not in ending.log, ending.log
-    assert [after < before - 1 for before, after in ending.results] == [True, True]
+    assert [after < before - 1 for before, after in in_ranks(rig, "lines:train_vision", argument)] == [True, True]

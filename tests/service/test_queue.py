@@ -264,8 +264,8 @@ def test_a_screened_job_runs_side_by_side_and_then_takes_every_node(hasty, card)
     assert [each.plan.emulated for each in (first, *first.beside)] == [True] * 3
     assert one.claim() == first
     # One heartbeat keeps all three, for longer than a lease.
-    beats = iter(range(50))
-    wait_until(lambda: one.heartbeat(first) and two.heartbeat() and next(beats, None) is None)
+    until = time.monotonic() + 4.5
+    wait_until(lambda: one.heartbeat(first) and two.heartbeat() and time.monotonic() > until)
     one.report(first)
     assert [trial.state for trial in hasty.client.trials(job_id)[:3]] == ["ok"] * 3
     finals = one.next_trial(), two.claim()

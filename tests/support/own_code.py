@@ -3,7 +3,7 @@
 from autotune.jobs.parse import parse_job
 from tests.support.jobs import tiny_job
 
-TRAINER = ["train.py", "--model_config", "config.json", "--seq_len", 32, "--save_steps", 1, "--max_steps", 3]
+TRAINER = ["train.py", "--checkpoint", "checkpoint", "--seq_len", 32, "--save_steps", 1, "--max_steps", 3]
 BARE = ["bare.py", "--deepspeed_config", "{config}"]
 BARE_SCRIPT = """
 import argparse, deepspeed, torch

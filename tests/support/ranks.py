@@ -6,7 +6,9 @@ from tests.support.jobs import tiny_job
 
 
 def in_ranks(rig, task, argument, ranks=2):
-    ending = rig.launcher.run(LaunchSpec(f"tests.support.tasks.training:{task}", argument, ranks=ranks, timeout_s=120))
+    """Returns what each rank's task returned. It is `module:function` under tasks/, or a function of `training`."""
+    task = task if ":" in task else f"training:{task}"
+    ending = rig.launcher.run(LaunchSpec(f"tests.support.tasks.{task}", argument, ranks=ranks, timeout_s=120))
     assert len(ending.results) == ranks and "Traceback" not in ending.log, ending.log
     return ending.results
 
@@ -20,3 +22,15 @@ ASKED = {"offload_optimizer": True, "offload_ratio": [1, 0.5], "cpu_threads": [1
 
 def on_drive(rig, ssd, hardware=(), **sections):
     return probe(rig, hardware=dict(hardware, nvme_path=str(ssd)), search={"space": ASKED}, **sections)
+
+
+def once(launch):
+    """Makes `launch(rig, ...)` run once for equal arguments, so that tests share what it returned."""
+    known = {}
+
+    def shared(rig, *arguments):
+        if (key := repr(arguments)) not in known:
+            known[key] = launch(rig, *arguments)
+        return known[key]
+
+    return shared

@@ -45,7 +45,7 @@ def limited_host(candidates, factor=1):
 def test_offload_is_not_tried_where_the_same_config_fits_without_it():
     candidates = candidates_for(ONE, engines=BOTH, max_trials=200)
     result, _ = play(candidates, world(candidates, lambda config: 0.3))
-    assert not any(trial.config.offload_optimizer for trial in result.trials)
+    assert result.trials and not any(trial.config.offload_optimizer for trial in result.trials)
 
 
 @pytest.mark.parametrize("engine", BOTH)

@@ -9,6 +9,11 @@ NODE = {"devices_per_node": 8}
 SLOW = {"config": {"engine": "deepspeed", "stage": 3, "micro_batch": 1}}
 
 
+def true_speedup(candidates, result):
+    """From the made-up hardware's own speeds, and not from the result's."""
+    return candidates[result.best.config].tokens_per_s / candidates[candidates.baseline].tokens_per_s
+
+
 def test_a_slow_link_between_nodes_makes_hybrid_sharding_win():
     hardware = {"nodes": 4, **NODE, "emulate": {"intra_node_gb_per_s": 200, "inter_node_gb_per_s": 1}}
     candidates = candidates_for({"global_batch": 256}, hardware, space={"stage": 3, "max_reuse_distance": 0})
@@ -61,7 +66,7 @@ def test_the_baseline_runs_first_and_again_with_the_finalists():
     assert (purposes[0], purposes.count("baseline"), purposes.count("search")) == ("baseline", 2, 3)
     assert purposes[purposes.index("final") + 1] == "baseline"
     assert plans[0].limit_gib == pytest.approx(79)
-    assert result.speedup == pytest.approx(result.best.speed / result.baseline.speed)
+    assert result.speedup == pytest.approx(true_speedup(candidates, result))
     assert result.speedup > 2 and not result.keep_baseline
     assert f"{result.speedup:.2f}x" in result.explanation
 
@@ -76,7 +81,7 @@ def test_a_dear_baseline_is_rerun_only_if_that_could_matter(stage, micro_batch, 
     quick, dear = world(candidates), world(candidates, seconds=60, fidelity=fidelity)
     result, _ = play(candidates, lambda plan: (dear if plan.purpose == "baseline" else quick)(plan))
     assert sum(trial.purpose == "baseline" for trial in result.trials) == runs
-    assert result.speedup == pytest.approx(result.best.speed / result.baseline.speed)
+    assert result.speedup == pytest.approx(true_speedup(candidates, result))
 
 
 @pytest.mark.parametrize(("stages", "kept"), [([2], True), ([1], False)])

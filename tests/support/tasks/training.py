@@ -105,14 +105,23 @@ class _LiveBytes(TorchDispatchMode):
         return output
 
 
-def peak_live_gib(rank, argument):
+def _optimizer_bytes(optimizer):
+    """Adam's moments, and the fp32 copy of the weights where an engine's wrapper keeps one."""
+    inner = getattr(optimizer, "optimizer", optimizer)
+    held = [state[name] for state in inner.state.values() for name in ("exp_avg", "exp_avg_sq")]
+    held += list(inner.state) if inner is not optimizer else []
+    return sum((each.to_local() if isinstance(each, DTensor) else each).nbytes for each in held)
+
+
+def live_gib(rank, argument):
+    """The most that tensors took during a step, and what the optimizer holds after it."""
     setup = _setup(rank, *argument)
     with _LiveBytes() as live:
         runner = runner_class(setup.config.engine)(setup)
         _step(runner, setup, 0)
         live.peak = 0
         _step(runner, setup, 1)
-    return live.peak / 2**30
+    return live.peak / 2**30, _optimizer_bytes(runner.trained[1]) / 2**30
 
 
 def build_sharded(rank, argument):
