@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Without cached bytecode, every process that a test starts would compile the project again.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2
 JOB ?= $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo examples/demo-gpu.yaml || echo examples/demo.yaml)
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-quick lint
 
 install: .venv/installed
 
@@ -15,9 +17,13 @@ demo: install
 	$(BIN)/autotune run $(JOB) --out out/demo --fresh
 
 test: install
-	$(BIN)/pytest
+	$(PYTEST) --dist worksteal
+
+test-quick: install
+	$(PYTEST) --dist loadgroup tests/unit
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports

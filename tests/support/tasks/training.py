@@ -1,0 +1,215 @@
+"""Tasks that tests run inside real rank processes."""
+
+import os
+import signal
+import sys
+import time
+import weakref
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from autotune.engines.registry import ENGINES
+from autotune_worker import tasks
+from autotune_worker.probe.meta import tensors_in
+from autotune_worker.runners import runner_class
+from autotune_worker.training.data import make_batch
+from autotune_worker.training.group import join
+from autotune_worker.training.loop import TrialLoop
+from autotune_worker.training.meters import CpuMeter
+from autotune_worker.training.models import make_optimizer
+from autotune_worker.training.recipe import build_model
+from autotune_worker.training.runner import Setup
+
+
+def _setup(rank, job, model, config, **options):
+    runner_class(config.engine).prepare(config, rank)
+    return Setup(job, config, model, ENGINES[config.engine].file(config, job, model), join(rank), **options)
+
+
+def _step(runner, setup, step):
+    size, accum = setup.config.micro_batch, setup.config.grad_accum
+    for index in range(accum):
+        start = (dist.get_rank() * accum + index) * size
+        batch = make_batch(setup.job, setup.architecture, step, range(start, start + size))
+        batch = tree_map_only(torch.Tensor, lambda each: each.to(setup.device), batch)
+        runner.backward(runner.forward(batch, last=index == accum - 1))
+    return float(runner.step()[1])
+
+
+def _whole(parameter):
+    if hasattr(parameter, "ds_id"):
+        import deepspeed
+
+        with deepspeed.zero.GatheredParameters(parameter):
+            return parameter.detach().clone()
+    return (parameter.full_tensor() if isinstance(parameter, DTensor) else parameter).detach().clone()
+
+
+def _weights(model):
+    return {name: _whole(each).numpy() for name, each in model.named_parameters() if each.requires_grad}
+
+
+def _use_large_rate():
+    """At the trials' own tiny rate, an update would be lost in rounding."""
+    import autotune_worker.runners.deepspeed
+    import autotune_worker.training.models
+
+    autotune_worker.training.models.LEARNING_RATE = autotune_worker.runners.deepspeed.LEARNING_RATE = 1e-2
+
+
+def train(rank, argument):
+    """Weights before, each step's gradient norm, and weights after."""
+    job, model, config, steps = argument
+    _use_large_rate()
+    setup = _setup(rank, job, model, config)
+    runner = runner_class(config.engine)(setup)
+    before = _weights(runner.model)
+    return before, [_step(runner, setup, step) for step in range(steps)], _weights(runner.model)
+
+
+def train_alone(rank, argument):
+    """The reference: one process, no engine, the whole batch at once."""
+    job, architecture, steps = argument
+    _use_large_rate()
+    model = build_model(job, architecture)
+    before, optimizer, norms = _weights(model), make_optimizer(job, model), []
+    for step in range(steps):
+        model(**make_batch(job, architecture, step, range(job.training.global_batch))).loss.backward()
+        norms.append(float(torch.nn.utils.clip_grad_norm_(model.parameters(), job.training.gradient_clipping)))
+        optimizer.step()
+        optimizer.zero_grad()
+    return before, norms, _weights(model)
+
+
+class _LiveBytes(TorchDispatchMode):
+    """What a GPU's allocator would call allocated, for real tensors on the CPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.storages, self.peak = weakref.WeakValueDictionary(), 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        output = func(*args, **(kwargs or {}))
+        fresh = [each.untyped_storage() for each in tensors_in(output) if type(each) is torch.Tensor and each.is_cpu]
+        self.storages.update({id(storage): storage for storage in fresh})
+        if not func.is_view:
+            self.peak = max(self.peak, sum(storage.nbytes() for storage in list(self.storages.values())))
+        return output
+
+
+def _optimizer_bytes(optimizer):
+    """Adam's moments, and the fp32 copy of the weights where an engine's wrapper keeps one."""
+    inner = getattr(optimizer, "optimizer", optimizer)
+    held = [state[name] for state in inner.state.values() for name in ("exp_avg", "exp_avg_sq")]
+    held += list(inner.state) if inner is not optimizer else []
+    return sum((each.to_local() if isinstance(each, DTensor) else each).nbytes for each in held)
+
+
+def live_gib(rank, argument):
+    """The most that tensors took during a step, and what the optimizer holds after it."""
+    setup = _setup(rank, *argument)
+    with _LiveBytes() as live:
+        runner = runner_class(setup.config.engine)(setup)
+        _step(runner, setup, 0)
+        live.peak = 0
+        _step(runner, setup, 1)
+    return live.peak / 2**30, _optimizer_bytes(runner.trained[1]) / 2**30
+
+
+def build_sharded(rank, argument):
+    """The most tensor bytes that building held at once, and the gradient norm of a first step."""
+    setup = _setup(rank, *argument, sharded_build=True)
+    runner_type, peaks = runner_class(setup.config.engine), []
+    module = sys.modules[runner_type.__module__]
+    with _LiveBytes() as live:
+        # Building has ended when the optimizer is made.
+        module.make_optimizer = lambda *given: peaks.append(live.peak) or make_optimizer(*given)
+        runner = runner_type(setup)
+    return peaks[0], _step(runner, setup, 0)
+
+
+def overflowing(rank, assignment):
+    """A real fp16 trial whose loss scale starts far too high."""
+    setup = _setup(rank, assignment.job, assignment.architecture, assignment.plan.config)
+    runner = runner_class("fsdp")(setup)
+    runner.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**28)
+    outcome = TrialLoop(runner, setup, assignment.plan, CpuMeter()).run()
+    return outcome, max(int(state["step"]) for state in runner.optimizer.state.values())
+
+
+def trial_with_mishap(rank, assignment):
+    """A real trial, in whose second rank something goes wrong. The job's name says what."""
+    mishap, folder = assignment.job.name.split(":")
+    Path(folder, f"pid-{rank.index}").write_text(str(os.getpid()))
+    signal.signal(signal.SIGTERM, signal.SIG_DFL if mishap == "preempted" else signal.SIG_IGN)
+    mishaps = {
+        "hang": lambda: time.sleep(1000),
+        "raise": lambda: 1 / 0,
+        "segfault": lambda: os.kill(os.getpid(), signal.SIGSEGV),
+        "killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
+        "preempted": lambda: os.kill(os.getpid(), signal.SIGTERM),
+        "full_disk": lambda: Path("/dev/full").write_text("x"),
+    }
+    if rank.index == 1:
+        torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: mishaps[mishap]())
+    return tasks.trial(rank, assignment)
+
+
+def zero3_settings(rank, argument):
+    """Each knob, as the running engine holds it."""
+    from deepspeed.utils import z3_leaf_module
+
+    runner = runner_class("deepspeed")(_setup(rank, *argument))
+    engine = runner.engine
+    return {
+        "reduce_bucket_size": engine.optimizer.reduce_bucket_size,
+        "prefetch_bucket_size": engine.zero_prefetch_bucket_size(),
+        "param_persistence_threshold": engine.zero_param_persistence_threshold(),
+        "max_live_parameters": engine.zero_max_live_parameters(),
+        "max_reuse_distance": engine.zero_max_reuse_distance(),
+        "sub_group_size": engine.optimizer.sub_group_size,
+        "overlap_comm": engine.zero_overlap_comm(),
+        "leaf_blocks": all(map(z3_leaf_module, runner.model.model.layers)),
+        "offload_optimizer": engine.optimizer.offload_optimizer,
+        "offload_param": engine.optimizer.offload_param,
+    }
+
+
+def zero3_sub_groups(rank, argument):
+    optimizer = runner_class("deepspeed")(_setup(rank, *argument)).engine.optimizer
+    return optimizer.fp16_partitioned_groups_flat_numel, optimizer.partial_offload
+
+
+def host_adam_threads(rank, config):
+    """The threads that take part in an update by DeepSpeed's CPU Adam."""
+    from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+    runner_class("deepspeed").prepare(config, rank)
+    join(rank)
+    weights = torch.nn.Parameter(torch.zeros(2**23))
+    weights.grad, process = torch.ones(2**23), psutil.Process()
+    optimizer = DeepSpeedCPUAdam([weights])
+    optimizer.step()
+    before = {each.id: each.user_time for each in process.threads()}
+    for _ in range(50):
+        optimizer.step()
+    spent = [each.user_time - before.get(each.id, 0) for each in process.threads()]
+    return sum(seconds > max(spent) / 4 for seconds in spent)
+
+
+def oom_score_adj(rank, argument):
+    return int(Path("/proc/self/oom_score_adj").read_text())
+
+
+def trial_on_one_core(rank, argument):
+    assignment, core = argument
+    os.sched_setaffinity(0, {core})
+    return tasks.trial(rank, assignment)
