@@ -1,0 +1,56 @@
+"""The code of each released commit, taken from git's history, to make old data and old programs with."""
+
+import subprocess
+import sys
+
+import httpx
+from tests.support.commands import ROOT, USER_ENV
+from tests.support.needs import unavailable
+
+from autotune.client import Client
+from autotune.processes import free_port
+from benchmarks.service import ADMIN_TOKEN, wait_until
+
+RELEASES = ["0988513"]
+
+
+class Release:
+    def __init__(self, commit, folder):
+        words = ["git", "archive", commit, "autotune", "server", "worker", "alembic"]
+        archive = subprocess.run(words, cwd=ROOT, capture_output=True)
+        if archive.returncode:
+            unavailable(f"this clone lacks the commit {commit}")
+        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+        path = ":".join(str(folder / part) for part in ("", "server", "worker"))
+        self.options = {"cwd": folder, "env": USER_ENV | {"PYTHONPATH": path, "AUTOTUNE_TOKEN": ADMIN_TOKEN}}
+        assert self.run("-c", "import autotune; print(autotune.__file__)").startswith(str(folder))
+
+    def start(self, *words):
+        return subprocess.Popen([sys.executable, *map(str, words)], stdout=subprocess.DEVNULL, **self.options)
+
+    def run(self, *words):
+        done = subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True, **self.options)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+
+class ReleasedServer:
+    def __init__(self, release, folder, database):
+        self.url = f"http://127.0.0.1:{(port := free_port())}"
+        flags = [f"--port={port}", f"--data-dir={folder}", *([f"--database={database}"] if database else [])]
+        self.process, self.client = release.start("-m", "autotune_server", *flags), Client(self.url, ADMIN_TOKEN)
+
+    def _answers(self):
+        assert self.process.poll() is None
+        try:
+            return httpx.get(f"{self.url}/healthz", trust_env=False).is_success
+        except httpx.TransportError:
+            return False
+
+    def __enter__(self):
+        wait_until(self._answers)
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
