@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 import nbclient
 import nbformat
 import pytest
-from tests.support.api import drive
-from tests.support.commands import USER_ENV
-from tests.support.config_files import AUTO_FILE
-from tests.support.jobs import tiny_job
 
 import autotune
 from autotune.spec import parse_job
 from benchmarks.service import ADMIN_TOKEN, ProtocolWorker, gpt2_job, wait_until
+from tests.support.api import drive
+from tests.support.commands import USER_ENV
+from tests.support.config_files import AUTO_FILE
+from tests.support.jobs import tiny_job
 
 JOB = tiny_job(
     hardware={"devices_per_node": 1}, search={"max_trials": 1, "engines": "deepspeed", "space": {"stage": 2}}

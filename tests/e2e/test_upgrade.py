@@ -3,11 +3,11 @@
 import json
 
 import pytest
+
+from benchmarks.service import wait_until
 from tests.support.api import ended
 from tests.support.commands import autotune, read_result
 from tests.support.jobs import tiny_job, write_job
-
-from benchmarks.service import wait_until
 from tests.support.released import RELEASES, Release
 
 JOB = tiny_job(hardware={"devices_per_node": 1}, search={"max_trials": 1, "engines": "deepspeed"})

@@ -4,10 +4,10 @@ import importlib.util
 import subprocess
 
 import pytest
-from tests.support.commands import USER_ENV, command, read_result
-from tests.support.jobs import write_job
 
 from autotune_worker.node import machine
+from tests.support.commands import USER_ENV, command, read_result
+from tests.support.jobs import write_job
 
 pytestmark = pytest.mark.skipif(not machine.visible_gpus(), reason="there is no GPU")
 

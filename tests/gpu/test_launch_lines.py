@@ -6,8 +6,6 @@ import subprocess
 from functools import cache
 
 import pytest
-from tests.support.commands import ROOT, USER_ENV
-from tests.support.jobs import CHECKPOINT, OFFLOAD
 
 from autotune.facts import Facts
 from autotune.jobs.parse import parse_job
@@ -19,6 +17,8 @@ from autotune.trainers.launch import launch_for
 from autotune_worker.node import machine
 from autotune_worker.probe import probe_model
 from benchmarks.rig import choose
+from tests.support.commands import ROOT, USER_ENV
+from tests.support.jobs import CHECKPOINT, OFFLOAD
 
 pytestmark = pytest.mark.skipif(not machine.visible_gpus(), reason="there is no GPU")
 

@@ -7,8 +7,6 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from tests.support.api import drive, finished, recorded
-from tests.support.config_files import AUTO
 
 from autotune.client import Client
 from autotune.knobs import NEWER_KNOBS
@@ -16,6 +14,8 @@ from autotune.protocol import Finding
 from autotune.spec import Budget
 from autotune.trial import Outcome
 from benchmarks.service import ADMIN_TOKEN, ProtocolWorker, gpt2_job, wait_until
+from tests.support.api import drive, finished, recorded
+from tests.support.config_files import AUTO
 from tests.support.released import RELEASES, Release, ReleasedServer
 
 PROGRAM = """

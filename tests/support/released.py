@@ -4,12 +4,12 @@ import subprocess
 import sys
 
 import httpx
-from tests.support.commands import ROOT, USER_ENV
-from tests.support.needs import unavailable
 
 from autotune.client import Client
 from autotune.processes import free_port
 from benchmarks.service import ADMIN_TOKEN, wait_until
+from tests.support.commands import ROOT, USER_ENV
+from tests.support.needs import unavailable
 
 RELEASES = ["0988513"]
 

@@ -5,13 +5,13 @@ import os
 import string
 
 import pytest
-from tests.support.commands import ROOT
-from tests.support.planning import candidates_for, play, world
 
 from autotune.errors import Failure
 from autotune.report.findings import explanation, found
 from autotune.report.sentences import SENTENCES
 from autotune.result import Result
+from tests.support.commands import ROOT
+from tests.support.planning import candidates_for, play, world
 
 FIELDS = {
     kind: {field for _, field, _, _ in string.Formatter().parse(sentence) if field}

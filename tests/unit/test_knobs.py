@@ -5,14 +5,14 @@ import subprocess
 import sys
 
 import pytest
-from tests.support.commands import ROOT
-from tests.support.planning import H100, candidates_for, play, searched, world
 
 from autotune.facts import Facts
 from autotune.knobs import NEWER_KNOBS, Config
 from autotune.search.candidates import Candidates
 from autotune.trainers.launch import launch_for
 from benchmarks.rig import choose
+from tests.support.commands import ROOT
+from tests.support.planning import H100, candidates_for, play, searched, world
 
 DECLARATION = """
 from typing import Literal
