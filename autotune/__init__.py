@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from autotune.errors import BadInput, Failure
 
 if TYPE_CHECKING:
-    from autotune.api import check, estimate, tune
+    from autotune.api import apply, check, estimate, tune
 
-__all__ = ["BadInput", "Failure", "check", "estimate", "tune"]
+__all__ = ["BadInput", "Failure", "apply", "check", "estimate", "tune"]
 
 
 def __getattr__(name: str) -> Any:

@@ -2,10 +2,14 @@
 
 import itertools
 import os
+import pkgutil
 import tempfile
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
 
 from autotune.client import Client
 from autotune.configs.findings import Review
@@ -23,6 +27,7 @@ from autotune.report.suggestions import explain_infeasible
 from autotune.result import CandidateEstimate, Estimates, Result
 from autotune.search.candidates import Candidate, Candidates
 from autotune.trainers.reading import review
+from autotune.values import EngineName
 
 PathLike = str | os.PathLike[str]
 
@@ -112,3 +117,21 @@ def check(path: PathLike, job: JobSource | None = None) -> Review:
         return review(text, name)
     data, outside = load_without_baseline(job)
     return review_for_job(text, name, parse_job(data), outside, probe_facts)
+
+
+def apply(model: Any, tuned: PathLike | Result, engine: EngineName | None = None, *, plain: bool = False) -> None:
+    """Give a transformers model those of the winner's settings that no flag can express, before it is wrapped.
+
+    `tuned` is a result, or the folder that holds result.json. `engine` takes that engine's best in place of the winner,
+    and `plain` takes `best_plain`.
+    """
+    if not isinstance(tuned, Result):
+        path = Path(tuned, "result.json")
+        try:
+            tuned = Result.model_validate_json(path.read_bytes())
+        except (OSError, ValidationError) as error:
+            problem = error.strerror if isinstance(error, OSError) else "it is no result of Autotune's"
+            raise BadInput("tuned", f"{path} cannot be read: {problem}; give the folder of `--out`") from None
+    if not (best := tuned.best_plain if plain else tuned.best_by_engine.get(engine) if engine else tuned.best):
+        raise BadInput("tuned", f"job {tuned.id} is {tuned.state}, and has no such config that has run")
+    pkgutil.resolve_name("autotune.edits.model:edit")(model, best.config.knobs)

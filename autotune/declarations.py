@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 KnobValue = Any
 """A knob's value is a number, a boolean or a name."""
+KnobValues = dict[str, KnobValue]
 
 
 class Shape(NamedTuple):
@@ -21,6 +22,7 @@ class Shape(NamedTuple):
     offload_optimizer: bool = True
     offload_param: bool = True
     accumulates: bool = True
+    checkpointing: bool = True
 
 
 class Context(NamedTuple):
@@ -29,6 +31,15 @@ class Context(NamedTuple):
     job: "Job"
     model: "ModelFacts"
     machine: "Machine"
+
+    @property
+    def tries_switches(self) -> bool:
+        """Return whether switches are searched unasked. On CPU ranks and in a user's own code, they must be listed."""
+        return self.machine.device == "cuda" and not self.job.model.own_code
+
+    @property
+    def tries_kernels(self) -> bool:
+        return self.tries_switches and self.job.search.kernels
 
 
 @dataclass(frozen=True)
@@ -44,6 +55,8 @@ class Knob:
     """This sentence gives the reason for the opposite change."""
     values: Callable[[Context], tuple[KnobValue, ...]] = lambda _: ()
     """This returns the values worth trying, the likely fastest first. With none, only listed values are tried."""
+    obstacle: Callable[[KnobValue, Context], str | None] = lambda *_: None
+    """This returns what a value lacks in this job, if it cannot run."""
     acts: Callable[[Shape], bool] = lambda _: True
     leaner: Literal["smaller", "larger"] | None = "smaller"
     """These values need least device memory. Names count in the order of their type. None marks a knob of the host."""
@@ -55,6 +68,12 @@ class Knob:
     """Any other knob is left out of a config at its default, and goes only to workers that say they know it."""
     last_resort: bool = False
     """It may only save memory, so it is tried only on a promising config that has narrowly run out of it."""
+    kernel: bool = False
+    """It changes the code that runs on the device. A config with no such knob is plain."""
+    costly: bool = False
+    """It saves memory at a high price, so the lean starting points leave it off."""
+    effect: float = 0
+    """The speed model may be wrong about it by this share, under every engine alike."""
     splits_ranks: int | None = None
     """Its values must divide the number of ranks, and be at least this."""
     offload_effect: float = 0
@@ -65,8 +84,16 @@ class Knob:
     """This argument, variable or call sets it, where no config file does."""
     label: Callable[[KnobValue], str] = lambda _: ""
     """This returns the words that a config's short label has for this value."""
-    arguments: Callable[[KnobValue], dict[str, Any]] = lambda _: {}
-    """This returns the TrainingArguments that spell this value."""
+    arguments: Callable[[KnobValues], dict[str, Any]] = lambda _: {}
+    """This returns the TrainingArguments that spell it. It gets all knobs, since some share one argument."""
+    accelerate_flags: Callable[[KnobValue], list[str]] = lambda _: []
+    """This returns the flags that `accelerate launch` needs, where it would overwrite the variables."""
+    edits: Callable[[KnobValue], bool] = lambda _: False
+    """This says whether a value needs `autotune.apply` in the user's script."""
+    requires: Callable[[KnobValue], tuple[str, ...]] = lambda _: ()
+    """This returns the packages that a value needs, beyond the engine's own."""
+    python: Callable[[KnobValues], list[str]] = lambda _: []
+    """This returns the lines that apply it to `model`, in a loop with no trainer."""
     environment: Callable[[KnobValue, "Machine"], dict[str, str]] = lambda *_: {}
     """This returns the variables that spell this value, for trials and for the launch command alike."""
 
@@ -101,3 +128,5 @@ class EngineDeclaration:
     """Each of its stages has the name by which people know it."""
     knobs: tuple[Knob, ...]
     separate: SeparateInstall | None = None
+    switches: tuple[str, ...] | None = None
+    """Only these of the optional switches work under it. None means all."""

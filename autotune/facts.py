@@ -27,6 +27,15 @@ class Moment(Frozen):
     """This is the share of trainable elements whose gradient is complete."""
 
 
+class Kept(Frozen):
+    """These are bytes of one sample that forward leaves for backward, logits aside."""
+
+    eager: Whole
+    fused: Whole
+    """Only these remain when the operations between matrix products are fused."""
+    block_inputs: Whole
+
+
 class Trace(Frozen):
     """This records one forward and backward pass at full length."""
 
@@ -35,6 +44,21 @@ class Trace(Frozen):
     sample_flops: Annotated[float, Field(ge=0)]
     sample_traffic_bytes: Annotated[float, Field(ge=0)]
     """These are bytes that one sample's element-wise operations read and write."""
+    logit_traffic_bytes: Annotated[float, Field(ge=0)] = omitted(0)
+    """This part of them is in vocabulary-wide tensors."""
+    kept: Kept | None = omitted()
+
+
+class Switches(Frozen):
+    """This says which switches a model supports, and gives the size of its output layer."""
+
+    liger_layers: bool = False
+    liger_loss: bool = False
+    chunked_loss: bool = False
+    checkpoints_by_block: bool = False
+    vocabulary: Whole = 0
+    width: Whole = 0
+    head_trains: bool = False
 
 
 class TensorGroup(Frozen):
@@ -88,6 +112,7 @@ class ModelFacts(Architecture):
     BART's widens its logits.
     """
     fp32_buffers_checkpointed: Trace | None = None
+    switches: Switches = omitted(Switches())
 
     @property
     def unit_parameters(self) -> int:
@@ -132,6 +157,8 @@ class Machine(Frozen):
     """These are environment variables that change NCCL or the allocator."""
     knobs: Annotated[tuple[Label, ...], Field(max_length=200)] = omitted(())
     """Its worker applies these knobs, beyond those of the first release."""
+    packages: dict[Label, Label] = omitted({})
+    """These are versions of the libraries that only some knobs need, which therefore do not decide its pool."""
     slow_start: Annotated[str, Field(max_length=1000)] | None = omitted()
     """This says why its ranks cannot be forked with their libraries loaded, if they cannot."""
 

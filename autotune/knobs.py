@@ -42,7 +42,7 @@ _COMMON = (
         lowered="Smaller passes hold fewer activations",
         keys=("train_micro_batch_size_per_gpu",),
         setting="per_device_train_batch_size",
-        arguments=lambda size: {"per_device_train_batch_size": size},
+        arguments=lambda knobs: {"per_device_train_batch_size": knobs["micro_batch"]},
     ),
     Knob(
         "grad_accum",
@@ -52,7 +52,7 @@ _COMMON = (
         lowered="It keeps the global batch",
         keys=("gradient_accumulation_steps",),
         setting="gradient_accumulation_steps",
-        arguments=lambda steps: {"gradient_accumulation_steps": steps},
+        arguments=lambda knobs: {"gradient_accumulation_steps": knobs["grad_accum"]},
     ),
     _switches.pop("activation_checkpointing"),
     Knob(
@@ -82,11 +82,14 @@ for _knob in (*(knob for each in ENGINE_DECLARATIONS.values() for knob in each.k
 KNOBS: dict[str, Knob] = {knob.name: knob for knob in _COMMON} | _OPTIONAL
 NEWER_KNOBS = {name: knob.default for name, knob in _OPTIONAL.items() if not knob.in_first_release}
 """These knobs came after the first release. A config leaves each out at the default that is given here."""
+NO_KERNELS = {name: knob.default for name, knob in KNOBS.items() if knob.kernel}
+"""These values make a config plain."""
 
 
 def knobs_of(engine: EngineName, shape: Shape | None = None) -> dict[str, Knob]:
     """Return the engine's knobs beyond the common ones; with a shape, only those that act there."""
-    knobs = (*ENGINE_DECLARATIONS[engine].knobs, *_switches.values())
+    declared = ENGINE_DECLARATIONS[engine]
+    knobs = (*declared.knobs, *(_switches[name] for name in declared.switches or _switches))
     return {knob.name: knob for knob in knobs if not shape or knob.acts(shape)}
 
 
@@ -139,6 +142,15 @@ class Config(_Fields):
     def settings(self) -> dict[str, Any]:
         """Return the knobs, together with the newer ones that are at their defaults."""
         return NEWER_KNOBS | self.knobs
+
+    @property
+    def plain(self) -> bool:
+        """Return whether it uses no compilation and no fused kernel."""
+        return all(self.__dict__[name] is None for name in NO_KERNELS)
+
+    @property
+    def needs_edits(self) -> bool:
+        return any(KNOBS[name].edits(value) for name, value in self.knobs.items())
 
     @property
     def kept_for_reuse(self) -> float:

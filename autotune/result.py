@@ -12,6 +12,7 @@ from autotune.protocol import JobError, JobState
 from autotune.trial import Fidelity, Trial
 from autotune.values import EngineName, Frozen
 
+PLAIN_FOLDER = "plain/"
 NOT_COVERED = ("loading a checkpoint", "evaluation", "saving")
 
 
@@ -46,6 +47,8 @@ class Launch(Frozen):
     """This is the same settings as a few lines of plain PyTorch."""
     needs_own_loop: bool = False
     """Trainer cannot run this engine, or the model is a factory's, so `python` is the way to train."""
+    requires: dict[str, str] = Field(default_factory=dict)
+    """The download needs these packages, and ran with these versions."""
     changes: tuple[Change, ...] = ()
     """These are the differences from the baseline."""
 
@@ -85,6 +88,8 @@ class Result(Frozen):
     state: JobState
     best: Trial | None = None
     best_by_engine: dict[EngineName, Trial] = Field(default_factory=dict)
+    best_plain: Trial | None = None
+    """This is the best trial with no compilation and no fused kernel."""
     baseline: Trial | None = None
     speedup: float | None = None
     """This is the best's throughput over the baseline's."""
@@ -99,6 +104,8 @@ class Result(Frozen):
     error: JobError | None = None
     launch: Launch | None = None
     launch_by_engine: dict[EngineName, Launch] = Field(default_factory=dict)
+    launch_plain: Launch | None = None
+    """This launches `best_plain` from the folder `plain/`. It is null if the winner is plain itself."""
     finalists: tuple[Finalist, ...] = ()
     model_flops_utilisation: float | None = None
     warnings: tuple[str, ...] = ()
@@ -109,7 +116,7 @@ class Result(Frozen):
     environment: Environment | None = None
     trials: tuple[Trial, ...] = ()
     files: dict[str, str] = Field(default_factory=dict)
-    """This holds the text of every download that `launch_by_engine` lists, by its name."""
+    """This holds the text of every download, by its name."""
 
     def training_arguments(self, **own: Any) -> Any:
         """Return the winner's `transformers.TrainingArguments`, and set the variables of its launch.

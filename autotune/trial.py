@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from autotune.knobs import Config
 from autotune.links import CollectiveKind
-from autotune.values import Count, Frozen, Label, LaterPhase, Number, Positive, Whole
+from autotune.values import Count, Frozen, Label, LaterPhase, Number, Positive, Whole, omitted
 
 TrialState = Literal[
     "queued",
@@ -55,6 +55,8 @@ class Plan(Frozen):
     min_seconds: Number = 0.6
     cutoff_tokens_per_s: Number | None = None
     """Stop early when slower than this."""
+    expected_grad_norm: Positive | None = omitted()
+    """A plain config gave this norm on the same samples, so kernels that give another do not train the same."""
     estimated_allocated_gib: Number | None = None
     nvme_gib: Number = 0
     """This is the estimated room that a node's ranks need under `hardware.nvme_path`."""
@@ -121,6 +123,8 @@ class Outcome(Frozen):
     """The whole trial took this long, compiling aside."""
     training_s: Number | None = None
     """This is the part of `seconds` spent in training steps, warm-up included."""
+    compile_s: Number | None = omitted()
+    """torch.compile took this long, which is not part of `seconds`."""
     driver: Label | None = None
     """This is the GPU driver of the worker that ran it."""
     log_tail: Annotated[str, Field(max_length=4000)] | None = None

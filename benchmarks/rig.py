@@ -8,7 +8,7 @@ from autotune.facts import Facts
 from autotune.files import write_atomically
 from autotune.jobs.loading import load_job
 from autotune.jobs.parse import parse_job
-from autotune.knobs import Config
+from autotune.knobs import NO_KERNELS, Config
 from autotune.protocol import Assignment
 from autotune.search.candidates import Candidates
 from autotune.spec import Job
@@ -89,7 +89,7 @@ class Rig:
 
 
 def choose(candidates: Candidates, engine: Any, stage: int, micro_batch: int, **knobs: Any) -> Config:
-    """A config with these knobs, and the rest at their defaults."""
+    """A config with these knobs, no other kernel, and the rest at their defaults."""
     off = dict.fromkeys(("activation_checkpointing", "offload_optimizer", "offload_param"), False)
-    config = candidates.space.make((engine, stage), {**off, "micro_batch": micro_batch, **knobs})
+    config = candidates.space.make((engine, stage), {**off, **NO_KERNELS, "micro_batch": micro_batch, **knobs})
     return config.model_copy(update={knob: value for knob, value in knobs.items() if knob in config.knobs})

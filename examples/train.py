@@ -33,21 +33,21 @@ class Clock(TrainerCallback):
 
 
 def main() -> None:
-    own, arguments = HfArgumentParser((ModelArguments, TrainingArguments)).parse_args_into_dataclasses()
-    if arguments.deepspeed and arguments.use_cpu:
+    own, training_args = HfArgumentParser((ModelArguments, TrainingArguments)).parse_args_into_dataclasses()
+    if training_args.deepspeed and training_args.use_cpu:
         # On a GPU, Trainer does this itself.
         import deepspeed
 
         deepspeed.init_distributed("gloo")
     config = AutoConfig.from_pretrained(own.checkpoint or own.model_config)
-    batch = arguments.train_batch_size * arguments.gradient_accumulation_steps * arguments.world_size
+    batch = training_args.train_batch_size * training_args.gradient_accumulation_steps * training_args.world_size
     tokens = torch.randint(config.vocab_size, (batch * 4, own.seq_len), generator=torch.Generator().manual_seed(0))
     data, clock = [{"input_ids": row, "labels": row} for row in tokens], Clock()
     if own.checkpoint:
         model = AutoModelForCausalLM.from_pretrained(own.checkpoint, dtype=torch.float32)
     else:
         model = AutoModelForCausalLM.from_config(config)
-    trainer = Trainer(model, arguments, train_dataset=data, callbacks=[clock])
+    trainer = Trainer(model, training_args, train_dataset=data, callbacks=[clock])
     trained = trainer.train()
     if trainer.is_world_process_zero():
         step_s = statistics.median(end - start for start, end in zip(clock.ends[1:], clock.ends[2:], strict=False))
@@ -58,10 +58,11 @@ def main() -> None:
             "losses": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry],
             "tokens_per_s": batch * own.seq_len / step_s,
             "allocated_gib": torch.cuda.max_memory_allocated() / 2**30 if torch.cuda.is_available() else None,
+            "allocator_retries": torch.cuda.memory_stats().get("num_alloc_retries", 0),
         }
         print(f"\n{json.dumps(summary)}", flush=True)
     trainer.accelerator.wait_for_everyone()
-    if arguments.use_cpu:
+    if training_args.use_cpu:
         # Python's own shutdown races with gloo's threads, which now and then abort a run that has finished.
         os._exit(0)
 

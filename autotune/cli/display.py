@@ -70,6 +70,8 @@ def show_result(result: Result) -> None:
         if launch.needs_own_loop:
             lines = [f"# Train {result.best.config.method} in a loop of your own:", *launch.python.splitlines()]
         say("\n  ".join(("\nLaunch:", *lines)) + "\n")
+        if launch.requires:
+            say(f"It ran with: {' '.join(f'{name}=={version}' for name, version in launch.requires.items())}", "dim")
         say(f"Not covered: {', '.join(result.not_covered)}.", "dim")
     if result.assumed:
         values = {name: ",".join(v) if isinstance(v, list) else show(v) for name, v in result.assumed.items()}

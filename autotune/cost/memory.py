@@ -4,9 +4,10 @@ from collections import Counter
 from dataclasses import dataclass
 
 from autotune.cost.network import links_for
+from autotune.cost.switches import MicroStep
 from autotune.engines.footprint import Terms
 from autotune.engines.registry import ENGINES
-from autotune.facts import Facts, Machine, Moment
+from autotune.facts import Facts, Machine
 from autotune.knobs import Config
 from autotune.links import Links
 from autotune.spec import Job
@@ -83,28 +84,19 @@ def estimate(config: Config, job: Job, facts: Facts, length_share: float = 1) ->
     """
     engine, model, machine = ENGINES[config.engine], facts.model, facts.machine
     footprint = engine.footprint(config, job, model)
-    trace = engine.trace(config, model)
-    samples = config.micro_batch * length_share
-
-    def at(moment: Moment) -> Terms:
-        return {
-            "activations": moment.sample_bytes * samples,
-            "logits": moment.logit_bytes * samples,
-            "temporaries": moment.fixed_bytes,
-            **footprint.during(moment),
-        }
-
+    step, samples = MicroStep(config, job, model), config.micro_batch * length_share
+    during = (held | footprint.during(moment) for moment, held in step.moments(samples))
     cuda = machine.device == "cuda"
     state: Counter[str] = Counter(footprint.state)
     if not cuda:
         state.update(footprint.host)
-    terms = state + Counter(max((*map(at, trace.moments), *footprint.updating), key=lambda part: sum(part.values())))
+    terms = state + Counter(max((*during, *footprint.updating), key=lambda part: sum(part.values())))
     terms.update(weights=model.buffer_bytes, temporaries=_WORKSPACE_BYTES * cuda)
     allocated = terms.total() / GIB
     if cuda:
         outside = _OUTSIDE_GIB["cuda"] + nccl_gib(footprint.communicators, links_for(job, facts))
         host_state = sum(footprint.host.values()) / GIB
-        host = _HOST_BASE_GIB + _HOST_SLACK * host_state + footprint.host_waste / GIB
+        host = _HOST_BASE_GIB + _HOST_SLACK * host_state + (footprint.host_waste + step.host_bytes(samples)) / GIB
     else:
         outside = machine.outside_gib or _OUTSIDE_GIB["cpu"]
         host_state, host = state.total() / GIB, allocated + outside

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from autotune.cards import rates
 from autotune.cost.network import links_for, network_s
 from autotune.cost.offload import host_elements, offload_s
+from autotune.cost.switches import MicroStep
 from autotune.engines.registry import ENGINES
 from autotune.facts import Facts
 from autotune.knobs import Config
@@ -14,6 +15,7 @@ _MATMUL_EFFICIENCY = 0.6
 _MEMORY_EFFICIENCY = 0.52
 _LAUNCH_S = 25e-6
 _KERNEL_TAIL_S = 3e-6
+_HOST_COPY_BYTES_PER_S = 25e9
 # Work that overlaps takes a little longer than its longest part: a norm of this order. One core overlaps nothing.
 _OVERLAP = {"cuda": 3, "cpu": 1}
 
@@ -30,20 +32,21 @@ class Forecast:
 def forecast(config: Config, job: Job, facts: Facts) -> Forecast:
     model, card = facts.model, rates(facts.machine)
     engine = ENGINES[config.engine]
-    autocast, trace = engine.uses_autocast(config), engine.trace(config, model)
+    autocast = engine.uses_autocast(config)
     memory_rate = card.memory_gb_per_s * 1e9 * _MEMORY_EFFICIENCY
     flop_rate = (card.fp32_tflops if job.precision == "fp32" else card.half_tflops) * 1e12 * _MATMUL_EFFICIENCY
     samples = config.micro_batch * (job.training.typical_seq_len or job.training.seq_len) / job.training.seq_len
     shard = model.trainable_parameters / job.dims(config).shard
 
-    sample_s = trace.sample_flops / flop_rate + trace.sample_traffic_bytes / memory_rate
+    step = MicroStep(config, job, model)
+    work = step.work(samples)
+    pass_s = work.flops / flop_rate + work.traffic_bytes / memory_rate + work.copied_bytes / _HOST_COPY_BYTES_PER_S
     # Each micro-step reads the weights, then writes and accumulates their gradients.
     fixed_s = (4 * model.parameters + (24 if autocast else 12) * model.trainable_parameters) / memory_rate
     overlapped, exposed = network_s(config, job, model, links_for(job, facts))
     together = {
-        "device": samples * sample_s + fixed_s + trace.operations * _KERNEL_TAIL_S,
-        "host": trace.operations * _LAUNCH_S * (1 + 0.4 * config.activation_checkpointing)
-        + engine.hooks_s(config, model),
+        "device": pass_s + fixed_s + work.operations * _KERNEL_TAIL_S,
+        "host": work.operations * _LAUNCH_S * (1 + 0.4 * step.recomputed) + engine.hooks_s(config, model),
         "network": overlapped,
     }
     order = _OVERLAP[facts.machine.device]

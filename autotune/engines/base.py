@@ -141,11 +141,11 @@ class Engine(ABC):
     def uses_autocast(self, config: Config) -> bool:
         return False
 
-    def trace(self, config: Config, model: ModelFacts) -> Trace:
-        """Return the traced micro-step, in the types in which this config runs it."""
+    def trace(self, config: Config, model: ModelFacts, *, checkpointing: bool) -> Trace:
+        """Return a traced micro-step, in the types in which this config runs it."""
         return model.trace(
             autocast=self.uses_autocast(config),
-            checkpointing=config.activation_checkpointing,
+            checkpointing=checkpointing,
             fp32_buffers=not self.casts_buffers,
         )
 

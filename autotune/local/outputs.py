@@ -13,11 +13,15 @@ from autotune.engines.registry import ENGINES
 from autotune.errors import BadInput
 from autotune.files import try_lock, write_atomically
 from autotune.local.progress import say
-from autotune.result import Result
+from autotune.result import PLAIN_FOLDER, Result
 from autotune.trainers.exports import file_names
 
 _REPORTS = ("result.json", "report.html", "scale.json")
-FILE_NAMES = ("result.json", "report.html", *(name for engine in ENGINES for name in file_names(engine)))
+FILE_NAMES = (
+    "result.json",
+    "report.html",
+    *(folder + name for folder in ("", PLAIN_FOLDER) for engine in ENGINES for name in file_names(engine)),
+)
 STATE_FOLDER = ".autotune"
 
 
@@ -26,6 +30,7 @@ def fetch_result(client: Client, job_id: str) -> Result:
     result = client.result(job_id)
     # Only names that this client knows can become paths.
     names = [name for engine in result.launch_by_engine for name in file_names(engine)]
+    names += [PLAIN_FOLDER + name for name in file_names(result.launch_plain.engine)] if result.launch_plain else []
     files = {name: result.files.get(name) or client.of_job("GET", job_id, f"/files/{name}").text for name in names}
     return result.model_copy(update={"files": files})
 

@@ -1,6 +1,7 @@
 """Assembles a job's result from its trials."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from autotune.engines.registry import ENGINES
@@ -11,12 +12,13 @@ from autotune.report.explain import explain, utilisation, where
 from autotune.report.findings import Findings, explanation, found
 from autotune.report.suggestions import explain_infeasible
 from autotune.report.warnings import warnings
-from autotune.result import NOT_COVERED, Environment, Finalist, Launch, Result, ResultFinding
+from autotune.result import NOT_COVERED, PLAIN_FOLDER, Environment, Finalist, Launch, Result, ResultFinding
 from autotune.search import baseline
 from autotune.search.candidates import Candidates
 from autotune.search.standings import Standing, standings, winner
 from autotune.trainers.exports import downloads
 from autotune.trainers.launch import launch_for
+from autotune.trainers.plain_python import apply_call
 from autotune.trainers.script import script_launch
 from autotune.trial import PENDING, Trial
 
@@ -25,9 +27,13 @@ def files_of(trial: Trial, candidates: Candidates) -> dict[str, str]:
     return downloads(trial.config, candidates.job, candidates.facts.model, baseline=trial.purpose == "baseline")
 
 
-def _launch(best: Standing, candidates: Candidates) -> Launch:
+def _launch(best: Standing, candidates: Candidates, *, plain: bool = False) -> Launch:
     job, facts = candidates.job, candidates.facts
     launch = launch_for(best.config, job, facts.machine, facts.model, baseline=best.trial.purpose == "baseline")
+    if plain and best.config.needs_edits:
+        usual, own = apply_call(best.config), apply_call(best.config, plain=True)
+        calls = tuple(own if each == usual else each for each in launch.calls)
+        launch = launch.model_copy(update={"calls": calls, "python": launch.python.replace(usual, own)})
     return script_launch(launch, best.config, job, facts.model.script) if facts.model.script else launch
 
 
@@ -71,8 +77,10 @@ def build_result(
         return _with_findings(result, findings)
     job, machine = candidates.job, candidates.facts.machine
     ranked = standings(trials)
-    best = winner(ranked, screened=job.screened)
-    bests = {engine: top for engine in ENGINES if (top := winner(ranked, engine, screened=job.screened))}
+    # A job of the first release keeps the winner that its narrower ties gave.
+    choose = partial(winner, screened=job.screened, thrifty=bool(machine.knobs))
+    best, plain = choose(ranked), choose([each for each in ranked if each.config.plain])
+    bests = {engine: top for engine in ENGINES if (top := choose(ranked, engine))}
     own, own_trial = baseline.standing_of(trials), baseline.shown_trial(trials)
     comparison = baseline.Comparison(own, best) if own and best else None
     if own and comparison and comparison.keep and baseline.may_win(own, candidates):
@@ -80,6 +88,7 @@ def build_result(
     if best:
         # A tie is settled among different rivals for each file; the overall winner's own file must be the winner.
         bests[best.config.engine] = best
+        plain = best if best.config.plain else plain
     launches = {engine: _launch(each, candidates) for engine, each in bests.items()}
     update: dict[str, Any] = {
         "baseline": own_trial,
@@ -114,7 +123,12 @@ def build_result(
             "launch": launches[best.config.engine],
             "model_flops_utilisation": utilisation(best, candidates),
         }
-        findings = list(explain(best, ranked, trials, candidates))
+        if plain:
+            update["best_plain"] = plain.trial
+        if plain and plain is not best:
+            update["launch_plain"] = _launch(plain, candidates, plain=True)
+            update["files"] |= {PLAIN_FOLDER + name: text for name, text in files_of(plain.trial, candidates).items()}
+        findings = list(explain(best, plain, ranked, trials, candidates))
     elif status.state == "infeasible":
         searched = [trial for trial in trials if trial.purpose != "baseline"]
         findings = list(explain_infeasible(candidates, searched))

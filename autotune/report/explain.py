@@ -9,6 +9,7 @@ from autotune.knobs import show
 from autotune.report.communication import network_cost, where_it_loses
 from autotune.report.effects import knob_effects
 from autotune.report.findings import Findings, found
+from autotune.report.kernels import kernels
 from autotune.search.candidates import Candidates
 from autotune.search.feasibility import Feasibility
 from autotune.search.standings import Standing, ties
@@ -30,7 +31,9 @@ def utilisation(best: Standing, candidates: Candidates) -> float | None:
     return round(samples_per_s * facts.model.plain.sample_flops * length_share / peak, 4)
 
 
-def explain(best: Standing, ranked: Sequence[Standing], trials: Sequence[Trial], candidates: Candidates) -> Findings:
+def explain(
+    best: Standing, plain: Standing | None, ranked: Sequence[Standing], trials: Sequence[Trial], candidates: Candidates
+) -> Findings:
     yield found(
         "winner",
         config=best.config.label,
@@ -42,6 +45,7 @@ def explain(best: Standing, ranked: Sequence[Standing], trials: Sequence[Trial],
         peak_gib=best.peak_memory_gib,
         limit_gib=candidates.limit_gib,
     )
+    yield from kernels(best, plain, trials, candidates)
     yield from _time(best, candidates)
     yield from network_cost(best.trial, candidates)
     yield from _limits(best, trials, candidates)
@@ -135,7 +139,10 @@ def _runners_up(best: Standing, ranked: Sequence[Standing]) -> Findings:
             name = f"the same with {', '.join(f'{knob}={show(value)}' for knob, value in changed)}"
         figures = _against(best, other.trial, other.tokens_per_s)
         yield found("runner_up", config=name, **figures)
-        if ties(other, best) and ties(best, other) and other.trial.fidelity != "estimated":
+        # A faster config that ran whole steps can only have lost on memory.
+        if (figures["gap"] > 0 and other.reruns) or (
+            ties(other, best) and ties(best, other) and other.trial.fidelity != "estimated"
+        ):
             yield found("tie_on_memory" if figures["gap"] > 0 else "tie")
         elif figures["gap"] < -0.01:
             yield from where_it_loses(best.trial, other.trial)

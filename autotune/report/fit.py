@@ -76,6 +76,23 @@ def _largest(config: Config, job: Job, facts: Facts) -> int | None:
     return None
 
 
+def _with_fused_loss(config: Config, job: Job, facts: Facts) -> str | None:
+    """Return advice to fuse the loss, if that makes the config fit. No sharding shrinks the logits."""
+    supports = facts.model.switches
+    if supports.liger_loss:
+        loss, how = "liger", "--use_liger_kernel"
+    elif supports.chunked_loss:
+        loss, how = "chunked", "autotune.apply, with search.edits"
+    else:
+        return None
+    for checkpointing in (config.activation_checkpointing, bool(facts.model.checkpointed)):
+        fused = config.model_copy(update={"fused_loss": loss, "activation_checkpointing": checkpointing})
+        if largest := _largest(fused, job, facts):
+            also = " and turn on activation checkpointing" * (checkpointing and not config.activation_checkpointing)
+            return f"fuse the loss ({how}){also}, with a micro-batch of up to {largest}"
+    return None
+
+
 def _fit(config: Config, job: Job, facts: Facts, *, open_batch: bool) -> Finding:
     machine, memory, largest = facts.machine, estimate(config, job, facts), _largest(config, job, facts)
     needs = (
@@ -92,6 +109,8 @@ def _fit(config: Config, job: Job, facts: Facts, *, open_batch: bool) -> Finding
         fix = f"use a micro-batch of {largest}"
     elif facts.model.checkpointed and (largest := _largest(checkpointed, job, facts)):
         fix = f"turn on activation checkpointing, with a micro-batch of up to {largest}"
+    elif fused := _with_fused_loss(config, job, facts):
+        fix = fused
     else:
         fix = "shard or offload more; `autotune estimate` lists what fits"
     level: Level = "warning" if fits(memory, job.changed("search", headroom=0), machine) else "error"

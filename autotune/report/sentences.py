@@ -27,6 +27,17 @@ SENTENCES: dict[str, dict[str, str]] = {
         "winner": "{config} is the fastest config that fits: {tokens_per_s:,.0f} tokens/s{spread:spread}, {fidelity} "
         "over {steps} whole steps {where}. It peaked at {peak_gib:.2f} GiB of the {limit_gib:.2f} GiB allowed.",
     },
+    "kernels": {
+        "kernels_gain": "That is {ratio:.2f}x the best config without compiled or fused kernels ({config}, "
+        "{tokens_per_s:,.0f} tokens/s), whose files are under plain/.",
+        "no_plain": "No config without compiled or fused kernels ran whole steps.",
+        "compile_time": "Compiling took {seconds:.0f} s, which is not part of any timed step.",
+        "compile_pays": "It has paid for itself after {steps:#step}.",
+        "file_needs_kernels": "Launched without its kernels, the winner's file would need an estimated {peak_gib:.1f} "
+        "GiB, and would not fit; keep the launch's flags, or use the files under plain/.",
+        "edits_would_gain": "With search.edits, which adds one line to your script, the speed model expects "
+        "{gain:.0%} more ({config}).",
+    },
     "time": {
         "step_time": "A step takes {seconds:.3g} s: forward {forward:.0%}, backward {backward:.0%}, "
         "optimizer {optimizer:.0%}.",
@@ -86,6 +97,8 @@ SENTENCES: dict[str, dict[str, str]] = {
     "suggestion": {
         "suggestions": "By the estimate, any one of these would fit.",
         "widen_space": "Widen search.space or search.engines to allow {config}.",
+        "allow_kernels": "Set search.kernels to true ({config}).",
+        "allow_edits": "Set search.edits to true, and add one line to your script ({config}).",
         "add_drive": "Give a hardware.nvme_path with {drive_gib:.1f} GiB free ({config}).",
         "shorten": "Use training.seq_len {seq_len} ({config}).",
         "add_devices": "Use {devices} devices at a global batch of {global_batch} ({config}).",
@@ -122,6 +135,7 @@ SENTENCES: dict[str, dict[str, str]] = {
         "interface.",
     },
     "warning": {
+        "no_flag": "Trainer's command line cannot take {argument}. Set it in your script, as the launch shows.",
         "odd_norm": "Trial {trial}'s gradient norm is {norm:.3g}, far from the others' {usual:.3g}; "
         "check its training.",
         "broken_trial": "Trial {trial} ({config}) ended as {state}: {reason}",

@@ -60,7 +60,7 @@ def _fitting(job: Job, facts: Facts, doubt: float, length_share: float = 1) -> C
     for family, shape in sorted(shapes, key=lambda item: list(item[1].values())[::-1]):
         if shape["micro_batch"] == micro_batch:
             divided = space.placements(family, shape, unpinned=True) if shape["offload_optimizer"] else []
-            for config in (space.make(family, shape, lean=True), *divided):
+            for config in (lean := space.make(family, shape, lean=True), *divided, space.at_any_price(lean)):
                 memory = estimate(config, job, facts, length_share)
                 if memory.peak_if(doubt) <= limit and memory.host_memory_gib <= host_limit:
                     return config
@@ -70,6 +70,11 @@ def _fitting(job: Job, facts: Facts, doubt: float, length_share: float = 1) -> C
 def _changes(job: Job, facts: Facts, doubt: float) -> Findings:
     if config := _fitting(job.changed("search", space=Listed(), engines=Search().engines), facts, doubt):
         yield found("widen_space", config=config.label)
+
+    if not job.search.kernels and (config := _fitting(job.changed("search", kernels=True), facts, doubt)):
+        yield from [found("allow_kernels", config=config.label)] * (not config.plain)
+    if not job.allows_edits and (config := _fitting(job.changed("search", edits=True), facts, doubt)):
+        yield from [found("allow_edits", config=config.label)] * config.needs_edits
 
     with_drive = job.changed("hardware", nvme_path="/")
     if not job.hardware.nvme_path and (config := _fitting(with_drive, facts, doubt)) and config.on_nvme:

@@ -7,6 +7,7 @@ from autotune.engines.registry import ENGINES
 from autotune.report.findings import Findings, found
 from autotune.search.candidates import Candidates
 from autotune.search.standings import Standing
+from autotune.trainers.launch import decided_arguments, without_flag
 from autotune.trial import BROKEN, Trial
 
 _NORM_FACTOR = 2
@@ -31,6 +32,9 @@ def warnings(best: Standing | None, trials: Sequence[Trial], candidates: Candida
             yield found("not_rerun")
         if (best.spread or 0) > _NOISY:
             yield found("noisy", spread=best.spread)
+        yield from (
+            found("no_flag", argument=name) for name in without_flag(decided_arguments(best.config, candidates.job))
+        )
         if caveat := ENGINES[best.config.engine].caveat(best.config, candidates.job):
             yield found("engine_caveat", message=caveat)
     if not candidates.facts.model.traced:

@@ -8,7 +8,7 @@ from autotune.cost.network import links_for
 from autotune.cost.speed import forecast
 from autotune.engines.registry import ENGINES
 from autotune.facts import Facts
-from autotune.knobs import Config
+from autotune.knobs import NO_KERNELS, Config
 from autotune.search.space import SHAPE, Space
 from autotune.search.surrogate import Features, features
 from autotune.spec import Job
@@ -57,11 +57,12 @@ class Candidates:
     @cached_property
     def starts(self) -> list[Candidate]:
         space = self.space
-        plain = [config for family in space.families for config in space.starts(family)]
+        usual = [config for family in space.families for config in space.starts(family)]
         # Of a shape's two starts, the lean one comes second.
-        leanest = {(config.family, *map(config.knobs.get, SHAPE)): config for config in plain}
+        leanest = {(config.family, config.plain, *map(config.knobs.get, SHAPE)): config for config in usual}
+        tight = [each for each in leanest.values() if self[each].memory.peak_memory_gib > _NEAR * self.limit_gib]
         divided = [each for config in leanest.values() if config.offload_optimizer for each in self._divided(config)]
-        return [self[config] for config in dict.fromkeys((*plain, *divided))]
+        return [self[config] for config in dict.fromkeys((*usual, *divided, *map(space.at_any_price, tight)))]
 
     def without_offload(self, config: Config) -> Candidate | None:
         """Return the same config with all its state on the device, if the job allows that."""
@@ -83,7 +84,7 @@ class Candidates:
             and whole.memory.peak_memory_gib < _NEAR * self.limit_gib
         ):
             return []
-        shape = {knob: leanest.knobs[knob] for knob in SHAPE}
+        shape = {knob: leanest.settings[knob] for knob in (*SHAPE, *NO_KERNELS)}
         return self.space.placements(
             leanest.family, shape, unpinned=memory.host_memory_gib > _NEAR * self.host_limit_gib
         )

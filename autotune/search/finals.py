@@ -16,11 +16,12 @@ _MAX_RERUNS = 8
 
 
 def finalists(ranked: Sequence[Standing], *, screened: bool = False) -> list[Standing]:
-    """Return the leaders, and each engine's best."""
+    """Return the leaders, each engine's best, and the best without kernels."""
     reach = _SCREENED_REACH if screened else _REACH
     leaders = [each for each in ranked[:_FINALISTS] if each.tokens_per_s >= reach * ranked[0].tokens_per_s]
     engine_bests = {each.config.engine: each for each in reversed(ranked)}.values()
-    return [each for each in ranked if each in leaders or each in engine_bests]
+    plain = [each for each in ranked if each.config.plain][:1]
+    return [each for each in ranked if each in leaders or each in engine_bests or each in plain]
 
 
 def due(trials: Sequence[Trial], *, screened: bool = False) -> list[Standing]:

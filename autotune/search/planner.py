@@ -20,7 +20,7 @@ StopReason = Literal["converged", "max_trials", "max_minutes", "no_candidates"]
 
 # A trial that runs this much slower than its engine's best is cut off.
 _CUTOFF = 0.8
-# LaunchResult a trial and planning the next take a moment too.
+# Ending a trial and planning the next take a moment too.
 _MARGIN_S = 1.0
 _RERUN: dict[str, Any] = {"whole_steps": True, "min_seconds": finals.FINAL_SECONDS}
 
@@ -66,17 +66,21 @@ def plan_next(
     elif search_left_s <= (statistics.median(durations) if durations else 0):
         stop = "max_minutes"
     else:
-        return _search_plan(candidates, proposal, searched, search_left_s)
+        return _checked(_search_plan(candidates, proposal, searched, search_left_s), candidates, trials)
 
     if any(trial.state in PENDING for trial in trials):
         return None
     has_winner = winner(standings(trials), screened=screened) is not None
     if has_winner and candidates.baseline and _baseline_is_due(trials, left_s, screened):
         return _baseline_plan(candidates, candidates.baseline, baseline.RERUN, left_s, **_RERUN)
-    for finalist in finals.due(trials, screened=screened):
+    due = finals.due(trials, screened=screened)
+    if sum(map(finals.rerun_seconds, due)) < left_s and not any(t.grad_norm and t.config.plain for t in trials):
+        # The others' gradients are checked against a plain config's.
+        due.sort(key=lambda each: not each.config.plain)
+    for finalist in due:
         # With no winner yet, even an unlikely re-run is better than none.
         if left_s > (finals.rerun_seconds(finalist) if has_winner else 0):
-            return _final_plan(candidates, finalist, left_s)
+            return _checked(_final_plan(candidates, finalist, left_s), candidates, trials)
     return Done("finished", stop) if has_winner else _without_winner(trials, stop)
 
 
@@ -117,11 +121,25 @@ def _plan(candidates: Candidates, config: Config, origin: str, left_s: float, **
     )
 
 
+def _checked(plan: Plan, candidates: Candidates, trials: Sequence[Trial]) -> Plan:
+    """Give a trial with kernels the gradient norm that plain code has on the same samples, if that is known."""
+    job = candidates.job
+    # A user's own data need not be the same under two configs.
+    if plan.config.plain or plan.emulated or job.model.own_code:
+        return plan
+    alike = [t for t in trials if job.samples_per_step(t.config) == job.samples_per_step(plan.config)]
+    norms = [t.grad_norm for t in alike if t.grad_norm and t.config.plain and t.purpose != "baseline"]
+    return plan.model_copy(update={"expected_grad_norm": statistics.median(norms)}) if norms else plan
+
+
 def _search_plan(candidates: Candidates, proposal: Proposal, searched: Sequence[Trial], left_s: float) -> Plan:
-    rivals = [each.tokens_per_s for each in standings(searched) if each.config.engine == proposal.config.engine]
+    config = proposal.config
+    # A plain config can still be the best of its kind.
+    alike = [each for each in standings(searched) if each.config.plain or not config.plain]
+    rivals = [each.tokens_per_s for each in alike if each.config.engine == config.engine]
     cutoff = _CUTOFF * rivals[0] if rivals else None
     emulated = candidates.job.hardware.emulated or candidates.job.screened
-    return _plan(candidates, proposal.config, proposal.origin, left_s, cutoff_tokens_per_s=cutoff, emulated=emulated)
+    return _plan(candidates, config, proposal.origin, left_s, cutoff_tokens_per_s=cutoff, emulated=emulated)
 
 
 def _final_plan(candidates: Candidates, finalist: Standing, left_s: float) -> Plan:

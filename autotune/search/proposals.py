@@ -10,6 +10,7 @@ import optuna
 from autotune.knobs import Config
 from autotune.search import baseline
 from autotune.search.candidates import Candidate, Candidates
+from autotune.search.compiling import CompilePrices
 from autotune.search.feasibility import Feasibility
 from autotune.search.standings import standings
 from autotune.search.study import refinements
@@ -22,6 +23,8 @@ _OPENING_REACH = math.log(0.85)
 _WORTHWHILE_GAIN = 0.002
 # Gains that only improve one engine's own file count for this much.
 _ENGINE_WEIGHT = 0.4
+# So do gains that only improve the best config without kernels.
+_PLAIN_WEIGHT = 0.1
 _SURE_TO_FIT = 0.9
 _LEAST_DOUBT = 0.02
 _LEADERS = 4
@@ -80,6 +83,8 @@ class Proposer:
             [max(_NOISE[self.job.hardware.device], min(trial.spread or 0, 0.2)) for trial in timed],
         )
         self.best = {each.config.engine: math.log(each.tokens_per_s) for each in reversed(self.ranked)}
+        self.best_plain = next((each for each in self.ranked if each.config.plain), None)
+        self.prices = CompilePrices(trials, candidates.facts.model.blocks)
 
     def propose(self) -> Proposal | None:
         starts = self._prospects(self.candidates.starts)
@@ -90,7 +95,8 @@ class Proposer:
             return None if waiting else self._rescue() or self._last_resort(starts)
         leaders = list({each.config.family: each.config for each in reversed(self.ranked)}.values())
         leaders = sorted(leaders, key=[each.config for each in self.ranked].index)[:_LEADERS]
-        near = self._prospects(self.candidates[each] for leader in leaders for each in self.space.neighbours(leader))
+        centres = dict.fromkeys((*leaders, *([self.best_plain.config] if self.best_plain else ())))
+        near = self._prospects(self.candidates[each] for centre in centres for each in self.space.neighbours(centre))
         return (
             self._promising([*near, *starts])
             or self._listed([*near, *starts])
@@ -114,13 +120,21 @@ class Proposer:
 
     def _opening(self, starts: list[Prospect]) -> Proposal | None:
         """Propose the most promising config of each engine, then of each of their stages that could compete."""
-        opened = {trial.config.family for trial in self.trials if trial.tokens_per_s or trial.state in PENDING}
-        likely = [each for each in starts if each.chance > 0.5 and each.config.family not in opened]
+        begun = [trial.config for trial in self.trials if trial.tokens_per_s or trial.state in PENDING]
+        likely = [each for each in starts if each.chance > 0.5]
+        plain = [each for each in likely if each.config.plain]
+        if 0 < len(plain) < len(likely) and not any(config.plain for config in begun):
+            # It is quick, it corrects the estimates before anything is compiled, and kernels must give its gradients.
+            return Proposal(max(plain, key=lambda each: each.appeal).config, "opening")
+        opened = {config.family for config in begun}
+        likely = [each for each in likely if each.config.family not in opened]
         reach = max([*self.best.values(), *(each.mean for each in starts if each.chance > 0.5)], default=0)
         engines = {engine for engine, _ in opened}
         asked_for = self.job.search.space.stage
         worthy = [each for each in likely if each.config.engine not in engines] or [
-            each for each in likely if asked_for or each.mean >= reach + _OPENING_REACH
+            each
+            for each in likely
+            if asked_for or each.mean >= reach + _OPENING_REACH / self.prices.factor(each.config) ** 2
         ]
         return Proposal(max(worthy, key=lambda each: each.appeal).config, "opening") if worthy else None
 
@@ -129,10 +143,13 @@ class Proposer:
 
         def gain(each: Prospect) -> float:
             own = self.best.get(each.config.engine, overall - 0.1)
-            return each.chance**2 * max(
+            plain = math.log(self.best_plain.tokens_per_s) if self.best_plain and each.config.plain else None
+            most = max(
                 expected_gain(each.mean, each.deviation, overall),
                 _ENGINE_WEIGHT * expected_gain(each.mean, each.deviation, own) * math.exp(2 * (own - overall)),
+                0 if plain is None else _PLAIN_WEIGHT * expected_gain(each.mean, each.deviation, plain),
             )
+            return each.chance**2 * most / self.prices.factor(each.config)
 
         worthwhile = sorted((each for each in prospects if gain(each) >= _WORTHWHILE_GAIN), key=gain, reverse=True)
         top = next((each for each in worthwhile if self._could_win(each.config)), None)
@@ -152,7 +169,7 @@ class Proposer:
         varied = [
             self.space.make(holder.family, holder.settings | {knob: value})
             for knob, value in sorted(missing)
-            if (holder := next((each.config for each in likely if knob in each.config.settings), None))
+            if (holder := next((each.config for each in likely if knob in self.space.tunable(each.config)), None))
         ]
         likely += self._prospects(self.candidates[config] for config in varied)
         wanted = [each for each in likely if each.chance > 0.5 and missing & each.config.settings.items()]
@@ -185,7 +202,10 @@ class Proposer:
         for leader in [each for each in leaders if self.space.tunable(each)][:_REFINED_LEADERS]:
             for config in refinements(self.study, leader, self.space, seed, draws):
                 for each in self._prospects([self.candidates[config]]):
-                    if each.chance > 0.6 and each.mean + 3 * each.deviation > self.best[leader.engine]:
+                    hopeful = each.chance > 0.6 and each.mean + 3 * each.deviation > self.best[leader.engine]
+                    # A trial that has to compile is too dear for a mere hope.
+                    gain = expected_gain(each.mean, each.deviation, max(self.best.values()))
+                    if hopeful and gain >= _WORTHWHILE_GAIN * (self.prices.factor(config) - 1):
                         return Proposal(config, "optuna")
         return None
 

@@ -3,12 +3,14 @@
 import itertools
 from collections.abc import Iterator, Mapping
 
-from autotune.declarations import Context, Shape
+from pydantic import TypeAdapter
+
+from autotune.declarations import Context, Knob, Shape
 from autotune.engines.base import Choices, Knobs, Offload
 from autotune.engines.registry import ENGINES
 from autotune.errors import BadInput
 from autotune.facts import Machine, ModelFacts
-from autotune.knobs import KNOBS, NEWER_KNOBS, Config, KnobValue, knobs_of
+from autotune.knobs import KNOBS, NEWER_KNOBS, NO_KERNELS, Config, KnobValue, knobs_of, show
 from autotune.spec.batch import accumulations
 from autotune.spec.job import Job, Listed
 from autotune.values import EngineName
@@ -84,11 +86,12 @@ def check_space(job: Job) -> None:
 class Space:
     def __init__(self, job: Job, model: ModelFacts, machine: Machine) -> None:
         self.job, self.model, context = job, model, Context(job, model, machine)
+        _check_named(context)
         self.families = families(job)
         self.accumulations = accumulations(job)
         self.offloads = {family: offloads(job, family) for family in self.families}
         self.choices = {engine: _choices(engine, context) for engine, _ in self.families}
-        self._acting: dict[tuple[EngineName, Shape, bool], Choices] = {}
+        self._acting: dict[tuple[EngineName, Shape], Choices] = {}
         possible = KNOBS["activation_checkpointing"].values(context)
         self.checkpointing = [on for on in possible if on in (job.search.space.activation_checkpointing or possible)]
         if not self.checkpointing:
@@ -99,8 +102,8 @@ class Space:
         """Return the choices of each knob that acts at the shape which these values give."""
         (name, stage), checkpointing = family, bool(values["activation_checkpointing"])
         offload = bool(values["offload_optimizer"]), bool(values["offload_param"])
-        shape = Shape(stage, *offload, accumulates=self.accumulations[values["micro_batch"]] > 1)
-        if (key := (name, shape, checkpointing)) not in self._acting:
+        shape = Shape(stage, *offload, self.accumulations[values["micro_batch"]] > 1, checkpointing)
+        if (key := (name, shape)) not in self._acting:
             forced = ENGINES[name].forced(self.job, checkpointing=checkpointing)
             choices = self.choices[name] | {k: v for k, v in forced.items() if not self.job.search.space.values(k)}
             acting = {knob: choices[knob] for knob in knobs_of(name, shape) if knob in choices}
@@ -120,7 +123,8 @@ class Space:
         acting = self.acting(family, values)
 
         def default(knob: str) -> KnobValue:
-            return _leanest(knob, acting[knob]) if lean and not self._held_back(knob) else acting[knob][0]
+            free = not (self._held_back(knob) or KNOBS[knob].kernel or KNOBS[knob].costly)
+            return _leanest(knob, acting[knob]) if lean and free else acting[knob][0]
 
         knobs: Knobs = {
             "stage": family[1],
@@ -142,9 +146,16 @@ class Space:
             yield dict(zip(SHAPE, (micro, on, *offload), strict=True))
 
     def starts(self, family: Family) -> list[Config]:
-        """Return every shape, with the other knobs set for speed and set for memory."""
-        made = (self.make(family, shape, lean=lean) for shape in self.shapes(family) for lean in (False, True))
-        return list(dict.fromkeys(made))
+        """Return every shape, with the other knobs set for speed and set for memory, without kernels and with them."""
+        with_kernels = any(knob in NO_KERNELS for knob in self.choices[family[0]])
+        bases = [shape | kernels for shape in self.shapes(family) for kernels in (NO_KERNELS, {})[: 1 + with_kernels]]
+        return list(dict.fromkeys(self.make(family, base, lean=lean) for base in bases for lean in (False, True)))
+
+    def at_any_price(self, config: Config) -> Config:
+        """Return the config with the costly knobs set to save memory."""
+        acting = self.acting(config.family, config.knobs)
+        saving = {knob: _leanest(knob, values) for knob, values in acting.items() if KNOBS[knob].costly}
+        return self.make(config.family, config.settings | saving) if saving else config
 
     def placements(self, family: Family, shape: Mapping[str, KnobValue], *, unpinned: bool) -> list[Config]:
         """Return one shape with its state divided in every way. `unpinned` adds those that spare host memory."""
@@ -175,10 +186,33 @@ def _choices(engine: EngineName, context: Context) -> Choices:
     search, choices = context.job.search, {}
     for name, knob in knobs_of(engine).items():
         known = name not in NEWER_KNOBS or name in context.machine.knobs
-        listed, usual = search.space.values(name), knob.values(context) if known else ()
+        listed = search.space.values(name)
+        usual = tuple(value for value in (knob.values(context) if known else ()) if not _lacks(knob, value, context))
+        if name in NEWER_KNOBS and usual == (knob.default,):
+            usual = ()
         if (listed or usual) and search.launcher in knob.launchers:
             choices[name] = tuple(knob.nearest_first(listed, usual[0])) if listed and usual else listed or usual
     return choices
+
+
+def _lacks(knob: Knob, value: KnobValue, context: Context) -> str | None:
+    if value == knob.default:
+        return None
+    if knob.edits(value) and context.job.model.own_code:
+        return "a model that Autotune builds itself, since it does not edit your code"
+    if knob.edits(value) and not context.job.allows_edits:
+        return "search.edits: true"
+    return knob.obstacle(value, context)
+
+
+def _check_named(context: Context) -> None:
+    for name, values in context.job.named_knobs.items():
+        # A baseline's values are still as they were typed.
+        typed = TypeAdapter(KNOBS[name].type).validate_python
+        for value in (typed(each) for each in values if each is not None and name in NEWER_KNOBS):
+            if lack := _lacks(KNOBS[name], value, context):
+                field = f"{'search.space' if context.job.search.space.values(name) else 'baseline.config'}.{name}"
+                raise BadInput(field, f"{field} holds {show(value)}, which needs {lack}; remove that value")
 
 
 def _leanest(name: str, values: tuple[KnobValue, ...]) -> KnobValue:

@@ -11,6 +11,8 @@ from autotune.values import EngineName
 
 # Speeds closer than their spread are a tie, within these bounds.
 _TIE = (0.003, 0.015)
+# Each share of memory that a config spares is worth this much of that share of speed, up to a limit.
+_MEMORY_WORTH, _MOST_FOR_MEMORY = 0.1, 0.008
 
 
 @dataclass(frozen=True)
@@ -71,16 +73,30 @@ def standings(trials: Sequence[Trial]) -> list[Standing]:
     return sorted(sound, key=lambda standing: -standing.tokens_per_s)
 
 
-def winner(ranked: Sequence[Standing], engine: EngineName | None = None, *, screened: bool = False) -> Standing | None:
-    """Return the fastest config that ran whole steps; on a tie, the one with more memory to spare."""
+def winner(
+    ranked: Sequence[Standing], engine: EngineName | None = None, *, screened: bool = False, thrifty: bool = False
+) -> Standing | None:
+    """Return the fastest config that ran whole steps; on a tie, the one with more memory to spare.
+
+    `thrifty` widens a tie for a config that spares much memory.
+    """
     enough = ("measured",) if screened else ("measured", "emulated")
     whole = [each for each in ranked if each.trial.fidelity in enough and engine in (None, each.config.engine)]
     if not whole:
         return None
     top = whole[0]
-    tied = [each for each in whole if ties(top, each) and (each.reruns or not top.reruns)]
+    tied = [
+        each
+        for each in whole
+        if (ties(top, each) or (thrifty and _spares_enough(top, each))) and (each.reruns or not top.reruns)
+    ]
     # Reserved memory grows to fill a roomy card, so live tensors say more about what is spare.
     return min(tied, key=lambda each: round(each.trial.allocated_gib or 0, 2))
+
+
+def _spares_enough(top: Standing, other: Standing) -> bool:
+    spared = 1 - (other.trial.allocated_gib or 0) / (top.trial.allocated_gib or 1)
+    return other.tokens_per_s >= top.tokens_per_s * (1 - min(_MEMORY_WORTH * spared, _MOST_FOR_MEMORY))
 
 
 def ties(top: Standing, other: Standing) -> bool:

@@ -41,6 +41,8 @@ def features(config: Config, shares: dict[str, float]) -> Features:
         if knob not in COMMON_KNOBS:
             # Offload's trials are dear, so only knobs that touch its copies or its update are in doubt on its account.
             found[family, knob, value] = leverage + offload * KNOBS[knob].offload_effect
+        if effect := KNOBS[knob].effect:
+            found[knob, value] = effect
         if KNOBS[knob].leaner is None:
             # What a knob of the host does under one engine speaks for the others.
             found[knob, value] = 0.1 * offload

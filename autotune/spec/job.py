@@ -241,6 +241,10 @@ class Search(Budget):
     """It is `trainer`, `accelerate` or `torch`. Only knobs that it can express are searched."""
     space: Listed = Listed()
     """This lists any knob's values, wherever that knob acts. One value pins it."""
+    kernels: bool = omitted(True)
+    """Search `compile`, `fused_loss` and `fused_layers`. With false, only the values that you list are tried."""
+    edits: bool = omitted(False)
+    """Allow answers that need one added line, `autotune.apply(model, "tuned")`. `launcher: torch` implies it."""
     screen: bool = omitted(False)
     """Emulate the candidates, one on each device, and spend the real cluster on the finalists and the baseline."""
     prove: Annotated[tuple[LaterPhase, ...], _ONE_OR_MANY] = omitted(())
@@ -307,6 +311,10 @@ class Job(Section):
 
     def samples_per_step(self, config: Config) -> int:
         return config.micro_batch * config.grad_accum * self.dims(config).data_parallel
+
+    @property
+    def allows_edits(self) -> bool:
+        return self.search.edits or self.search.launcher == "torch"
 
     @property
     def screened(self) -> bool:

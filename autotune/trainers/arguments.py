@@ -9,6 +9,7 @@ from typing import Any
 from autotune.errors import Failure
 from autotune.processes import free_port
 from autotune.result import Result
+from autotune.trainers.launch import assignments
 
 
 def training_arguments(result: Result, own: dict[str, Any]) -> Any:
@@ -22,7 +23,7 @@ def training_arguments(result: Result, own: dict[str, Any]) -> Any:
     if launched != str(ranks):
         problem = f"the config was tuned for {ranks} ranks, and this process is one of {launched}"
         warnings.warn(f"{problem}, so its global batch differs; launch as in: {launch.command}", stacklevel=3)
-    for call in launch.calls:
+    for call in (each for each in launch.calls if each not in assignments(launch.trainer_arguments)):
         warnings.warn(f"Trainer cannot set this part of the config, so call it yourself: {call}", stacklevel=3)
     os.environ.update(launch.env)
     # The contents take the place of the file's name, so that no file has to be on disk.

@@ -147,7 +147,13 @@ def _from_file(job: Job, settings: Settings) -> Data:
 
 
 def _acting(knobs: Data) -> dict[str, Knob]:
-    shape = Shape(knobs["stage"], knobs["offload_optimizer"], knobs["offload_param"], knobs["grad_accum"] > 1)
+    shape = Shape(
+        knobs["stage"],
+        knobs["offload_optimizer"],
+        knobs["offload_param"],
+        knobs["grad_accum"] > 1,
+        bool(knobs.get("activation_checkpointing")),
+    )
     return knobs_of(knobs["engine"], shape)
 
 

@@ -14,7 +14,10 @@ from autotune.result import Launch
 from autotune.spec.job import Job
 from autotune.trainers.changes import changes
 from autotune.trainers.exports import exports, file_names, file_request
-from autotune.trainers.plain_python import plain_python
+from autotune.trainers.plain_python import apply_call, plain_python
+
+# HfArgumentParser calls `dict` on this flag's text, which fails.
+_WITHOUT_FLAG = ("liger_kernel_config",)
 
 
 def launch_for(
@@ -33,7 +36,8 @@ def launch_for(
         trainer_arguments=arguments,
         env=env,
         command=command(env, torchrun(job), ["train.py", *as_flags(arguments)]),
-        calls=engine.calls(config),
+        calls=(*engine.calls(config), *assignments(arguments), *[apply_call(config)] * config.needs_edits),
+        requires=_requires(config, machine),
         number_types={"compute": job.precision, "master_weights": "fp32", **engine.number_types(config, job, own_file)},
         files=file_names(config.engine),
         accelerate_command=_accelerate_command(config, job, machine, accelerate_file) if engine.has_trainer else None,
@@ -48,6 +52,7 @@ def _accelerate_command(config: Config, job: Job, machine: Machine, file: Data) 
     if job.hardware.nodes > 1:
         words += ["--main_process_ip", "FIRST_NODE", "--machine_rank", "NODE_RANK"]
     words += ENGINES[config.engine].accelerate_flags(job)
+    words += [flag for name, value in config.knobs.items() for flag in KNOBS[name].accelerate_flags(value)]
     # Its file holds these, and the mesh.
     remaining = {key: value for key, value in _arguments(config, job, file).items() if key not in FILE_ARGUMENTS}
     return command(_environment(config, job, machine), words, ["train.py", *as_flags(remaining)])
@@ -57,7 +62,7 @@ def decided_arguments(config: Config, job: Job) -> dict[str, Any]:
     """Return the TrainingArguments that a config decides."""
     return {
         **ENGINES[config.engine].trainer_arguments(config, job),
-        **{key: each for name, value in config.knobs.items() for key, each in KNOBS[name].arguments(value).items()},
+        **{key: each for name in config.knobs for key, each in KNOBS[name].arguments(config.knobs).items()},
         **({job.precision: True} if job.precision != "fp32" else {}),
         **({"use_cpu": True} if job.hardware.device == "cpu" else {}),
     }
@@ -65,8 +70,9 @@ def decided_arguments(config: Config, job: Job) -> dict[str, Any]:
 
 def _arguments(config: Config, job: Job, file: Data) -> dict[str, Any]:
     in_file = ENGINES[config.engine].checkpoints_in_file(config, file)
-    return decided_arguments(config, job) | {
-        "gradient_checkpointing": config.activation_checkpointing and not in_file,
+    decided = decided_arguments(config, job)
+    return decided | {
+        "gradient_checkpointing": decided["gradient_checkpointing"] and not in_file,
         "max_grad_norm": job.training.gradient_clipping,
         # Trainer has no plain Adam; AdamW is the same thing at its default weight decay of 0.
         "optim": "adamw_torch_fused" if job.training.optimizer.startswith("adam") else job.training.optimizer,
@@ -84,9 +90,27 @@ def _environment(config: Config, job: Job, machine: Machine) -> dict[str, str]:
     return env | ENGINES[config.engine].environment(config, job)
 
 
+def _requires(config: Config, machine: Machine) -> dict[str, str]:
+    engine = ENGINES[config.engine]
+    needed = ["torch", "transformers", *["accelerate"] * engine.has_trainer, engine.library]
+    needed += [package for name, value in config.knobs.items() for package in KNOBS[name].requires(value)]
+    needed += ["sharding-autotune"] * config.needs_edits
+    known = machine.versions | machine.packages
+    return {name: known[name] for name in needed if name in known}
+
+
+def without_flag(arguments: dict[str, Any]) -> list[str]:
+    return [name for name in _WITHOUT_FLAG if name in arguments]
+
+
+def assignments(arguments: dict[str, Any]) -> list[str]:
+    """Return a line of Python for each of these TrainingArguments that has no usable flag."""
+    return [f"training_args.{name} = {arguments[name]!r}" for name in without_flag(arguments)]
+
+
 def as_flags(arguments: dict[str, Any]) -> list[str]:
     words = []
-    for name, value in arguments.items():
+    for name, value in (each for each in arguments.items() if each[0] not in _WITHOUT_FLAG):
         # A true flag stands alone: Trainer would read `--fsdp true` as the name of a strategy.
         words += [f"--{name}", *([] if value is True else [value if isinstance(value, str) else json.dumps(value)])]
     return words

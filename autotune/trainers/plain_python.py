@@ -2,6 +2,13 @@
 
 from autotune.engines.base import FileRequest, binds_cores
 from autotune.engines.registry import ENGINES
+from autotune.knobs import KNOBS, Config
+from autotune.switches.checkpointing import options
+
+
+def apply_call(config: Config, *, plain: bool = False) -> str:
+    """Return the line that makes a config's edits. "tuned" stands for the folder that holds result.json."""
+    return f'autotune.apply(model, "tuned", {"plain=True" if plain else f"{config.engine!r}"})'.replace("'", '"')
 
 
 def plain_python(request: FileRequest, limit_gib: float) -> str:
@@ -9,7 +16,12 @@ def plain_python(request: FileRequest, limit_gib: float) -> str:
     engine = ENGINES[config.engine]
     imports, body = engine.python_lines(request, limit_gib)
     where = "in fp32 on this rank's device" if engine.has_trainer else "on the host, or lazily built"
-    checkpointing = ['model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})']
+    more = "".join(f", {name}={value}" for name, value in options(config.knobs).items())
+    checkpointing = [
+        f'model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={{"use_reentrant": False}}{more})'
+    ]
+    # Compiling comes after the kernels that it has to trace.
+    switches = dict.fromkeys(line for name in reversed(config.knobs) for line in KNOBS[name].python(config.knobs))
     if job.model.factory and config.activation_checkpointing:
         imports += ["from functools import partial", "from torch.utils.checkpoint import checkpoint"]
         checkpointing = [
@@ -26,6 +38,8 @@ def plain_python(request: FileRequest, limit_gib: float) -> str:
         "",
         *["set_numa_affinity(torch.cuda.current_device())"] * binds_cores(config, job),
         *checkpointing * config.activation_checkpointing,
+        *["import autotune", apply_call(config)] * config.needs_edits,
+        *switches,
         *body,
     ]
     return "\n".join(lines) + "\n"

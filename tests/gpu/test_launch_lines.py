@@ -28,6 +28,7 @@ import os, runpy
 os.environ.update(NCCL_HOSTID=f"rank-{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo", LOCAL_RANK="0")
 runpy.run_path(EXAMPLE, run_name="__main__")
 """
+KERNELS = {"compile": "blocks", "fused_loss": "liger", "fused_layers": True}
 KINDS = {
     "DDP": ("fsdp", 0, {"expandable_segments": True}, "DistributedDataParallel"),
     "FSDP2": ("fsdp", 3, {"sync_each_micro_batch": True, **CHECKPOINT}, "FSDP"),
@@ -35,6 +36,8 @@ KINDS = {
     "FSDP2-hybrid": ("fsdp", 2, {"shard_group_size": 2}, "FSDP"),
     "ZeRO-2": ("deepspeed", 2, {}, "DeepSpeedEngine"),
     "ZeRO-3-offload": ("deepspeed", 3, OFFLOAD | CHECKPOINT, "DeepSpeedEngine"),
+    "FSDP2-kernels": ("fsdp", 3, {**KERNELS, **CHECKPOINT, "checkpoint_every": 2, "offload_activations": True}, "FSDP"),
+    "ZeRO-1-kernels": ("deepspeed", 1, KERNELS, "DeepSpeedEngine"),
 }
 
 

@@ -20,7 +20,7 @@ from autotune.declarations import Knob
 
 KNOB = Knob(
     "NAME", Literal["none", "blocks", "model"], "The sentence of NAME.", raised="Up", lowered="Down", default="none",
-    values=lambda _: ("none", "blocks", "model"), arguments=lambda value: {"NAME_mode": value},
+    values=lambda _: ("none", "blocks", "model"), arguments=lambda knobs: {"NAME_mode": knobs["NAME"]},
 )
 """
 PROGRAM = """

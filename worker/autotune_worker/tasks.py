@@ -18,6 +18,7 @@ from autotune_worker.emulation import Peers, emulated_peers
 from autotune_worker.launch.rank import MachineFault, Rank
 from autotune_worker.probe import probe_model
 from autotune_worker.runners import RUNNERS, runner_class
+from autotune_worker.training.compile_clock import CLOCK
 from autotune_worker.training.group import join, select_device
 from autotune_worker.training.loop import TrialLoop
 from autotune_worker.training.meters import Meter, meter_for
@@ -73,6 +74,7 @@ def trial(rank: Rank, assignment: Assignment) -> Outcome:
     except Unrunnable as error:
         return Outcome(state="crashed", reason=str(error))
     runner_type.prepare(plan.config, rank, file)
+    CLOCK.follow(rank.compiling_file)
     device = join(rank)
     meter = meter_for(device, rank)
     # A model that would take much of the limit before it is sharded is built already sharded.

@@ -63,8 +63,10 @@ KNOBS = (
         leaner="larger",
         default=False,
         setting="sync_each_batch",
-        arguments=lambda on: (
-            {"accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}}} if on else {}
+        arguments=lambda knobs: (
+            {"accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}}}
+            if knobs["sync_each_micro_batch"]
+            else {}
         ),
     ),
     released(

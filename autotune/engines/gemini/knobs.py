@@ -99,4 +99,4 @@ PLUGIN_KNOBS = (
     ),
     replace(PIN_MEMORY, values=lambda _: (True, False)),
 )
-ENGINE = EngineDeclaration("colossalai", {3: "Gemini"}, (*PLUGIN_KNOBS, *HOST_KNOBS), INSTALL)
+ENGINE = EngineDeclaration("colossalai", {3: "Gemini"}, (*PLUGIN_KNOBS, *HOST_KNOBS), INSTALL, ("expandable_segments",))

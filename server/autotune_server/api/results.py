@@ -61,14 +61,14 @@ def best_config(server: Server, _: User, job_id: str, engine: EngineName | None 
     return attachment(launch.file, answer.files[launch.file])
 
 
-@router.get("/files/{name}", response_class=Response)
+@router.get("/files/{name:path}", response_class=Response)
 def download(server: Server, user: User, job_id: str, name: str) -> Response:
-    """Return one of the files that the result's `launch_by_engine` lists."""
+    """Return one of the files that the result's `files` holds."""
     answer = result(server, user, job_id)
     if name not in answer.files:
         has = ", ".join(answer.files) or "no files"
         raise NotFound(f"job {job_id} is {answer.state}, and has {has} but no {name[:80]!r}")
-    return attachment(name, answer.files[name])
+    return attachment(name.rpartition("/")[2], answer.files[name])
 
 
 @router.get("/report", response_class=HTMLResponse)

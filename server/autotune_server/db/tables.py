@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from sqlalchemy import JSON, Double, ForeignKey, Index, MetaData, String, Text, UniqueConstraint
+from sqlalchemy import JSON, Double, ForeignKey, Index, MetaData, String, Text, UniqueConstraint, false
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 from sqlalchemy.orm.attributes import flag_modified
 
@@ -62,6 +62,8 @@ class JobRow(Base):
     error: Mapped[Document | None]
     result: Mapped[str | None] = mapped_column(Text, deferred=True)
     """An ended job's result and files are kept as JSON, so that no later release can change them."""
+    first_release: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """The first release stored it, so it is searched with that release's knobs alone."""
     revision: Mapped[int] = mapped_column(default=0)
     needs_planning: Mapped[bool] = mapped_column(default=True, index=True)
     created_at: Mapped[float]

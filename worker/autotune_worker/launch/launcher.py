@@ -47,6 +47,8 @@ class Launcher:
         # torch takes the first ninja on PATH, and one of another version builds everything again.
         os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ.get('PATH', os.defpath)}"
         os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(_operator_cache(machine)))
+        # Inductor's own default is under /tmp, which a reboot or a new container empties.
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(_operator_cache(machine) / "inductor"))
         multiprocessing.set_forkserver_preload(_PRELOAD)
         multiprocessing.forkserver.ensure_running()
         folder = colossalai.installed_folder()

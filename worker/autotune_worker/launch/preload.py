@@ -37,6 +37,7 @@ _MODULES = (
     "transformers.models.llama.modeling_llama",
     "transformers.models.gpt2.modeling_gpt2",
 )
+_GPU_MODULES = ("liger_kernel.transformers.monkey_patch",)
 
 
 def _note_who_started_cuda() -> None:
@@ -62,7 +63,7 @@ die_with_parent()
 gc.disable()
 torch.cuda._lazy_call(_note_who_started_cuda)
 with _capability_from_nvml():
-    for module in _MODULES:
+    for module in (*_MODULES, *_GPU_MODULES * bool(visible_gpus())):
         # A library that fails here fails again in the worker's self-test, which reports why.
         with contextlib.suppress(Exception):
             importlib.import_module(module)

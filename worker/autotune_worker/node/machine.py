@@ -15,11 +15,13 @@ from autotune.errors import BadInput
 from autotune.facts import Machine
 from autotune.knobs import NEWER_KNOBS
 from autotune.protocol import Registration
+from autotune.switches.fused_layers import LIGER
 from autotune.values import GIB, Device, Precision
 from autotune_worker.node.colossalai import installed_versions
 from autotune_worker.node.host import adapter_gb_per_s, available_host_gib, numa_nodes
 
 _LIBRARIES = ("torch", "transformers", "deepspeed", "peft", "sharding-autotune")
+_PACKAGES = ("accelerate", LIGER)
 _SETTINGS = ("NCCL_", "TORCH_NCCL_", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 # These differ between alike nodes, or change only logging.
 _LOCAL_SETTINGS = ("NCCL_HOSTID", "NCCL_DEBUG", "NCCL_SOCKET_IFNAME", "NCCL_VERSION")
@@ -99,9 +101,9 @@ def default_device() -> Device:
     return "cuda" if visible_gpus() else "cpu"
 
 
-def _versions() -> dict[str, str]:
-    found = {"python": ".".join(platform.python_version_tuple()[:2])}
-    for name in _LIBRARIES:
+def _versions(packages: tuple[str, ...]) -> dict[str, str]:
+    found = {}
+    for name in packages:
         try:
             found[name] = version(name)
         except PackageNotFoundError:
@@ -144,8 +146,11 @@ def describe(device: Device, ranks_per_device: int = 1) -> Machine:
         numa_nodes=numa_nodes(),
         adapter_gb_per_s=adapter_gb_per_s(),
         driver=driver,
-        versions=_versions() | (installed_versions() if device == "cuda" else {}),
+        versions={"python": ".".join(platform.python_version_tuple()[:2])}
+        | _versions(_LIBRARIES)
+        | (installed_versions() if device == "cuda" else {}),
         knobs=tuple(NEWER_KNOBS),
+        packages=_versions(_PACKAGES),
         settings={
             key: value
             for key, value in os.environ.items()

@@ -16,6 +16,7 @@ from autotune.spec import Job
 from autotune.spec.command import placeholders
 from autotune_worker.probe.architecture import brief, resolve
 from autotune_worker.probe.kernels import TargetKernels
+from autotune_worker.probe.switches import supported, watching_logits
 from autotune_worker.probe.trace import trace_step
 from autotune_worker.probe.user_model import own_model
 from autotune_worker.switches import checkpointing
@@ -42,7 +43,8 @@ def probe_model(job: Job) -> ModelFacts:
     if parts["parameters"] > MAX_PARAMETERS:
         raise BadInput("model", f"model has {parts['parameters']:.3g} parameters; the limit is {MAX_PARAMETERS:.0e}")
     can_checkpoint = _can_checkpoint(model, job, architecture, parts["blocks"])
-    traces = partial(_traces, job=job, architecture=architecture, can_checkpoint=can_checkpoint)
+    direct: list[bool] = []
+    traces = partial(_traces, job=job, architecture=architecture, can_checkpoint=can_checkpoint, direct=direct)
     traced, widened = True, None
     try:
         plain, checkpointed = mixed = traces(base, autocast=False)
@@ -69,6 +71,7 @@ def probe_model(job: Job) -> ModelFacts:
         autocast_checkpointed=mixed[1],
         fp32_buffers_plain=widened[0] if widened else None,
         fp32_buffers_checkpointed=widened[1] if widened else None,
+        switches=supported(model, job, architecture, parts["blocks"], direct),
     )
 
 
@@ -154,7 +157,13 @@ def _count(model: Any) -> dict[str, Any]:
 
 
 def _traces(
-    base: Callable[[bool], Any], job: Job, architecture: Architecture, *, can_checkpoint: bool, autocast: bool
+    base: Callable[[bool], Any],
+    job: Job,
+    architecture: Architecture,
+    *,
+    can_checkpoint: bool,
+    autocast: bool,
+    direct: list[bool],
 ) -> Traces:
     if architecture.script and architecture.kind == "own":
         raise NotImplementedError("the script's model is no language model, so no batch can be made up for it")
@@ -164,7 +173,8 @@ def _traces(
     def trace(**knobs: Any) -> Trace:
         with torch.device("meta"):
             model = prepare_model(base(autocast), job, knobs, fp32_trainable=autocast, **recompute)
-        return trace_step(model, job, architecture, kernels)
+        with watching_logits(model, direct):
+            return trace_step(model, job, architecture, kernels)
 
     return trace(), trace(activation_checkpointing=True) if can_checkpoint else None
 

@@ -53,6 +53,7 @@ class TargetKernels(TorchFunctionMode):
         self.device = job.hardware.device
         self.autocast_dtype = DTYPES[job.precision] if autocast else None
         self.attention_flops = 0
+        self.note_operands: Callable[[list[torch.Tensor]], None] = lambda _: None
         self._cast_weights: dict[int, torch.Tensor] = {}
         self._recomputing = False
 
@@ -109,6 +110,7 @@ class TargetKernels(TorchFunctionMode):
         self.attention_flops += (4 if self._recomputing else 12) * query.numel() * key.shape[-2]
         if attn_mask is not None and attn_mask.dtype == torch.bool:
             attn_mask = torch.empty_like(attn_mask, dtype=query.dtype)
+        self.note_operands([query, key, value])
         return _FusedAttention.apply(query, key, value, attn_mask)  # type: ignore[no-untyped-call]
 
     def _unfused_attention(self, query: Any, key: Any, value: Any, mask: Any, dropout_p: float) -> Any:

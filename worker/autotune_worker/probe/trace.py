@@ -10,10 +10,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import flop_registry
 
-from autotune.facts import Architecture, Moment, Trace
+from autotune.facts import Architecture, Kept, Moment, Trace
 from autotune.spec import Job
+from autotune_worker.probe.fusion import Fusion
 from autotune_worker.probe.kernels import TargetKernels
 from autotune_worker.probe.meta import MetaRunner, tensors_in, with_value
+from autotune_worker.switches.blocks import block_classes, blocks_of
 from autotune_worker.training.data import make_batch, vocabulary
 
 _FIXED, _SAMPLE, _LOGITS = range(3)
@@ -32,7 +34,8 @@ class _Ledger(TorchDispatchMode):
         self.backward = False
         self.finished_elements = 0
         self.timeline: list[tuple[int, ...]] = []
-        self.operations = self.flops = self.traffic = 0
+        self.operations = self.flops = self.traffic = self.logit_traffic = 0
+        self.fusion = Fusion()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -41,23 +44,39 @@ class _Ledger(TorchDispatchMode):
         if func.is_view:
             return output
         outputs = [tensor for tensor in tensors_in(output) if tensor.is_meta]
-        fresh = [self._note(tensor) for tensor in outputs]
-        if any(fresh) or func._schema.is_mutable:
+        fresh = [tensor for tensor in outputs if self._note(tensor)]
+        if not self.backward:
+            self._follow_fusion(func, inputs, fresh)
+        if fresh or func._schema.is_mutable:
             self._count_work(func, args, kwargs, output, [*inputs, *outputs])
             self.timeline.append((*self.live, self.finished_elements, self.backward))
         return output
+
+    def _kind(self, tensor: torch.Tensor) -> int:
+        if tensor.untyped_storage().nbytes() % self.batch:
+            return _FIXED
+        return _LOGITS if tensor.shape[-1:] == (self.vocab,) else _SAMPLE
+
+    def _follow_fusion(self, func: Any, inputs: list[torch.Tensor], fresh: list[torch.Tensor]) -> None:
+        product = func.overloadpacket in flop_registry or func is torch.ops.aten._grouped_mm.default
+        if product:
+            self.fusion.note_operands(inputs)
+        origins = [] if product or "empty" in func.__name__ else inputs
+        for tensor in (each for each in fresh if self._kind(each) == _SAMPLE):
+            self.fusion.note_result(tensor, origins, cast=func is torch.ops.aten._to_copy.default)
 
     def _note(self, tensor: torch.Tensor) -> bool:
         storage = tensor.untyped_storage()
         key, size = id(storage), storage.nbytes()
         if key in self.seen:
             return False
-        kind = _FIXED if size % self.batch else _LOGITS if tensor.shape[-1:] == (self.vocab,) else _SAMPLE
+        kind = self._kind(tensor)
         self.live[kind] += size
 
         def freed(_: Any) -> None:
             self.live[kind] -= size
             del self.seen[key]
+            self.fusion.live.pop(key, None)
 
         self.seen[key] = weakref.ref(storage, freed)
         return True
@@ -72,6 +91,7 @@ class _Ledger(TorchDispatchMode):
             self.flops += count(*args, **kwargs, out_val=output)
         elif "empty" not in func.__name__:
             self.traffic += sum(tensor.nbytes for tensor in tensors if tensor.nbytes % self.batch == 0)
+            self.logit_traffic += sum(tensor.nbytes for tensor in tensors if self._kind(tensor) == _LOGITS)
 
     def take_gradient(self, parameter: torch.Tensor) -> None:
         """Where finished gradients go is the engine's business, so they leave the ledger."""
@@ -92,10 +112,17 @@ def trace_step(model: Any, job: Job, architecture: Architecture, kernels: Target
     ledger = _Ledger(model, batch, vocabulary(architecture))
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     hooks = [parameter.register_post_accumulate_grad_hook(ledger.take_gradient) for parameter in trainable]
-    kernels.attention_flops = 0
+    block_inputs = [0]
+    for block in blocks_of(model, block_classes(model)):
+        hooks.append(
+            block.register_forward_pre_hook(lambda _, args: block_inputs.extend(x.nbytes for x in tensors_in(args)[:1]))
+        )
+    kernels.attention_flops, kernels.note_operands = 0, ledger.fusion.note_operands
     with ledger:
         with kernels.active():
             loss = model(**inputs).loss
+        eager = ledger.live[_SAMPLE]
+        kept = {"eager": eager, "fused": min(ledger.fusion.kept_bytes(), eager), "block_inputs": sum(block_inputs)}
         ledger.backward = True
         loss.backward()
     for hook in hooks:
@@ -105,6 +132,8 @@ def trace_step(model: Any, job: Job, architecture: Architecture, kernels: Target
         operations=ledger.operations,
         sample_flops=(ledger.flops + kernels.attention_flops) / batch,
         sample_traffic_bytes=ledger.traffic / batch,
+        logit_traffic_bytes=min(ledger.logit_traffic, ledger.traffic) / batch,
+        kept=Kept(**{name: size // batch for name, size in kept.items()}),
     )
 
 

@@ -26,6 +26,7 @@ from autotune.knobs import Config
 from autotune.trial import Plan
 from autotune_worker.launch.rank import Rank
 from autotune_worker.node.swap import free_gib
+from autotune_worker.switches import compile as compiling
 from autotune_worker.training.data import Batch
 from autotune_worker.training.models import LEARNING_RATE, make_optimizer
 from autotune_worker.training.operators import building
@@ -70,6 +71,7 @@ class DeepSpeedRunner(Runner):
                 optimizer = DeepSpeedCPUAdam(groups, lr=LEARNING_RATE, adamw_mode=adamw)
             given = {"optimizer": optimizer}
         self.engine, *_ = deepspeed.initialize(model=self.model, config=file, **given)
+        compiling.inside_engine(self.engine, config)
         self.trained = self.engine, self.engine.optimizer
         # In fp32 at stage 0, DeepSpeed clips without keeping the norm.
         self._keeps_norm = config.stage > 0 or job.precision != "fp32"

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from accelerate.utils import convert_outputs_to_fp32
 from peft.tuners.lora import LoraLayer
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
@@ -11,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from autotune.engines.fsdp.lines import bucket_cap_mb, sharding_options
 from autotune.engines.fsdp.sharding import shard
+from autotune_worker.switches import compile as compiling
 from autotune_worker.training.data import Batch
 from autotune_worker.training.models import DTYPES, make_optimizer
 from autotune_worker.training.recipe import build_model
@@ -27,9 +29,9 @@ class FsdpRunner(Runner):
         with torch.device("meta" if on_meta else "cpu") if in_parts else setup.device:
             self.model = build_model(job, setup.architecture, config, fp32_trainable=True)
         if config.stage == 0:
-            self.wrapped: Any = DistributedDataParallel(self.model, bucket_cap_mb=bucket_cap_mb(config))
+            self.wrapped: Any = compiling.around_wrapper(_replicate(self.model, setup), config)
         else:
-            self.wrapped = _shard(self.model, setup, on_meta)
+            self.wrapped = _shard(compiling.before_sharding(self.model, config), setup, on_meta)
         # Sharding replaces the parameters, so the optimizer comes after it.
         self.optimizer = make_optimizer(job, self.model)
         self.trained = self.wrapped, self.optimizer
@@ -65,6 +67,13 @@ class FsdpRunner(Runner):
         self.scaler.update()
         self.optimizer.zero_grad()
         return self.scaler.get_scale() >= scale, norm.full_tensor() if isinstance(norm, DTensor) else norm
+
+
+def _replicate(model: Any, setup: Setup) -> Any:
+    if setup.config.compile == "model" and setup.job.precision != "fp32":
+        # accelerate widens the outputs inside the compiled code, which then has to write the logits in fp32.
+        model.forward = convert_outputs_to_fp32(model.forward)
+    return DistributedDataParallel(model, bucket_cap_mb=bucket_cap_mb(setup.config))
 
 
 def _shard(model: Any, setup: Setup, on_meta: bool) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.utils.checkpoint import checkpoint
 
+from autotune.switches.checkpointing import options as refinements
 from autotune_worker.switches.blocks import block_classes, blocks_of
 from autotune_worker.switches.step import StepInputs
 
@@ -26,5 +27,5 @@ def apply(model: Any, inputs: StepInputs) -> Any:
         return model
     # The older name is the one that every supported release has.
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=options)
+        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=options, **refinements(inputs.knobs))
     return model

@@ -1,4 +1,4 @@
-"""Prepares a model in one order for every engine and for the probe. The engine's runner then shards it."""
+"""Prepares a model in one order for every engine and for the probe. The engine's runner then compiles and shards it."""
 
 from typing import Any
 
@@ -7,11 +7,11 @@ import torch
 from autotune.facts import Architecture
 from autotune.knobs import Config, KnobValue
 from autotune.spec import Job
-from autotune_worker.switches import checkpointing, lora
+from autotune_worker.switches import checkpointing, edits, liger, lora
 from autotune_worker.switches.step import StepInputs
 from autotune_worker.training.models import DTYPES, base_model
 
-STEPS = (lora.apply, checkpointing.apply)
+STEPS = (lora.apply, liger.apply, checkpointing.apply, edits.apply)
 
 
 def prepare_model(

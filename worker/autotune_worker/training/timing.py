@@ -20,6 +20,7 @@ from autotune_worker.emulation.peers import Sent
 from autotune_worker.emulation.traffic import summarise
 from autotune_worker.node.host import core_wait_s
 from autotune_worker.training import phases
+from autotune_worker.training.compile_clock import CLOCK
 from autotune_worker.training.group import worst
 from autotune_worker.training.meters import Meter
 from autotune_worker.training.runner import Runner, Setup
@@ -29,6 +30,9 @@ _MAX_TIMED_STEPS = 40
 # DeepSpeed halves its loss scale from 2**16, and gives up at 1.
 _MAX_SKIPPED_STEPS = 40
 _FREE_STEPS, _FREE_S = 5, 0.2
+_MAX_COMPILING_STEPS = 4
+# Dropout, rounding and a sharded build's other weights move the norm by far less.
+_NORM_TOLERANCE = 0.15
 
 
 class Ended(Exception):
@@ -46,6 +50,7 @@ class Step:
     loss: float
     grad_norm: float | None
     retried: bool
+    compiled: bool
     sent: Counter[Sent]
     """These are its collectives, where they were logged."""
 
@@ -64,6 +69,7 @@ class Loop(ABC):
         self.skipped_s: list[float] = []
         self.core_wait: float | None = None
         self.training_s = 0.0
+        self._compiled_before_s = 0.0
 
     @abstractmethod
     def _warm_up(self) -> None: ...
@@ -102,7 +108,8 @@ class Loop(ABC):
             outcome = self._count_collectives(self.peers, outcome) if outcome.tokens_per_s else outcome
             # No node's ranks are ended while another's still work.
             worst([0])
-        return outcome.model_copy(update={"training_s": self.training_s})
+        times = {"training_s": max(self.training_s - CLOCK.seconds, 0), "compile_s": round(CLOCK.seconds, 2) or None}
+        return outcome.model_copy(update=times)
 
     @contextmanager
     def _counting_core_wait(self) -> Iterator[None]:
@@ -118,6 +125,7 @@ class Loop(ABC):
             step = self._applied_step(self.micro_steps, number, typical=True)
             if number == 0 and self.micro_steps == self.accum:
                 self.first_norm = step.grad_norm
+                self._check_norm()
             if step.retried:
                 if number:
                     raise self._thrashing()
@@ -133,6 +141,11 @@ class Loop(ABC):
                 return
             if speed < (plan.cutoff_tokens_per_s or 0) and (number or spent_s >= plan.min_seconds):
                 raise Ended("pruned", f"slower than {plan.cutoff_tokens_per_s:,.0f} tokens/s, so it cannot win")
+
+    def _check_norm(self) -> None:
+        norm, expected = self.first_norm, self.plan.expected_grad_norm
+        if expected and self.agree([norm is not None and abs(norm / expected - 1) > _NORM_TOLERANCE])[0]:
+            raise Ended("diverged", f"its kernels give a gradient norm of {norm:.3g}, and plain code {expected:.3g}")
 
     def _prove_later_phases(self, announce: Callable[[LaterPhase], object]) -> None:
         for phase in self.plan.prove:
@@ -168,6 +181,13 @@ class Loop(ABC):
         return Ended("out_of_memory", f"the allocator keeps freeing its cache to stay within {limit:.1f} GiB")
 
     def _applied_step(self, micro_steps: int, data: int, *, typical: bool = False) -> Step:
+        """Return the next step in which nothing was compiled."""
+        for _ in range(_MAX_COMPILING_STEPS):
+            if not (step := self._unskipped_step(micro_steps, data, typical)).compiled:
+                return step
+        raise Ended("crashed", f"torch.compile compiled again in each of {_MAX_COMPILING_STEPS} steps in a row")
+
+    def _unskipped_step(self, micro_steps: int, data: int, typical: bool) -> Step:
         """Return the next step that fp16 overflow does not skip. A skipped step leaves out the optimizer's cost."""
         while (step := self._step(micro_steps, data, typical)) is None:
             self.skipped += 1
@@ -180,6 +200,7 @@ class Loop(ABC):
         self.meter.wait()
         # Also a barrier: all ranks start the clock together.
         self.agree([0])
+        self._compiled_before_s = CLOCK.seconds
         log = self.peers.log if self.peers else []
         log.clear()
         return log
@@ -198,14 +219,15 @@ class Loop(ABC):
         """Turn this rank's view of a step into the one that all ranks share."""
         grad_norm = None if norm is None else float(norm)
         broken = not math.isfinite(loss) or (applied and not math.isfinite(grad_norm or 0))
-        seconds, spent_s, retried_anywhere, broken_anywhere = self.agree([seconds, spent_s, retried, broken])
+        own = [seconds, spent_s, retried, broken, CLOCK.seconds > self._compiled_before_s]
+        seconds, spent_s, retried_anywhere, broken_anywhere, compiled = self.agree(own)
         # Made-up peers make made-up losses.
         if broken_anywhere and not self.plan.emulated and self.agree is worst:
             raise Ended("diverged", "the loss or the gradient norm is not finite")
         if not applied:
             self.skipped_s.append(seconds)
             return None
-        return Step(seconds, spent_s, split, loss, grad_norm, bool(retried_anywhere), sent)
+        return Step(seconds, spent_s, split, loss, grad_norm, bool(retried_anywhere), bool(compiled), sent)
 
     def _tokens(self) -> int:
         length = self.setup.job.sample_tokens(self.setup.architecture.kind == "encoder_decoder")

@@ -1,0 +1,114 @@
+"""Turns the probe's two traces, with and without checkpointing, into the micro-step of a config with its switches."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from autotune.engines.footprint import Terms, pinning_waste
+from autotune.engines.registry import ENGINES
+from autotune.facts import Kept, ModelFacts, Moment
+from autotune.knobs import Config
+from autotune.spec import Job
+from autotune.switches.fused_loss import CHUNK_TOKENS
+
+_NOTHING = Kept(eager=0, fused=0, block_inputs=0)
+# Fusion leaves these shares of the element-wise traffic and of the host's work, by (compiled, Liger's layers).
+_LEFT = {(False, False): (1, 1), (False, True): (0.45, 0.9), (True, False): (0.3, 0.35), (True, True): (0.4, 0.9)}
+# A fused loss goes over each logit about this often.
+_LOSS_PASSES = 5
+
+
+class Work(NamedTuple):
+    """This is the work of one micro-step."""
+
+    flops: float
+    traffic_bytes: float
+    operations: float
+    copied_bytes: float
+    """These go to the host and come back."""
+
+
+class MicroStep:
+    def __init__(self, config: Config, job: Job, model: ModelFacts) -> None:
+        self.config, self.job, self.model = config, job, model
+        self.plain, self.checkpointed = (
+            ENGINES[config.engine].trace(config, model, checkpointing=on) for on in (False, True)
+        )
+        blocks = max(model.blocks, 1)
+        count = config.checkpoint_blocks or math.ceil(blocks / (config.checkpoint_every or 1))
+        self.recomputed = min(count / blocks, 1) if config.activation_checkpointing else 0
+        """This share of the blocks is checkpointed."""
+        self._kept, self._left = self.plain.kept or _NOTHING, self.checkpointed.kept or _NOTHING
+        self._fused_away = self._kept.eager - self._kept.fused if config.compile or config.fused_layers else 0
+        self._offloaded = self._kept.block_inputs * self.recomputed if config.offload_activations else 0
+
+    def moments(self, samples: float) -> Iterator[tuple[Moment, Terms]]:
+        """Return each moment that may be the peak, with the bytes that the pass itself then holds."""
+        if self.recomputed < 1:
+            saved = self.recomputed * (self._kept.eager - self._left.eager) + (1 - self.recomputed) * self._fused_away
+            for moment in self.plain.moments:
+                # Savings count only as far as those activations are still alive.
+                alive = min(moment.sample_bytes / self._kept.eager, 1) if saved else 1
+                yield moment, self._terms(moment, moment.sample_bytes - alive * (saved + self._offloaded), samples)
+        if self.recomputed:
+            for moment in self.checkpointed.moments:
+                yield moment, self._terms(moment, self._while_recomputing(moment), samples)
+
+    def _while_recomputing(self, moment: Moment) -> float:
+        if not self._left.eager:
+            return moment.sample_bytes
+        inputs = self._kept.block_inputs * (1 if moment.phase == "forward" else 1 - moment.gradients)
+        in_block = moment.phase == "backward" and not moment.logit_bytes
+        away = (inputs if self.config.offload_activations else 0) + in_block * self._fused_away / self.model.blocks
+        return max(moment.sample_bytes - away, 0)
+
+    def _terms(self, moment: Moment, sample_bytes: float, samples: float) -> Terms:
+        terms: Terms = {
+            "activations": sample_bytes * samples,
+            "logits": moment.logit_bytes * samples,
+            "temporaries": moment.fixed_bytes,
+        }
+        head, size, tokens = self.model.switches, self.job.compute_bytes, samples * self.job.training.seq_len
+        if moment.logit_bytes and self.config.fused_loss:
+            # It runs in forward, and holds a chunk's logits and the gradients of the output layer and of its input.
+            running, copies = moment.phase == "forward", 1 + (self.config.fused_loss == "chunked")
+            terms["logits"] = running * copies * self._chunk(tokens) * head.vocabulary * size
+            terms["temporaries"] += running * (head.head_trains * head.vocabulary + tokens) * head.width * size
+        elif self.config.compile == "model" and head.vocabulary:
+            # The logits and their gradient stay in the compute type.
+            terms["logits"] = min(terms["logits"], 2 * tokens * head.vocabulary * size)
+        return terms
+
+    def _chunk(self, tokens: float) -> float:
+        if self.config.fused_loss == "chunked":
+            return min(CHUNK_TOKENS, tokens)
+        # Liger keeps a chunk's logits about as large as the hidden states, and rounds its rows up to a power of two.
+        parts = math.ceil(self.model.switches.vocabulary / max(self.model.switches.width, 1))
+        return min(2.0 ** math.ceil(math.log2(math.ceil(tokens / max(parts, 1)))), tokens)
+
+    def host_bytes(self, samples: float) -> float:
+        """Return the pinned memory that offloaded activations take."""
+        if not self._offloaded:
+            return 0
+        each = self._kept.block_inputs / self.model.blocks * samples
+        return (each + pinning_waste(each)) * self.model.blocks * self.recomputed
+
+    def work(self, samples: float) -> Work:
+        config, head = self.config, self.model.switches
+
+        def mixed(name: str) -> float:
+            plain, checkpointed = (float(getattr(each, name)) for each in (self.plain, self.checkpointed))
+            return checkpointed if self.recomputed == 1 else plain + self.recomputed * (checkpointed - plain)
+
+        traffic_left, operations_left = _LEFT[bool(config.compile), bool(config.fused_layers)]
+        in_loss, tokens = samples * self.plain.logit_traffic_bytes, samples * self.job.training.seq_len
+        traffic = (samples * mixed("sample_traffic_bytes") - in_loss) * traffic_left
+        operations = mixed("operations") * operations_left
+        if config.fused_loss or (config.compile == "model" and head.vocabulary):
+            in_loss = _LOSS_PASSES * tokens * head.vocabulary * self.job.compute_bytes
+        if config.fused_loss:
+            # Each chunk reads the output layer twice, and adds to its gradient.
+            chunks = tokens / self._chunk(tokens)
+            in_loss += chunks * (1 + head.head_trains) * head.vocabulary * head.width * self.job.compute_bytes
+            operations += 6 * chunks
+        return Work(samples * mixed("sample_flops"), traffic + in_loss, operations, 2 * samples * self._offloaded)

@@ -1,0 +1,59 @@
+"""Says what the winner's kernels are worth, what they cost, and what edits would add."""
+
+import math
+from collections.abc import Sequence
+
+from autotune.cost.memory import fits
+from autotune.knobs import NO_KERNELS, Config
+from autotune.report.findings import Findings, found
+from autotune.search.candidates import Candidates
+from autotune.search.standings import Standing
+from autotune.trial import Trial
+
+_WORTH_AN_EDIT = 0.05
+
+
+def kernels(best: Standing, plain: Standing | None, trials: Sequence[Trial], candidates: Candidates) -> Findings:
+    if not best.config.plain:
+        yield from _against_plain(best, plain, trials, candidates)
+        bare = candidates[Config.model_validate(best.config.knobs | NO_KERNELS)].memory
+        if not fits(bare, candidates.job, candidates.facts.machine):
+            yield found("file_needs_kernels", peak_gib=bare.peak_memory_gib)
+    if not candidates.job.allows_edits and candidates.facts.machine.knobs:
+        yield from _with_edits(best, candidates)
+
+
+def _against_plain(best: Standing, plain: Standing | None, trials: Sequence[Trial], candidates: Candidates) -> Findings:
+    if plain:
+        ratio = best.tokens_per_s / plain.tokens_per_s
+        yield found("kernels_gain", ratio=ratio, config=plain.config.label, tokens_per_s=plain.tokens_per_s)
+    else:
+        yield found("no_plain")
+    # Its first run is the one that found the least in the cache.
+    if best.config.compile and (seconds := max(t.compile_s or 0 for t in trials if t.config == best.config)):
+        job = candidates.job
+        tokens = job.samples_per_step(best.config) * job.sample_tokens(candidates.facts.model.kind == "encoder_decoder")
+        saved_s = tokens / plain.tokens_per_s - tokens / best.tokens_per_s if plain else 0
+        yield found("compile_time", seconds=seconds)
+        if saved_s > 0:
+            yield found("compile_pays", steps=math.ceil(seconds / saved_s))
+
+
+def _with_edits(best: Standing, candidates: Candidates) -> Findings:
+    """Compare the winner with its neighbours that need edits, by the speed model alone."""
+    job, facts = candidates.job.changed("search", edits=True), candidates.facts
+    wider = Candidates(job, facts)
+    if best.config.family not in wider.space.families:
+        return
+    centres = [each for each in wider.space.neighbours(best.config) if each.needs_edits]
+    near = [
+        wider[each] for each in dict.fromkeys(each for centre in centres[:1] for each in wider.space.neighbours(centre))
+    ]
+    possible = [
+        each
+        for each in (*near, *map(wider.__getitem__, centres))
+        if each.config.needs_edits and fits(each.memory, job, facts.machine)
+    ]
+    top = max(possible, key=lambda each: each.tokens_per_s, default=None)
+    if top and (gain := top.tokens_per_s / wider[best.config].tokens_per_s - 1) > _WORTH_AN_EDIT:
+        yield found("edits_would_gain", gain=gain, config=top.config.label)

@@ -1,0 +1,48 @@
+"""Each switch that CPU ranks can run trains as plain code does. tests/gpu has the rest."""
+
+import pytest
+
+from tests.support.jobs import CHECKPOINT
+from tests.support.ranks import in_ranks, probe
+from tests.support.switches import LLAMA, LORA, TIED, assert_trains_the_same, with_switches
+
+CHUNKED = {"fused_loss": "chunked"}
+
+
+@pytest.mark.parametrize(
+    ("model", "engine", "stage", "knobs"),
+    [
+        (LLAMA, "deepspeed", 3, {**CHUNKED, **CHECKPOINT, "checkpoint_blocks": 3}),
+        (TIED, "fsdp", 3, {**CHUNKED, **CHECKPOINT, "checkpoint_every": 2}),
+        (LORA, "fsdp", 0, {**CHUNKED, **CHECKPOINT, "checkpoint_blocks": 1}),
+    ],
+    ids=["ZeRO-3", "FSDP2-tied", "DDP-LoRA"],
+)
+def test_switches_train_the_same(rig, model, engine, stage, knobs):
+    candidates = probe(rig, model=model)
+    assert_trains_the_same(rig, candidates, with_switches(candidates, engine, stage, **knobs))
+
+
+def test_compiling_is_reported_apart_from_the_steps(rig):
+    candidates = probe(rig, model=LLAMA, hardware={"devices_per_node": 1})
+    plain = rig.run(candidates, with_switches(candidates, "fsdp", 2), min_seconds=0)
+    config = with_switches(candidates, "fsdp", 2, compile="blocks")
+    assignment = rig.assignment(candidates, config, min_seconds=0, expected_grad_norm=plain.grad_norm)
+    [compiled] = in_ranks(rig, "switches:without_code_generation", assignment, 1)
+    assert (compiled.state, plain.compile_s) == ("ok", None)
+    assert compiled.grad_norm == pytest.approx(plain.grad_norm, rel=0.02)
+    assert compiled.compile_s > sum(compiled.step_s)
+
+
+def test_other_gradients_lose_the_trial(rig):
+    candidates = probe(rig, model=LLAMA)
+    outcome = rig.run(candidates, with_switches(candidates, "fsdp", 0, **CHUNKED), expected_grad_norm=1000)
+    assert (outcome.state, "plain code 1e+03" in outcome.reason) == ("diverged", True)
+
+
+def test_compiling_in_every_step_loses_the_trial(rig):
+    candidates = probe(rig, model=LLAMA, hardware={"devices_per_node": 1})
+    [outcome] = in_ranks(
+        rig, "switches:recompiling", rig.assignment(candidates, with_switches(candidates, "fsdp", 0)), 1
+    )
+    assert (outcome.state, "compiled again" in outcome.reason) == ("crashed", True)

@@ -1,0 +1,62 @@
+"""Trains with labels of which some are ignored, on either device, and says what really ran."""
+
+from functools import partial
+
+import torch
+from torch._dynamo.utils import counters
+
+from autotune_worker import tasks
+from autotune_worker.runners import runner_class
+from autotune_worker.training.data import make_batch
+from tests.support.tasks import training
+
+
+def _with_ignored_labels(*arguments):
+    batch = make_batch(*arguments)
+    batch["labels"][batch["labels"] % 3 == 0] = -100
+    return batch
+
+
+def _weights(model):
+    return {name: training._whole(each).cpu().numpy() for name, each in model.named_parameters() if each.requires_grad}
+
+
+def train(rank, argument):
+    job, model, config = argument
+    training.make_batch = _with_ignored_labels
+    training._use_large_rate()
+    setup = training._setup(rank, job, model, config)
+    runner = runner_class(config.engine)(setup)
+    before, norms = _weights(runner.model), [training._step(runner, setup, step) for step in range(2)]
+    forwards = {getattr(each.forward, "__func__", each.forward).__code__.co_filename for each in runner.model.modules()}
+    return {
+        "before": before,
+        "norms": norms,
+        "after": _weights(runner.model),
+        "graphs": counters["stats"]["unique_graphs"],
+        "liger": any("liger_kernel" in each for each in forwards),
+        "chunked": any(each.endswith("chunked_loss.py") for each in forwards),
+        "recomputed": [
+            each.gradient_checkpointing
+            for each in runner.model.modules()
+            if type(each).__name__.removeprefix("FSDP") in model.block_classes
+        ],
+    }
+
+
+def recompiling(rank, assignment):
+    """A real trial, whose model calls a compiled function that is new in every pass."""
+
+    def hook(module, *_):
+        if isinstance(module, torch.nn.Embedding):
+            torch._dynamo.reset_code_caches()
+            torch.compile(lambda each: each + 1, backend="eager")(torch.ones(1))
+
+    torch.nn.modules.module.register_module_forward_pre_hook(hook)
+    return tasks.trial(rank, assignment)
+
+
+def without_code_generation(rank, assignment):
+    """A real trial that is traced and partitioned, but spared the minute that inductor's C++ takes on two cores."""
+    torch.compile = partial(torch.compile, backend="aot_eager")
+    return tasks.trial(rank, assignment)

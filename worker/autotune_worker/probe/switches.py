@@ -1,0 +1,78 @@
+"""Finds out which switches a model supports."""
+
+import importlib.util
+import inspect
+import pkgutil
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from autotune.facts import Architecture, Switches
+from autotune.spec import Job
+
+
+def _base(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def _plain_head(model: Any) -> Any:
+    """Return the output layer, unless it has a bias or an adapter, which a fused loss would pass by."""
+    head = model.get_output_embeddings() if isinstance(model, transformers.PreTrainedModel) else None
+    return head if type(head) is torch.nn.Linear and head.bias is None else None
+
+
+@contextmanager
+def watching_logits(model: Any, direct: list[bool]) -> Iterator[None]:
+    """Note for each pass whether the output layer's result goes to the usual causal loss unchanged."""
+    model = _base(model)
+    if not (head := _plain_head(model)) or model.loss_function is not ForCausalLMLoss:
+        yield
+        return
+    made: list[Any] = []
+
+    def loss_function(logits: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        direct.append(any(each() is logits for each in made) and not logits._version)
+        return ForCausalLMLoss(logits, *args, **kwargs)
+
+    model.loss_function = loss_function
+    with head.register_forward_hook(lambda _, __, output: made.append(weakref.ref(output))):
+        yield
+    model.loss_function = ForCausalLMLoss
+
+
+def _liger_kernels(model: Any, job: Job) -> set[str]:
+    """Return the kernels that Liger turns on by default for this model."""
+    if job.hardware.device != "cuda" or not importlib.util.find_spec("liger_kernel"):
+        return set()
+    patches = pkgutil.resolve_name("liger_kernel.transformers.monkey_patch:MODEL_TYPE_TO_APPLY_LIGER_FN")
+    patch = patches.get(model.config.model_type)
+    return (
+        {name for name, each in inspect.signature(patch).parameters.items() if each.default is True} if patch else set()
+    )
+
+
+def supported(model: Any, job: Job, architecture: Architecture, blocks: int, direct: list[bool]) -> Switches:
+    model = _base(model)
+    if not isinstance(model, transformers.PreTrainedModel):
+        return Switches()
+    layers = pkgutil.resolve_name("autotune.edits.model:checkpointing_layers")(model)
+    found: dict[str, Any] = {"checkpoints_by_block": 0 < len(layers) == blocks}
+    if architecture.kind == "causal":
+        kernels, head = _liger_kernels(model, job), _plain_head(model)
+        found["liger_layers"] = any("cross_entropy" not in name for name in kernels)
+        if head:
+            found |= {
+                "vocabulary": head.out_features,
+                "width": head.in_features,
+                "head_trains": head.weight.requires_grad,
+            }
+            found |= {
+                "liger_loss": "fused_linear_cross_entropy" in kernels,
+                "chunked_loss": bool(direct) and all(direct),
+            }
+    return Switches(**found)

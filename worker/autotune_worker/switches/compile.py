@@ -1,0 +1,32 @@
+"""Compiles a model as accelerate does for Trainer. Where that happens depends on the engine, so runners call this."""
+
+from typing import Any
+
+import torch
+from accelerate.utils import other
+
+from autotune.knobs import Config
+
+
+def before_sharding(model: Any, config: Config) -> Any:
+    """Compile a model that FSDP2 is about to shard."""
+    if config.compile == "blocks":
+        torch._dynamo.config.capture_scalar_outputs = True
+        torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+        return other.compile_regions_fsdp2(model)
+    return torch.compile(model) if config.compile else model
+
+
+def around_wrapper(wrapped: Any, config: Config) -> Any:
+    """Compile a model that is inside DDP."""
+    if config.compile == "blocks":
+        return other.compile_regions(wrapped)
+    return torch.compile(wrapped) if config.compile else wrapped
+
+
+def inside_engine(engine: Any, config: Config) -> None:
+    """Compile the model of a DeepSpeed engine."""
+    if config.compile == "blocks":
+        other.compile_regions_deepspeed(engine.module)
+    elif config.compile:
+        engine.compile(backend="inductor", compile_kwargs={})
