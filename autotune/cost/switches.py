@@ -13,9 +13,11 @@ from autotune.switches.fused_loss import CHUNK_TOKENS
 
 _NOTHING = Kept(eager=0, fused=0, block_inputs=0)
 # Fusion leaves these shares of the element-wise traffic and of the host's work, by (compiled, Liger's layers).
-_LEFT = {(False, False): (1, 1), (False, True): (0.45, 0.9), (True, False): (0.3, 0.35), (True, True): (0.4, 0.9)}
+_LEFT = {(False, False): (1, 1), (False, True): (0.45, 0.9), (True, False): (0.3, 0.35), (True, True): (0.55, 0.9)}
 # A fused loss goes over each logit about this often.
 _LOSS_PASSES = 5
+# A compiled loss was measured to hold this many copies of the logits, counted in the compute type.
+_COMPILED_LOGITS = 3.5
 
 
 class Work(NamedTuple):
@@ -75,8 +77,7 @@ class MicroStep:
             terms["logits"] = running * copies * self._chunk(tokens) * head.vocabulary * size
             terms["temporaries"] += running * (head.head_trains * head.vocabulary + tokens) * head.width * size
         elif self.config.compile == "model" and head.vocabulary:
-            # The logits and their gradient stay in the compute type.
-            terms["logits"] = min(terms["logits"], 2 * tokens * head.vocabulary * size)
+            terms["logits"] = min(terms["logits"], _COMPILED_LOGITS * tokens * head.vocabulary * size)
         return terms
 
     def _chunk(self, tokens: float) -> float:

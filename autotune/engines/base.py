@@ -134,6 +134,10 @@ class Engine(ABC):
     def hooks_every_layer(self, config: Config) -> bool:
         return False
 
+    def gathers_blocks(self, config: Config) -> bool:
+        """Return whether its hooks run around each block, so that torch.compile never sees the model as one graph."""
+        return config.stage == 3
+
     def ranks_differ(self, config: Config) -> bool:
         """Return whether ranks own different tensors, rather than a slice of each, so that their memory differs."""
         return False

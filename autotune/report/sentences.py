@@ -135,7 +135,8 @@ SENTENCES: dict[str, dict[str, str]] = {
         "interface.",
     },
     "warning": {
-        "no_flag": "Trainer's command line cannot take {argument}. Set it in your script, as the launch shows.",
+        "no_flag": "Trainer's command line cannot take {argument}. Set it in your script, as the launch shows; "
+        "without it, Trainer runs all of Liger's kernels, which is not the config that was measured.",
         "odd_norm": "Trial {trial}'s gradient norm is {norm:.3g}, far from the others' {usual:.3g}; "
         "check its training.",
         "broken_trial": "Trial {trial} ({config}) ended as {state}: {reason}",

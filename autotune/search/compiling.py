@@ -6,30 +6,37 @@ from autotune.engines.registry import ENGINES
 from autotune.knobs import NEWER_KNOBS, Config
 from autotune.trial import Trial
 
-_BLOCKS_S, _MODEL_S_PER_BLOCK = 15, 3
+_BLOCKS_S, _WHOLE_S_PER_BLOCK = 15, 3.5
 # With the kernels in inductor's cache, only tracing is left.
 _WARM_SHARE = 0.3
 _PLAIN_TRIAL_S, _PATIENCE_S = 5, 60
 
 
-def _graph(config: Config) -> Hashable:
+def _one_graph(config: Config) -> bool:
+    """Return whether every block is compiled anew, rather than one for all."""
+    return config.compile == "model" and not ENGINES[config.engine].gathers_blocks(config)
+
+
+def _code(config: Config) -> Hashable:
     """Return a key that is equal for configs whose compiled code is the same."""
-    switches = (config.knobs.get(knob) for knob in ("compile", "fused_layers", "activation_checkpointing"))
-    whole = (config.family, *map(config.knobs.get, NEWER_KNOBS)) if config.compile == "model" else ()
+    switches = map(config.knobs.get, ("compile", "fused_layers", "activation_checkpointing"))
+    whole = (config.engine, *map(config.knobs.get, NEWER_KNOBS)) if _one_graph(config) else ()
     return config.micro_batch, ENGINES[config.engine].uses_autocast(config), *switches, *whole
 
 
 class CompilePrices:
     def __init__(self, trials: Sequence[Trial], blocks: int) -> None:
-        self._cached = {_graph(trial.config) for trial in trials if trial.config.compile}
-        self._cold_s: dict[str, float] = {"blocks": _BLOCKS_S, "model": _MODEL_S_PER_BLOCK * blocks}
-        for kind in self._cold_s:
-            if measured := [trial.compile_s for trial in trials if trial.config.compile == kind and trial.compile_s]:
-                self._cold_s[kind] = max(measured)
+        compiled = [trial for trial in trials if trial.config.compile]
+        self._cached = {_code(trial.config) for trial in compiled}
+        self._cold_s: dict[bool, float] = {False: _BLOCKS_S, True: _WHOLE_S_PER_BLOCK * blocks}
+        for trial in compiled:
+            # A short time may only mean that an earlier job has filled the cache.
+            whole = _one_graph(trial.config)
+            self._cold_s[whole] = max(self._cold_s[whole], trial.compile_s or 0)
 
     def factor(self, config: Config) -> float:
         """Return how many plain trials this one is worth."""
         if not config.compile:
             return 1
-        seconds = self._cold_s[config.compile] * (_WARM_SHARE if _graph(config) in self._cached else 1)
+        seconds = self._cold_s[_one_graph(config)] * (_WARM_SHARE if _code(config) in self._cached else 1)
         return (1 + seconds / _PLAIN_TRIAL_S) * (1 + seconds / _PATIENCE_S)

@@ -82,6 +82,9 @@ class Fsdp(Engine):
     def uses_autocast(self, config: Config) -> bool:
         return config.stage == 0
 
+    def gathers_blocks(self, config: Config) -> bool:
+        return config.stage > 0
+
     def footprint(self, config: Config, job: Job, model: ModelFacts) -> Footprint:
         return fsdp_footprint(config, job, model) if config.stage else ddp_footprint(config, job, model)
 
