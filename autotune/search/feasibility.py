@@ -8,12 +8,11 @@ from typing import Any
 
 from autotune.knobs import NEWER_KNOBS, Config
 from autotune.search.candidates import Candidate, Candidates
-from autotune.trial import BROKEN, Trial
+from autotune.search.suspects import suspects
+from autotune.trial import Trial
 
 # How sharply the chance falls around the limit, before and after a like config has been measured.
 _BLUR, _BLUR_MEASURED = 0.025, 0.015
-_CRASHES_TO_GIVE_UP = 2
-_LIKELY_CAUSES = (*NEWER_KNOBS, "nvme_param", "nvme_optimizer", "leaf_blocks", "offload_optimizer", "overlap_comm")
 
 
 def _kin(config: Config) -> tuple[Any, ...]:
@@ -53,7 +52,7 @@ class Feasibility:
             elif trial.state == "host_out_of_memory" and trial.config.offload_optimizer:
                 self._host_too_large = min(self._host_too_large, memory.host_memory_gib)
         self._edge = self._find_edge(trials)
-        self._suspects = _suspects(trials)
+        self._suspects = suspects(trials)
 
     def allocated_gib(self, candidate: Candidate) -> float:
         expected = candidate.memory.allocated_gib
@@ -95,27 +94,3 @@ class Feasibility:
             return 0
         blur = _BLUR_MEASURED if _kin(candidate.config) in self._errors else _BLUR
         return (1 - math.tanh((self.fill(candidate) - self._edge) / blur / 2)) / 2
-
-
-def _suspects(trials: Sequence[Trial]) -> list[dict[str, Any]]:
-    """Return the knob values that a crash, a hang or a divergence points to."""
-    found, alone = [], defaultdict(list)
-    for trial in trials:
-        if trial.state in BROKEN or (trial.state == "host_out_of_memory" and not trial.config.offload_optimizer):
-            config = trial.config
-            place = {"engine": config.engine, "stage": config.stage}
-            sound = [t.config for t in trials if t.state in ("ok", "pruned") and t.config.family == config.family]
-            if differences := [config.settings.items() - other.settings.items() for other in sound if other != config]:
-                found.append(place | dict(min(differences, key=len) or config.settings.items()))
-            else:
-                alone[config.family].append(config.knobs)
-    for (engine, stage), failed in alone.items():
-        if len(failed) >= _CRASHES_TO_GIVE_UP:
-            found.append({"engine": engine, "stage": stage})
-        else:
-            # Nothing of this family has run yet, so the next try differs in a likely cause.
-            knobs = failed[0]
-            causes = [knob for knob in _LIKELY_CAUSES if knobs.get(knob)]
-            cause = causes[0] if causes else "micro_batch"
-            found.append({"engine": engine, "stage": stage, cause: knobs[cause]})
-    return found

@@ -96,7 +96,8 @@ class Proposer:
         leaders = list({each.config.family: each.config for each in reversed(self.ranked)}.values())
         leaders = sorted(leaders, key=[each.config for each in self.ranked].index)[:_LEADERS]
         centres = dict.fromkeys((*leaders, *([self.best_plain.config] if self.best_plain else ())))
-        near = self._prospects(self.candidates[each] for centre in centres for each in self.space.neighbours(centre))
+        around = [each for centre in centres for each in self.space.neighbours(centre)]
+        near = self._prospects(self.candidates[each] for each in (*around, *self.space.with_other_kernels(leaders[0])))
         return (
             self._promising([*near, *starts])
             or self._listed([*near, *starts])

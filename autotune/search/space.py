@@ -171,6 +171,16 @@ class Space:
         changes += ENGINES[config.engine].placements(self.acting(config.family, knobs := config.settings))
         return [self.make(config.family, knobs | change) for change in changes]
 
+    def with_other_kernels(self, config: Config) -> list[Config]:
+        """Return every set of kernels at every micro-batch, checkpointed or not, since these go together."""
+        kernels = {knob: values for knob, values in self.choices[config.engine].items() if knob in NO_KERNELS}
+        axes: Choices = kernels | {
+            "micro_batch": tuple(self.accumulations),
+            "activation_checkpointing": tuple(self.checkpointing),
+        }
+        changes = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+        return [self.make(config.family, config.settings | change) for change in changes if kernels]
+
     def everything(self) -> Iterator[Config]:
         seen = set()
         for family in self.families:

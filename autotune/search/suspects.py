@@ -1,0 +1,67 @@
+"""Finds the knob values that a crash, a hang or a divergence points to, so that the search avoids them."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from autotune.knobs import NEWER_KNOBS, NO_KERNELS, Config
+from autotune.trial import BROKEN, Trial
+
+Suspect = dict[str, Any]
+"""A config that has all of these values is ruled out."""
+
+_CRASHES_TO_GIVE_UP = 2
+_LIKELY_CAUSES = (*NEWER_KNOBS, "nvme_param", "nvme_optimizer", "leaf_blocks", "offload_optimizer", "overlap_comm")
+
+
+def suspects(trials: Sequence[Trial]) -> list[Suspect]:
+    sound = [trial.config for trial in trials if trial.state in ("ok", "pruned")]
+    broken = [
+        trial.config
+        for trial in trials
+        if trial.state in BROKEN or (trial.state == "host_out_of_memory" and not trial.config.offload_optimizer)
+    ]
+    found, unexplained = _within_families([each for each in broken if each.plain], sound), []
+    # A failure with fewer kernels says more, and may explain one with more.
+    for config in sorted((each for each in broken if not each.plain), key=lambda each: len(_kernels(each))):
+        if not any(each.items() <= config.settings.items() for each in found):
+            if kernel := _unproven_kernel(config, sound):
+                found.append(kernel)
+            else:
+                unexplained.append(config)
+    return found + _within_families(unexplained, sound)
+
+
+def _kernels(config: Config) -> list[Suspect]:
+    return [{knob: value} for knob, value in config.knobs.items() if knob in NO_KERNELS]
+
+
+def _unproven_kernel(config: Config, sound: list[Config]) -> Suspect | None:
+    """Return a kernel of this config that has never run under its engine, or else under its stage."""
+    for place in ({"engine": config.engine}, {"engine": config.engine, "stage": config.stage}):
+        for suspect in (place | kernel for kernel in _kernels(config)):
+            if not any(suspect.items() <= each.knobs.items() for each in sound):
+                return suspect
+    return None
+
+
+def _within_families(broken: list[Config], sound: list[Config]) -> list[Suspect]:
+    """Blame what sets each config apart from the nearest one of its engine and stage that ran."""
+    found, alone = [], defaultdict(list)
+    for config in broken:
+        alike = [other for other in sound if other.family == config.family and other != config]
+        if differences := [config.settings.items() - other.settings.items() for other in alike]:
+            place = {"engine": config.engine, "stage": config.stage}
+            found.append(place | dict(min(differences, key=len) or config.settings.items()))
+        else:
+            alone[config.family].append(config.knobs)
+    for (engine, stage), failed in alone.items():
+        if len(failed) >= _CRASHES_TO_GIVE_UP:
+            found.append({"engine": engine, "stage": stage})
+        else:
+            # Nothing of this family has run yet, so the next try differs in a likely cause.
+            knobs = failed[0]
+            causes = [knob for knob in _LIKELY_CAUSES if knobs.get(knob)]
+            cause = causes[0] if causes else "micro_batch"
+            found.append({"engine": engine, "stage": stage, cause: knobs[cause]})
+    return found

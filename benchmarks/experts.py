@@ -1,0 +1,127 @@
+"""Autotune's pick beside Trainer's defaults and a config tuned by hand, each run in a stock Trainer.
+
+python -m benchmarks.experts --record qwen3-0.6b gpt-345m    # on a GPU; empty ~/.cache/autotune first for cold times
+python -m benchmarks.experts qwen3-0.6b gpt-345m             # anywhere: print the recording
+"""
+
+import argparse
+import json
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from autotune.processes import free_port
+from autotune.result import Result
+from benchmarks.rig import DATA, EXAMPLES, read_job, save
+
+STEPS = {"pick": 50, "defaults": 8, "expert": 12}
+_TRAINER = "    trainer = Trainer("
+_FSDP = {"version": 2, "reshard_after_forward": False, "auto_wrap_policy": "TRANSFORMER_BASED_WRAP"}
+
+
+class Training(NamedTuple):
+    command: str
+    calls: tuple[str, ...] = ()
+    files: dict[str, str] = {}  # noqa: RUF012
+
+
+def _batch(micro_batch: int, steps: int) -> str:
+    return f"train.py --bf16 --per_device_train_batch_size {micro_batch} --gradient_accumulation_steps {steps}"
+
+
+# The defaults are Trainer's own micro-batch of 8, with bf16 and the job's global batch.
+RIVALS = {
+    "gpt-345m": {
+        "defaults": Training(f"{sys.executable} {_batch(8, 8)}"),
+        "expert": Training(f"{sys.executable} {_batch(32, 2)} --torch_compile"),
+    },
+    "qwen3-0.6b": {
+        "defaults": Training(f"{sys.executable} {_batch(8, 4)}"),
+        "expert": Training(
+            f"ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION=true torchrun {_batch(16, 2)} "
+            "--fsdp --fsdp_config fsdp.json --torch_compile --use_liger_kernel",
+            ("training_args.liger_kernel_config = {'rope': False, 'rms_norm': False, 'swiglu': False}",),
+            {"fsdp.json": json.dumps(_FSDP)},
+        ),
+    },
+}
+
+
+def train(name: str, training: Training, steps: int) -> dict[str, Any]:
+    """Run examples/train.py with the calls added to it, and return the summary that it prints."""
+    job = read_job(EXAMPLES / f"{name}.yaml")
+    added = "".join(f"    {line}\n" for line in training.calls)
+    script = (EXAMPLES / "train.py").read_text().replace(_TRAINER, added + _TRAINER)
+    own = ["--seq_len", str(job.training.seq_len), "--max_steps", str(steps), "--save_strategy", "no"]
+    with tempfile.TemporaryDirectory() as scratch:
+        for file, text in (
+            training.files | {"train.py": script, "config.json": json.dumps(job.model.known_config)}
+        ).items():
+            Path(scratch, file).write_text(text)
+        words, env = ["env", *shlex.split(training.command), *own], os.environ | {"PET_MASTER_PORT": str(free_port())}
+        done = subprocess.run(words, cwd=scratch, env=env, capture_output=True, text=True)
+    summary = next((line for line in done.stdout.splitlines() if line.startswith('{"steps"')), None)
+    return dict(json.loads(summary)) if summary else {"error": done.stderr[-3000:]}
+
+
+def tune(name: str) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as out:
+        started = time.time()
+        subprocess.run(
+            [sys.executable, "-m", "autotune", "run", str(EXAMPLES / f"{name}.yaml"), "--out", out], check=True
+        )
+        seconds, result = time.time() - started, json.loads(Path(out, "result.json").read_text())
+    for trial in result["trials"]:
+        del trial["log_tail"]
+    return {"seconds": round(seconds, 1), "result": result}
+
+
+def record(name: str, stages: list[str], file: Path) -> None:
+    recording = json.loads(file.read_text()) if "tune" not in stages else tune(name)
+    save(file, recording)
+    result = Result(**recording["result"])
+    assert result.launch
+    pick = Training(
+        result.launch.command, result.launch.calls, {each: result.files[each] for each in result.launch.files}
+    )
+    for stage, training in ({"pick": pick} | RIVALS[name]).items():
+        if stage in stages:
+            save(file, recording := recording | {stage: train(name, training, STEPS[stage])})
+
+
+def report(name: str, file: Path) -> None:
+    recording = json.loads(file.read_text())
+    result = Result(**recording["result"])
+    assert result.best and result.best_plain
+    compiling = sum(trial.compile_s or 0 for trial in result.trials)
+    print(f"{name}: {recording['seconds']} s, {compiling:.0f} s of it compiling, {len(result.trials)} trials")
+    for best in (result.best, result.best_plain):
+        print(f"  {best.config.label}: {best.speed:,.0f} tokens/s promised")
+    for stage, run in ((each, recording[each]) for each in STEPS if each in recording):
+        figures = (
+            run.get("error") or f"{run['tokens_per_s']:,.0f} tokens/s, {run['allocator_retries']} allocator retries"
+        )
+        print(f"  {stage} in Trainer: {figures}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("jobs", nargs="+", choices=list(RIVALS))
+    parser.add_argument("--record", action="store_true")
+    parser.add_argument("--stages", nargs="+", choices=("tune", *STEPS), default=["tune", *STEPS])
+    parser.add_argument("--data", type=Path, default=DATA)
+    arguments = parser.parse_args()
+    for name in arguments.jobs:
+        file = arguments.data / f"experts-{name}.json"
+        if arguments.record:
+            record(name, arguments.stages, file)
+        report(name, file)
+
+
+if __name__ == "__main__":
+    main()
