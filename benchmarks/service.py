@@ -27,12 +27,12 @@ Found = TypeVar("Found")
 ADMIN_TOKEN = "admin-token-for-loopback"
 
 
-def wait_until(probe: Callable[[], Found | None], timeout_s: float = 60) -> Found:
+def wait_until(probe: Callable[[], Found | None], timeout_s: float = 60, every_s: float = 0.05) -> Found:
     give_up_at = time.monotonic() + timeout_s
     while not (found := probe()):
         if time.monotonic() > give_up_at:
             raise TimeoutError(f"still not so after {timeout_s} s")
-        time.sleep(0.05)
+        time.sleep(every_s)
     return found
 
 

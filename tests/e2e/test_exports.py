@@ -1,18 +1,38 @@
 """The downloads really train under Trainer, started by torchrun and by `accelerate launch`."""
 
 import json
+import sys
 
 import pytest
 
+from autotune.facts import Facts, ModelFacts
 from autotune.processes import free_port
+from autotune.search.candidates import Candidates
 from autotune.spec.presets import PRESETS
+from autotune_worker.node import machine
 from benchmarks.rig import choose
-from tests.support.commands import train_with
+from tests.support.commands import run, train_with
 from tests.support.config_files import DECAY, WITH_OPTIMIZER, accelerate
-from tests.support.exports import export, with_baseline
+from tests.support.exports import baseline_job, export
 
 WITH_SCHEDULER = json.dumps(json.loads(WITH_OPTIMIZER) | {"scheduler": DECAY})
 INLINE = accelerate("DEEPSPEED", {"mixed_precision": "no"}, zero_stage=3, zero3_init_flag=True)
+
+
+PROBE = """
+import sys
+from autotune.spec import Job
+from autotune_worker.probe import probe_model
+print(probe_model(Job.model_validate_json(sys.argv[1])).model_dump_json())
+"""
+
+
+def probed(job):
+    """The rig would first have to start a fork server."""
+    done = run([sys.executable, "-c", PROBE, job.model_dump_json()])
+    assert done.returncode == 0, done.stderr
+    model = ModelFacts.model_validate_json(done.stdout.splitlines()[-1])
+    return Candidates(job, Facts(model=model, machine=machine.describe("cpu")))
 
 
 @pytest.mark.parametrize(
@@ -24,8 +44,8 @@ INLINE = accelerate("DEEPSPEED", {"mixed_precision": "no"}, zero_stage=3, zero3_
     ],
     ids=["torchrun", "accelerate with ZeRO", "accelerate with DDP"],
 )
-def test_trainer_trains_with_the_user_s_revised_file(rig, tmp_path, text, launcher, engine, stage, wrapper):
-    candidates = with_baseline(rig, text)
+def test_trainer_trains_with_the_user_s_revised_file(tmp_path, text, launcher, engine, stage, wrapper):
+    candidates = probed(baseline_job(text))
     launch = export(candidates, choose(candidates, engine, stage, 2, activation_checkpointing=True), tmp_path)
     command = getattr(launch, launcher).replace(" launch ", f" launch --main_process_port {free_port()} ")
     summary = train_with(tmp_path, {"command": command}, PRESETS["tiny"], 32, steps=12)

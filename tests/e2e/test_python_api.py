@@ -34,6 +34,7 @@ trainer.train().global_step, trainer.model_wrapped.zero_optimization_stage(), tr
 
 
 def test_a_notebook_tunes_shows_its_progress_and_trains_with_the_winner(tmp_path):
+    """Nothing here is forked from the warm interpreter, so this also shows that every process can start by itself."""
     sources = [f"import autotune\nresult = autotune.tune({JOB!r})", TRAINING]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(each) for each in sources])
     nbclient.NotebookClient(notebook, timeout=600).execute(cwd=tmp_path, env=USER_ENV)

@@ -117,7 +117,7 @@ def test_a_large_model_is_built_already_sharded(rig, engine, lora):
     config = choose(candidates, engine, 3, 2, reduce_bucket_size=1000, param_persistence_threshold=0)
     peak_bytes, norm = in_ranks(rig, "build_sharded", (job, model, config))[0]
     assert peak_bytes < 0.8 * 4 * model.parameters
-    assert norm == pytest.approx(rig.run(candidates, config, min_seconds=0).grad_norm, rel=0.5)
+    assert norm == pytest.approx(alone(rig, job, model)[1][0], rel=0.5)
 
 
 def test_deepspeed_reads_every_knob_from_the_file(rig, tiny):

@@ -2,7 +2,6 @@
 
 import json
 import sqlite3
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +14,7 @@ from autotune.spec import Budget
 from autotune.trial import Outcome
 from benchmarks.service import ADMIN_TOKEN, ProtocolWorker, gpt2_job, wait_until
 from tests.support.api import drive, finished, recorded
+from tests.support.commands import run
 from tests.support.config_files import AUTO
 from tests.support.released import RELEASES, Release, ReleasedServer
 
@@ -96,7 +96,7 @@ def test_a_program_written_for_a_release_still_works(release, server, card, libr
         if libraries == "released":
             printed = pool.submit(release.run, *words)
         else:
-            printed = pool.submit(subprocess.check_output, [sys.executable, *words], text=True)
+            printed = pool.submit(lambda: run([sys.executable, *words], training=False).stdout)
         wait_until(lambda: printed.done() or server.client.jobs(1) != known)
         drive(server, worker, server.client.jobs(1)[0].id)
         assert printed.result() == "409 ZeRO-2 False 32\n"

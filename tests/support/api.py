@@ -39,5 +39,5 @@ def states(server, job_id):
 
 
 def ended(server, job_id, timeout_s=180):
-    wait_until(lambda: server.client.job(job_id).state in ENDED, timeout_s)
+    wait_until(lambda: server.client.job(job_id).state in ENDED, timeout_s, every_s=0.3)
     return server.client.result(job_id)

@@ -17,8 +17,6 @@ from benchmarks.service import ADMIN_TOKEN
 from tests.support.warm.process import WarmProcess
 
 ROOT = Path(__file__).parents[2]
-# Most of what a large tensor costs on the CPU is the faults of its small pages.
-os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 # A Launcher changes this process's environment; commands under test get the user's.
 USER_ENV = {name: value for name, value in os.environ.items() if not name.startswith("AUTOTUNE_")}
 USER_ENV["PATH"] = f"{Path(sys.executable).parent}:{USER_ENV['PATH']}"

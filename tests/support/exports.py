@@ -9,8 +9,12 @@ from tests.support.jobs import tiny_job
 SEARCH = {"engines": ["deepspeed", "fsdp"], "space": {"offload_optimizer": [False, True]}}
 
 
+def baseline_job(text, **search):
+    return parse_job(tiny_job(baseline={"text": text, "config": ONE}, search=SEARCH | search))
+
+
 def with_baseline(rig, text, **search):
-    return rig.probe(parse_job(tiny_job(baseline={"text": text, "config": ONE}, search=SEARCH | search)))
+    return rig.probe(baseline_job(text, **search))
 
 
 def export(candidates, config, folder, **options):

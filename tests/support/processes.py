@@ -1,5 +1,7 @@
 """Finds the processes that a test has started."""
 
+from pathlib import Path
+
 import psutil
 
 from benchmarks.service import wait_until
@@ -15,14 +17,21 @@ def gone(processes):
     return not any(map(alive, processes))
 
 
+def _children(pid):
+    """psutil reads every process of the machine to find them, which is too dear for a poll."""
+    if (listing := Path(f"/proc/{pid}/task/{pid}/children")).exists():
+        return [int(each) for each in listing.read_text().split()]
+    return [each.pid for each in psutil.Process(pid).children()]
+
+
 def ranks_of(worker, count=2):
     """The fork server's children, once a trial has started them."""
 
     def find():
         try:
-            ranks = [rank for child in psutil.Process(worker.pid).children() for rank in child.children()]
+            ranks = [psutil.Process(rank) for child in _children(worker.pid) for rank in _children(child)]
             return ranks if len(ranks) == count and all(rank.name() == "autotune-trial" for rank in ranks) else None
-        except (psutil.Error, ProcessLookupError):
+        except (psutil.Error, ProcessLookupError, FileNotFoundError):
             return None
 
     return wait_until(find, 120)

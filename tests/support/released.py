@@ -8,7 +8,7 @@ import httpx
 from autotune.client import Client
 from autotune.processes import free_port
 from benchmarks.service import ADMIN_TOKEN, wait_until
-from tests.support.commands import ROOT, USER_ENV
+from tests.support.commands import ROOT, USER_ENV, run, start
 from tests.support.needs import unavailable
 
 RELEASES = ["0988513"]
@@ -26,10 +26,11 @@ class Release:
         assert self.run("-c", "import autotune; print(autotune.__file__)").startswith(str(folder))
 
     def start(self, *words):
-        return subprocess.Popen([sys.executable, *map(str, words)], stdout=subprocess.DEVNULL, **self.options)
+        with (self.options["cwd"] / "started.log").open("a") as log:
+            return start([sys.executable, *words], log, log, training="autotune_worker" in words, **self.options)
 
     def run(self, *words):
-        done = subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True, **self.options)
+        done = run([sys.executable, *words], training="run" in words, **self.options)
         assert done.returncode == 0, done.stderr
         return done.stdout
 
@@ -43,7 +44,7 @@ class ReleasedServer:
     def _answers(self):
         assert self.process.poll() is None
         try:
-            return httpx.get(f"{self.url}/healthz", trust_env=False).is_success
+            return httpx.get(f"{self.url}/healthz", trust_env=False, verify=False).is_success
         except httpx.TransportError:
             return False
 

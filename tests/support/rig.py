@@ -1,7 +1,10 @@
 """The benchmarks' rig, made to spare the work that tests would repeat."""
 
+from unittest.mock import patch
+
 from autotune.facts import Facts, ModelFacts
 from autotune.search.candidates import Candidates
+from autotune_worker.launch import launcher
 from autotune_worker.launch.spec import LaunchSpec
 from benchmarks.rig import Rig
 
@@ -10,8 +13,10 @@ _UNREAD = {"global_batch", "gradient_clipping", "eval_micro_batch"}
 
 
 class SparingRig(Rig):
-    def __init__(self, *arguments, **options):
-        super().__init__(*arguments, **options)
+    def __init__(self, device, ranks_per_device):
+        more = ["tests.support.preload"] if device == "cpu" else []
+        with patch.object(launcher, "_PRELOAD", [*launcher._PRELOAD, *more]):
+            super().__init__(device, ranks_per_device)
         self._models = {}
 
     def probe(self, job, links=False):

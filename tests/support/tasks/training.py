@@ -92,7 +92,7 @@ class _LiveBytes(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.storages, self.peak = weakref.WeakValueDictionary(), 0
+        self.storages, self.sizes, self.peak = weakref.WeakValueDictionary(), {}, 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if DTensor in types:
@@ -100,8 +100,11 @@ class _LiveBytes(TorchDispatchMode):
         output = func(*args, **(kwargs or {}))
         fresh = [each.untyped_storage() for each in tensors_in(output) if type(each) is torch.Tensor and each.is_cpu]
         self.storages.update({id(storage): storage for storage in fresh})
-        if not func.is_view:
-            self.peak = max(self.peak, sum(storage.nbytes() for storage in list(self.storages.values())))
+        self.sizes.update({id(storage): storage.nbytes() for storage in fresh})
+        # Storages die and shrink unseen, so these sizes are an upper bound. Only a possible peak is counted afresh.
+        if not func.is_view and sum(self.sizes.values()) > self.peak:
+            self.sizes = {key: storage.nbytes() for key, storage in list(self.storages.items())}
+            self.peak = max(self.peak, sum(self.sizes.values()))
         return output
 
 

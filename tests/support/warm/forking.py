@@ -17,7 +17,8 @@ from contextlib import suppress
 from pathlib import Path
 
 _FLAGS = ("-P", "-B", "-u")
-_SEARCH_PATH, _PYTHONPATH = list(sys.path), os.environ.get("PYTHONPATH")
+_SEARCH_PATH = list(sys.path)
+_loaded = {"PYTHONPATH": os.environ.get("PYTHONPATH", "")}
 _popen = subprocess.Popen.__init__
 _spawned = []
 
@@ -33,9 +34,17 @@ def _spawn(_, words, descriptors):
     return _spawned[-1].pid
 
 
+def _other_search_path(env):
+    """The folders of this PYTHONPATH, unless this process's modules came from it."""
+    path = env.get("PYTHONPATH", "")
+    return None if path == _loaded["PYTHONPATH"] else path.split(os.pathsep)
+
+
 def _python_arguments(words, env):
     """What follows the interpreter's name, or None if a fork of this process cannot stand for the command."""
-    if not isinstance(words, list | tuple) or env.get("PYTHONPATH") != _PYTHONPATH:
+    # Another version of the project can be loaded again, but libraries cannot.
+    other = _other_search_path(env)
+    if not isinstance(words, list | tuple) or (other and not Path(other[0], "autotune").is_dir()):
         return None
     program, *arguments = map(os.fsdecode, words)
     program = Path(shutil.which(program, path=env.get("PATH")) or program)
@@ -86,6 +95,10 @@ def _forget_parent(env, kept):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_IGN)
+    if other := _other_search_path(env):
+        _SEARCH_PATH[:0], _loaded["PYTHONPATH"] = other, env["PYTHONPATH"]
+        for name in [each for each in sys.modules if each.startswith("autotune")]:
+            del sys.modules[name]
     os.environ.clear()
     os.environ.update(env)
     sys.stdin = os.fdopen(0, closefd=False)

@@ -34,7 +34,8 @@ def _load_service():
 
 
 def _load_training():
-    for name in ("autotune_worker.cli", _PRELOAD, "torch.distributed.run", "accelerate.commands.accelerate_cli"):
+    launchers = "torch.distributed.run", "accelerate.commands.accelerate_cli"
+    for name in ("autotune_worker.cli", _PRELOAD, "tests.support.preload", *launchers):
         importlib.import_module(name)
     # A worker's fork server must still run this module's own lines.
     del sys.modules[_PRELOAD]
