@@ -13,10 +13,15 @@ install: .venv/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
+# If they do not compile, the tests that need them say why.
+.venv/operators: .venv/installed
+	-$(BIN)/python -m tests.support.operators
+	touch $@
+
 demo: install
 	$(BIN)/autotune run $(JOB) --out out/demo --fresh
 
-test: install
+test: .venv/operators
 	$(PYTEST) --dist worksteal
 
 test-quick: install

@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import uuid
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import optuna
@@ -18,7 +17,7 @@ from benchmarks.service import Postgres
 from tests.support import commands
 from tests.support.checkpoints import save_checkpoint
 from tests.support.commands import ROOT, USER_ENV
-from tests.support.needs import as_root, unavailable
+from tests.support.needs import as_root, has_libaio, unavailable
 from tests.support.own_code import BARE_SCRIPT
 from tests.support.rig import SparingRig
 from tests.support.servers import WarmServer
@@ -149,7 +148,7 @@ def folder(tmp_path):
 
 @pytest.fixture
 def ssd(tmp_path):
-    if not Path("/usr/include/libaio.h").exists():
+    if not has_libaio():
         unavailable("libaio-dev is not installed")
     (tmp_path / "drive").mkdir()
     return tmp_path / "drive"

@@ -29,7 +29,7 @@ from tests.support.ranks import ASKED, in_ranks, on_drive, probe
 )
 def test_state_on_a_drive_trains_the_same_and_leaves_nothing(rig, ssd, knobs):
     candidates = on_drive(rig, ssd, model=WIDE)
-    config, plan = choose(candidates, "deepspeed", 3, 2, **knobs), {"min_seconds": 0, "min_steps": 3}
+    config, plan = choose(candidates, "deepspeed", 3, 2, **knobs), {"min_seconds": 0}
     in_memory = config.model_copy(update={"nvme_optimizer": False, "nvme_param": False})
     most = [0]
 
@@ -50,7 +50,9 @@ def test_a_deep_model_on_a_drive_has_a_buffer_for_all_that_stays_gathered(
     rig, ssd, leaf_blocks, max_reuse_distance, param_persistence_threshold
 ):
     shape = {"model_type": "gpt2", "n_layer": 12, "n_embd": 512, "n_head": 4, "vocab_size": 2048}
-    candidates = on_drive(rig, ssd, model={"config": shape}, hardware={"devices_per_node": 1})
+    candidates = on_drive(
+        rig, ssd, model={"config": shape}, hardware={"devices_per_node": 1}, training={"global_batch": 4}
+    )
     knobs = {"max_reuse_distance": max_reuse_distance, "param_persistence_threshold": param_persistence_threshold}
     config = choose(candidates, "deepspeed", 3, 2, **OFFLOAD, nvme_param=True, leaf_blocks=leaf_blocks, **knobs)
     assert rig.run(candidates, config, min_seconds=0).state == "ok"

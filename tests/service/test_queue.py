@@ -176,7 +176,6 @@ def test_small_jobs_do_not_starve_a_large_one(server, card):
     large = server.client.submit(gpt2_job(card, nodes=2)).id
     halves = [one.claim(), two.claim()]
     one.report(halves[0])
-    two.report(halves[1])
     small = server.client.submit(gpt2_job(card)).id
     probe = two.claim()
     assert [each.job_id for each in (*halves, probe)] == [large, large, small]

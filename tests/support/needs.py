@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -17,3 +18,7 @@ def unavailable(what):
 def as_root(*words):
     if os.geteuid() or not shutil.which(words[0]) or subprocess.run(words, capture_output=True).returncode:
         unavailable(f"this needs root and {words[0]}")
+
+
+def has_libaio():
+    return Path("/usr/include/libaio.h").exists()

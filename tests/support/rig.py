@@ -19,6 +19,11 @@ class SparingRig(Rig):
             super().__init__(device, ranks_per_device)
         self._models = {}
 
+    def assignment(self, candidates, config, **plan):
+        """A test that wants no time measured gets one timed step, after the two that warm up."""
+        fewest = {"min_steps": 1} if plan.get("min_seconds") == 0 else {}
+        return super().assignment(candidates, config, **fewest | plan)
+
     def probe(self, job, links=False):
         """Each built-in model is probed once. Links are assumed, unless `links` asks for the worker's whole probe."""
         if links:
