@@ -169,7 +169,9 @@ def test_deep_accumulation_is_shortened_and_says_so(rig):
     candidates = probe(rig, training={"global_batch": 1024})
     config = choose(candidates, "deepspeed", 2, 1)
     short = rig.run(candidates, config, min_seconds=0)
-    whole = rig.run(candidates, config, whole_steps=True, min_steps=1, min_seconds=0)
+    # The same 512 micro-steps, which one rank takes at half the cost.
+    single = probe(rig, training={"global_batch": 512}, hardware={"devices_per_node": 1})
+    whole = rig.run(single, choose(single, "deepspeed", 2, 1), whole_steps=True, min_seconds=0)
     assert (short.fidelity, whole.fidelity) == ("estimated", "measured")
     assert min(short.step_s) > sum(dict(short.split).values()) / 3 > short.training_s / 3
     assert short.grad_norm is None
@@ -183,8 +185,8 @@ def test_a_typical_length_is_timed_and_the_longest_sets_the_memory(rig):
     }
     outcomes = {}
     for name, training in lengths.items():
-        candidates = probe(rig, training={"global_batch": 64, **training})
-        outcomes[name] = rig.run(candidates, choose(candidates, "fsdp", 0, 32), min_seconds=0)
+        candidates = probe(rig, training={"global_batch": 32, **training})
+        outcomes[name] = rig.run(candidates, choose(candidates, "fsdp", 0, 16), min_seconds=0)
     typical = outcomes["typical"]
-    assert typical.tokens_per_s == pytest.approx(64 * 16 / np.median(typical.step_s), rel=1e-3)
+    assert typical.tokens_per_s == pytest.approx(32 * 16 / np.median(typical.step_s), rel=1e-3)
     assert typical.allocated_gib > 0.7 * outcomes["longest"].allocated_gib > 1.5 * outcomes["short"].allocated_gib
