@@ -24,7 +24,8 @@ def test_a_worker_offloads_only_under_the_folders_that_it_allows(start_server, s
 
 
 def test_trainer_trains_with_a_download_that_offloads_to_the_drive(ssd, tmp_path):
-    job, out = tiny_job(model=WIDE, hardware={"nvme_path": str(ssd)}, search=PINNED), tmp_path / "out"
+    job = tiny_job(model=WIDE, training={"global_batch": 4}, hardware={"nvme_path": str(ssd)}, search=PINNED)
+    out = tmp_path / "out"
     done = autotune("run", write_job(tmp_path, job), "--out", out)
     assert (done.returncode, list(ssd.iterdir())) == (0, []), done.stderr
     summary = train_with(out, read_result(out)["launch"], WIDE["config"], 32, steps=8)

@@ -58,7 +58,7 @@ def test_sharding_within_groups_matches_one_process(rig, engine, knob):
 
 @pytest.mark.parametrize(("engine", "stage"), [("deepspeed", 0), ("deepspeed", 3), ("fsdp", 0), ("fsdp", 3)])
 def test_evaluation_and_saving_are_proved(rig, tiny, engine, stage):
-    outcome = rig.run(tiny, choose(tiny, engine, stage, 2), min_seconds=0, prove=("evaluation", "saving"))
+    outcome = rig.run(tiny, choose(tiny, engine, stage, 2), min_steps=1, min_seconds=0, prove=("evaluation", "saving"))
     assert (outcome.state, outcome.proved, bool(outcome.collectives)) == ("ok", ("evaluation", "saving"), True)
 
 

@@ -35,7 +35,7 @@ def test_a_trial_uses_the_file_s_own_optimizer_and_scheduler(rig):
     def loss(peak_rate):
         schedule = {"type": "WarmupLR", "params": {"warmup_max_lr": peak_rate, "warmup_num_steps": 2}}
         candidates = with_baseline(rig, json.dumps(json.loads(WITH_OPTIMIZER) | {"scheduler": schedule}))
-        outcome = rig.run(candidates, candidates.baseline, purpose="baseline", min_seconds=0)
+        outcome = rig.run(candidates, candidates.baseline, purpose="baseline", min_steps=2, min_seconds=0)
         assert outcome.state == "ok"
         return outcome.loss
 

@@ -158,7 +158,7 @@ def test_training_goes_on_after_an_overflow_and_does_not_time_it(rig, tiny):
 @pytest.mark.parametrize("knobs", [{"shard_param_frac": 0.0}, {**OFFLOAD, "offload_param_frac": 1.0}], ids=str)
 def test_emulated_collectives_equal_those_of_real_ranks(rig, tiny, knobs):
     config, links = gemini(tiny, **knobs), Links(nodes=1, devices_per_node=2, intra_node_gb_per_s=2)
-    real, emulated = (run(rig, tiny, config, emulating=each) for each in (None, links))
+    real, emulated = (run(rig, tiny, config, emulating=each, min_steps=1) for each in (None, links))
     traffic = [{(each.kind, each.count, each.bytes) for each in outcome.collectives} for outcome in (real, emulated)]
     assert (emulated.state, emulated.fidelity, traffic[1]) == ("ok", "emulated", traffic[0])
     assert {"all_gather", "reduce_scatter"} <= {each.kind for each in real.collectives}

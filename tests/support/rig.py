@@ -20,9 +20,13 @@ class SparingRig(Rig):
         self._models = {}
 
     def assignment(self, candidates, config, **plan):
-        """A test that wants no time measured gets one timed step, after the two that warm up."""
-        fewest = {"min_steps": 1} if plan.get("min_seconds") == 0 else {}
-        return super().assignment(candidates, config, **fewest | plan)
+        """`min_seconds=0` with no `min_steps` asks for the shortest trial: two steps to warm up, and one timed."""
+        if plan.get("min_seconds") != 0 or "min_steps" in plan:
+            return super().assignment(candidates, config, **plan)
+        made = super().assignment(candidates, config, min_steps=1, **plan)
+        # Without links a trial takes no further steps to count its collectives. A script must survive those too.
+        counted = made.plan.emulated or candidates.facts.links or made.architecture.script
+        return made if counted else made.model_copy(update={"links": None})
 
     def probe(self, job, links=False):
         """Each built-in model is probed once. Links are assumed, unless `links` asks for the worker's whole probe."""
