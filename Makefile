@@ -25,7 +25,7 @@ test: .venv/operators
 	$(PYTEST) --dist worksteal
 
 test-quick: install
-	$(PYTEST) --dist loadgroup tests/unit
+	$(PYTEST) --dist loadgroup -m "not slow" tests/unit
 
 lint: install
 	$(BIN)/ruff check .

@@ -210,7 +210,7 @@ def test_accelerate_makes_the_measured_plugin_from_the_fsdp_file(text, tmp_path,
     )
     wanted = launch_for(config, job, MACHINE, MODEL).env
     assert (wanted.pop("OMP_NUM_THREADS"), wanted.pop("ACCELERATE_CPU_AFFINITY")) == ("8", "1")
-    assert env.items() >= (wanted | {"ACCELERATE_MIXED_PRECISION": "bf16"}).items() and len(wanted) == 3
+    assert env.items() >= (wanted | {"ACCELERATE_MIXED_PRECISION": "bf16"}).items() and len(wanted) == 5
 
 
 def test_auto_is_resolved_as_trainer_resolves_it(tmp_path):

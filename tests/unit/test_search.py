@@ -53,6 +53,7 @@ def with_cap(memory_gib):
     return candidates
 
 
+@pytest.mark.slow
 @given(seed=st.integers(0, 999), cap=st.sampled_from([4, 6, 10, 79]), memory=st.sampled_from([0.8, 1, 1.3]))
 def test_whatever_the_hardware_the_winner_fits_and_no_config_is_tried_twice(seed, cap, memory):
     candidates = copy.copy(with_cap(cap))
