@@ -20,7 +20,7 @@ from autotune.client import Client
 from autotune.facts import Machine, ModelFacts
 from autotune.protocol import PROTOCOL, Assignment, Finding, Heartbeat, Pulse, Registration, Report
 from autotune.trial import Outcome
-from autotune_worker.node.network import free_port
+from autotune.processes import free_port
 
 Found = TypeVar("Found")
 

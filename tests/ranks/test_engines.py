@@ -114,7 +114,7 @@ def test_a_large_model_is_built_already_sharded(rig, engine, lora):
     deep = {"config": {"model_type": "llama", **SMALL, "num_hidden_layers": 12}, "lora": lora}
     candidates = probe(rig, model=deep)
     job, model = candidates.job, candidates.facts.model
-    config = choose(candidates, engine, 3, 2, reduce_bucket_size=1000, param_persistence_threshold=0)
+    config = choose(candidates, engine, 3, 4, reduce_bucket_size=1000, param_persistence_threshold=0)
     peak_bytes, norm = in_ranks(rig, "build_sharded", (job, model, config))[0]
     assert peak_bytes < 0.8 * 4 * model.parameters
     assert norm == pytest.approx(alone(rig, job, model)[1][0], rel=0.5)

@@ -18,8 +18,10 @@ importlib.import_module("tests.support.tasks.training")
 if importlib.util.find_spec("colossalai"):
     importlib.import_module("autotune_worker.runners.gemini")
 else:
-    with contextlib.suppress(AttributeError):
-        # DeepSpeed asks this once in each process that loads an operator, and the answer takes over a second.
-        importlib.import_module("deepspeed.ops.op_builder.builder")._cpu_info()
+    importlib.import_module("torch.utils.cpp_extension")
+    with contextlib.suppress(ImportError):
+        # DeepSpeed asks twice in each rank that offloads, and each answer takes a child process over a second.
+        cpuinfo = importlib.import_module("cpuinfo")
+        cpuinfo.get_cpu_info = cpuinfo.get_cpu_info().copy
 gc.freeze()
 gc.enable()
