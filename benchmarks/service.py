@@ -20,19 +20,19 @@ from autotune.client import Client
 from autotune.facts import Machine, ModelFacts
 from autotune.protocol import PROTOCOL, Assignment, Finding, Heartbeat, Pulse, Registration, Report
 from autotune.trial import Outcome
-from autotune_worker.node.network import free_port
+from autotune.processes import free_port
 
 Found = TypeVar("Found")
 
 ADMIN_TOKEN = "admin-token-for-loopback"
 
 
-def wait_until(probe: Callable[[], Found | None], timeout_s: float = 60) -> Found:
+def wait_until(probe: Callable[[], Found | None], timeout_s: float = 60, every_s: float = 0.05) -> Found:
     give_up_at = time.monotonic() + timeout_s
     while not (found := probe()):
         if time.monotonic() > give_up_at:
             raise TimeoutError(f"still not so after {timeout_s} s")
-        time.sleep(0.05)
+        time.sleep(every_s)
     return found
 
 

@@ -58,7 +58,7 @@ def test_sharding_within_groups_matches_one_process(rig, engine, knob):
 
 @pytest.mark.parametrize(("engine", "stage"), [("deepspeed", 0), ("deepspeed", 3), ("fsdp", 0), ("fsdp", 3)])
 def test_evaluation_and_saving_are_proved(rig, tiny, engine, stage):
-    outcome = rig.run(tiny, choose(tiny, engine, stage, 2), min_seconds=0, prove=("evaluation", "saving"))
+    outcome = rig.run(tiny, choose(tiny, engine, stage, 2), min_steps=1, min_seconds=0, prove=("evaluation", "saving"))
     assert (outcome.state, outcome.proved, bool(outcome.collectives)) == ("ok", ("evaluation", "saving"), True)
 
 
@@ -114,10 +114,10 @@ def test_a_large_model_is_built_already_sharded(rig, engine, lora):
     deep = {"config": {"model_type": "llama", **SMALL, "num_hidden_layers": 12}, "lora": lora}
     candidates = probe(rig, model=deep)
     job, model = candidates.job, candidates.facts.model
-    config = choose(candidates, engine, 3, 2, reduce_bucket_size=1000, param_persistence_threshold=0)
+    config = choose(candidates, engine, 3, 4, reduce_bucket_size=1000, param_persistence_threshold=0)
     peak_bytes, norm = in_ranks(rig, "build_sharded", (job, model, config))[0]
     assert peak_bytes < 0.8 * 4 * model.parameters
-    assert norm == pytest.approx(rig.run(candidates, config, min_seconds=0).grad_norm, rel=0.5)
+    assert norm == pytest.approx(alone(rig, job, model)[1][0], rel=0.5)
 
 
 def test_deepspeed_reads_every_knob_from_the_file(rig, tiny):
@@ -169,7 +169,9 @@ def test_deep_accumulation_is_shortened_and_says_so(rig):
     candidates = probe(rig, training={"global_batch": 1024})
     config = choose(candidates, "deepspeed", 2, 1)
     short = rig.run(candidates, config, min_seconds=0)
-    whole = rig.run(candidates, config, whole_steps=True, min_steps=1, min_seconds=0)
+    # The same 512 micro-steps, which one rank takes at half the cost.
+    single = probe(rig, training={"global_batch": 512}, hardware={"devices_per_node": 1})
+    whole = rig.run(single, choose(single, "deepspeed", 2, 1), whole_steps=True, min_seconds=0)
     assert (short.fidelity, whole.fidelity) == ("estimated", "measured")
     assert min(short.step_s) > sum(dict(short.split).values()) / 3 > short.training_s / 3
     assert short.grad_norm is None
@@ -183,8 +185,8 @@ def test_a_typical_length_is_timed_and_the_longest_sets_the_memory(rig):
     }
     outcomes = {}
     for name, training in lengths.items():
-        candidates = probe(rig, training={"global_batch": 64, **training})
-        outcomes[name] = rig.run(candidates, choose(candidates, "fsdp", 0, 32), min_seconds=0)
+        candidates = probe(rig, training={"global_batch": 32, **training})
+        outcomes[name] = rig.run(candidates, choose(candidates, "fsdp", 0, 16), min_seconds=0)
     typical = outcomes["typical"]
-    assert typical.tokens_per_s == pytest.approx(64 * 16 / np.median(typical.step_s), rel=1e-3)
+    assert typical.tokens_per_s == pytest.approx(32 * 16 / np.median(typical.step_s), rel=1e-3)
     assert typical.allocated_gib > 0.7 * outcomes["longest"].allocated_gib > 1.5 * outcomes["short"].allocated_gib

@@ -1,7 +1,10 @@
 """The benchmarks' rig, made to spare the work that tests would repeat."""
 
+from unittest.mock import patch
+
 from autotune.facts import Facts, ModelFacts
 from autotune.search.candidates import Candidates
+from autotune_worker.launch import launcher
 from autotune_worker.launch.spec import LaunchSpec
 from benchmarks.rig import Rig
 
@@ -10,9 +13,20 @@ _UNREAD = {"global_batch", "gradient_clipping", "eval_micro_batch"}
 
 
 class SparingRig(Rig):
-    def __init__(self, *arguments, **options):
-        super().__init__(*arguments, **options)
+    def __init__(self, device, ranks_per_device):
+        more = ["tests.support.preload"] if device == "cpu" else []
+        with patch.object(launcher, "_PRELOAD", [*launcher._PRELOAD, *more]):
+            super().__init__(device, ranks_per_device)
         self._models = {}
+
+    def assignment(self, candidates, config, **plan):
+        """`min_seconds=0` with no `min_steps` asks for the shortest trial: two steps to warm up, and one timed."""
+        if plan.get("min_seconds") != 0 or "min_steps" in plan:
+            return super().assignment(candidates, config, **plan)
+        made = super().assignment(candidates, config, min_steps=1, **plan)
+        # Without links a trial takes no further steps to count its collectives. A script must survive those too.
+        counted = made.plan.emulated or candidates.facts.links or made.architecture.script
+        return made if counted else made.model_copy(update={"links": None})
 
     def probe(self, job, links=False):
         """Each built-in model is probed once. Links are assumed, unless `links` asks for the worker's whole probe."""
