@@ -18,9 +18,9 @@ from sqlalchemy import NullPool, create_engine
 
 from autotune.client import Client
 from autotune.facts import Machine, ModelFacts
+from autotune.processes import free_port
 from autotune.protocol import PROTOCOL, Assignment, Finding, Heartbeat, Pulse, Registration, Report
 from autotune.trial import Outcome
-from autotune.processes import free_port
 
 Found = TypeVar("Found")
 
