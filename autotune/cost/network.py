@@ -20,7 +20,7 @@ def links_for(job: Job, facts: Facts) -> Links | None:
     shape = {"nodes": hardware.nodes, "devices_per_node": hardware.devices_per_node}
     if facts.links:
         return Links(**shape, profile=facts.links)
-    within = rates(facts.machine).link_gb_per_s
+    within = rates(facts.machine, job).link_gb_per_s
     return Links(**shape, intra_node_gb_per_s=within, inter_node_gb_per_s=_BETWEEN_NODES_GB_PER_S)
 
 

@@ -30,7 +30,7 @@ class Forecast:
 
 
 def forecast(config: Config, job: Job, facts: Facts) -> Forecast:
-    model, card = facts.model, rates(facts.machine)
+    model, card = facts.model, rates(facts.machine, job)
     engine = ENGINES[config.engine]
     autocast = engine.uses_autocast(config)
     memory_rate = card.memory_gb_per_s * 1e9 * _MEMORY_EFFICIENCY

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from autotune.errors import BadInput, suggest
@@ -19,13 +19,14 @@ from autotune.values import Device
 MAX_DEPTH = 16
 MAX_VALUES = 50_000
 
-SECTIONS: dict[str, type[fields.Section]] = {
+SECTIONS: dict[str, type[BaseModel]] = {
     "": Job,
     "model": fields.Model,
     "model.lora": fields.Lora,
     "training": fields.Training,
     "training.global_batch": fields.BatchRange,
     "hardware": fields.Hardware,
+    "hardware.card": fields.CardFigures,
     "hardware.emulate": fields.Emulate,
     "search": fields.Search,
     "search.space": fields.Listed,

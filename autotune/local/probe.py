@@ -39,12 +39,14 @@ def local_workers(ranks_per_device: int = 1) -> dict[str, Registration]:
 
 
 def probe_facts(job: Job) -> Facts:
-    machine, data = _assumed_machine(job), job.model_dump(mode="json", exclude_unset=True, exclude={"baseline"})
+    machine, data = assumed_machine(job), job.model_dump(mode="json", exclude_unset=True, exclude={"baseline"})
     return Facts(model=ModelFacts.model_validate(_ask_worker("model", data)), machine=machine)
 
 
 def _card_memory_gib(job: Job) -> float:
     cap = job.hardware.memory_gib
+    if card := job.hardware.card:
+        return min(card.memory_gib, cap or card.memory_gib)
     if cap and not job.hardware.gpu:
         return cap
     try:
@@ -56,15 +58,16 @@ def _card_memory_gib(job: Job) -> float:
     return min(whole, cap or whole)
 
 
-def _assumed_machine(job: Job) -> Machine:
+def assumed_machine(job: Job) -> Machine:
     """Return the card that the job names, else this machine's, else an H100."""
     hardware = job.hardware
-    if not (hardware.gpu or hardware.memory_gib) and (here := local_workers().get(hardware.device)):
+    sized = hardware.memory_gib or hardware.card
+    if not (hardware.gpu or sized) and (here := local_workers().get(hardware.device)):
         return here.machine
     memory = _card_memory_gib(job)
     return Machine(
         device=hardware.device,
-        name=hardware.gpu or (f"{memory:g} GiB device" if hardware.memory_gib else "H100 (assumed)"),
+        name=hardware.gpu or (f"{memory:g} GiB device" if sized else "H100 (assumed)"),
         devices=hardware.devices_per_node,
         memory_gib=memory,
         free_gib=memory * (hardware.devices_per_node if hardware.device == "cpu" else 1),

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from autotune.cards import find_card
+from autotune.cards import job_card
 from autotune.engines.registry import ENGINES
 from autotune.knobs import show
 from autotune.report.communication import network_cost, where_it_loses
@@ -21,7 +21,7 @@ _RUNNERS_UP = 3
 def utilisation(best: Standing, candidates: Candidates) -> float | None:
     """Return the model's own FLOPs, without recomputation, over the cards' datasheet rate."""
     job, facts = candidates.job, candidates.facts
-    card = find_card(facts.machine.name) if facts.machine.device == "cuda" else None
+    card = job_card(job, facts.machine.name) if facts.machine.device == "cuda" else None
     if not card or not facts.model.traced or not facts.model.plain.sample_flops:
         return None
     length_share = (job.training.typical_seq_len or job.training.seq_len) / job.training.seq_len

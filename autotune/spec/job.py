@@ -150,6 +150,25 @@ class Emulate(Section):
     """This is what `autotune-worker links` saved: its contents, or with the CLI its path. A bandwidth overrides it."""
 
 
+class CardFigures(Frozen):
+    """A figure that is left out is that of the card in `hardware.gpu`, or else an A100's."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    memory_gib: Positive
+    """This is the card's memory as CUDA reports it."""
+    half_tflops: Annotated[Number, Field(ge=0.001)] | None = None
+    """This is its dense 16-bit matrix rate, without sparsity."""
+    fp32_tflops: Annotated[Number, Field(ge=0.001)] | None = None
+    """This is its fp32 rate."""
+    memory_gb_per_s: Bandwidth | None = None
+    """This is its memory's bandwidth."""
+    link_gb_per_s: Bandwidth | None = None
+    """This is the bus bandwidth between the cards of a node, as nccl-tests reports it."""
+    compute_capability: Annotated[Positive, Field(le=50)] | None = None
+    """bf16 needs 8.0, and float8 needs 8.9."""
+
+
 class Hardware(Section):
     device: Device = "cuda"
     """It is `cuda` or `cpu`. `autotune run` defaults to `cpu` on a machine with no GPU."""
@@ -159,6 +178,8 @@ class Hardware(Section):
     """Each node has this many ranks, which are GPUs or CPU cores."""
     gpu: Label | None = None
     """Only workers whose card's name holds these words take the job (A40 is not A4000)."""
+    card: CardFigures | None = omitted()
+    """These figures describe a card that Autotune does not know, such as `{memory_gib: 60, half_tflops: 400}`."""
     memory_gib: Positive | None = None
     """This is a cap per device, to tune for a smaller card."""
     host_memory_gib: Positive | None = None

@@ -1,11 +1,13 @@
 """Card names as people write them."""
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from autotune.cards import CARDS, exact_card, find_card, names_card
+from autotune.cards import CARDS, exact_card, find_card, names_card, rates
 from autotune.errors import BadInput
+from autotune.jobs.parse import parse_job
+from autotune.local.probe import assumed_machine
 
 
 @pytest.mark.parametrize(
@@ -50,6 +52,8 @@ def test_any_other_name_is_an_error_and_never_the_nearest_card(name, word):
 )
 def test_a_stated_size_is_never_exceeded(entry, size, unit, gap):
     kind, _, own = entry.rpartition(" ")
+    # nvidia-smi names a GH200 by the memory of its CPU.
+    assume((kind, size) != ("GH200", 120))
     try:
         assert 0.9 * size < exact_card(f"{kind}{gap}{size}{unit}").memory_gib <= size
     except BadInput:
@@ -60,3 +64,72 @@ def test_as_a_filter_any_word_serves_and_a_size_may_be_spelt_in_any_way():
     assert all(names_card(words, "NVIDIA A100-SXM4-40GB") for words in ("sxm4", "A100 40 GB", "A100-40G", "nvidia"))
     assert not any(names_card(words, "NVIDIA A100-SXM4-80GB") for words in ("A100 40 GB", "A10"))
     assert find_card("NVIDIA A100-SXM4-40GB MIG 3g.20gb") == CARDS["A100 40GB"]
+
+
+SPELLINGS = {
+    ("NVIDIA H100 80GB HBM3", "H100 80GB"): ["H100-SXM5-80GB", "h100sxm", "nvidia-h100-mega-80gb", "p5.48xlarge"],
+    ("NVIDIA H100 PCIe", "H100 PCIe 80GB"): ["H100-PCIE-80GB", "h100 pci-e"],
+    ("NVIDIA A100 80GB PCIe", "A100 PCIe 80GB"): ["A100-PCIe", "a100pcie80gb"],
+    ("NVIDIA A100-SXM4-40GB", "A100 40GB"): ["A10040G", "nvidia-tesla-a100", "ml.p4d.24xlarge", "a2-highgpu-8g"],
+    ("NVIDIA A800-SXM4-80GB", "A800 80GB"): ["A800", "a800_80g"],
+    ("NVIDIA H800", "H800 80GB"): ["H800 SXM5"],
+    ("NVIDIA H20", "H20 96GB"): ["H20-96G"],
+    ("NVIDIA H200", "H200 141GB"): ["nvidia-h200-141gb", "HGX H200"],
+    ("NVIDIA GH200 480GB", "GH200 96GB"): ["GH200", "GH200 96GB"],
+    ("NVIDIA GH200 144G HBM3e", "GH200 144GB"): ["GH200-144GB"],
+    ("NVIDIA GB200", "GB200 186GB"): ["GB200 NVL72"],
+    ("NVIDIA B300 SXM6 AC", "B300 288GB"): ["B300"],
+    ("NVIDIA A10", "A10 24GB"): ["a10 24g"],
+    ("NVIDIA A10G", "A10G 24GB"): ["g5.12xlarge"],
+    ("NVIDIA L40", "L40 48GB"): ["L40 PCIe"],
+    ("NVIDIA GeForce RTX 4090", "RTX 4090 24GB"): ["RTX4090", "4090", "rtx_4090 24G"],
+    ("NVIDIA GeForce RTX 5090", "RTX 5090 32GB"): ["GeForceRTX5090"],
+    ("NVIDIA RTX A6000", "RTX A6000 48GB"): ["RTXA6000", "A6000"],
+    ("NVIDIA RTX PRO 6000 Blackwell Workstation Edition", "RTX PRO 6000 96GB"): ["RTXPRO6000", "rtx-pro-6000"],
+    ("Tesla T4", "T4 16GB"): ["nvidia-tesla-t4", "NVIDIA T4"],
+}
+
+
+@pytest.mark.parametrize(("reported", "entry"), SPELLINGS)
+def test_each_spelling_gives_its_card_and_matches_its_worker(reported, entry):
+    for name in (reported, *SPELLINGS[reported, entry]):
+        assert exact_card(name) is find_card(name) is CARDS[entry]
+        assert names_card(name, reported)
+        kin = [other for other, _ in SPELLINGS if other != reported and names_card(name, other)]
+        assert kin == (["NVIDIA GH200 144G HBM3e"] if name == "GH200" else [])
+
+
+def test_every_entry_is_found_by_its_own_name():
+    assert all(exact_card(entry) is card for entry, card in CARDS.items())
+
+
+def test_links_and_number_types_follow_the_variant():
+    assert (
+        exact_card("A100-PCIE-40GB").link_gb_per_s < exact_card("A800").link_gb_per_s < exact_card("A100").link_gb_per_s
+    )
+    types = {name: (exact_card(name).bf16, exact_card(name).float8) for name in ("T4", "A10", "L40", "B300")}
+    assert types == {"T4": (False, False), "A10": (True, False), "L40": (True, True), "B300": (True, True)}
+
+
+@pytest.mark.parametrize("name", ["8xH100", "4 x A100 80GB", "H100:8", "gpu_8x_h100_sxm5", "A10 x4"])
+def test_a_count_in_the_name_is_sent_to_its_own_field(name):
+    with pytest.raises(BadInput, match=r"hardware\.devices_per_node"):
+        exact_card(name)
+
+
+def job_on(hardware, **training):
+    training = {"seq_len": 32, "global_batch": 8, **training}
+    return parse_job({"model": {"preset": "tiny"}, "training": training, "hardware": hardware})
+
+
+def test_a_job_describes_an_unknown_card_by_its_figures():
+    job = job_on({"gpu": "Z9000", "card": {"memory_gib": 60, "half_tflops": 700, "compute_capability": 9}})
+    machine = assumed_machine(job)
+    card = rates(machine, job)
+    assert (machine.memory_gib, card.half_tflops, card.float8) == (60, 700, True)
+    assert "card" not in job_on({"gpu": "H100"}).model_dump()["hardware"]
+
+
+def test_figures_that_are_left_out_are_those_of_the_named_card():
+    job = job_on({"gpu": "H100", "card": {"memory_gib": 95, "memory_gb_per_s": 2400}})
+    assert rates(assumed_machine(job), job) == CARDS["H100 80GB"]._replace(memory_gib=95, memory_gb_per_s=2400)
