@@ -5,7 +5,10 @@ from collections.abc import Iterable
 
 
 class BadInput(Exception):
-    """The job is wrong. The message names the field, the value, the rule and the fix."""
+    """The job is wrong. The message names the field, the value, the rule and the fix.
+
+    Where several fields are wrong, `field` is the first, and the message has a line for each.
+    """
 
     def __init__(self, field: str, message: str) -> None:
         super().__init__(field, message)
@@ -14,6 +17,10 @@ class BadInput(Exception):
 
     def __str__(self) -> str:
         return self.message
+
+
+class JobWarning(UserWarning):
+    """The job is valid, but may not mean what its writer meant."""
 
 
 class Failure(Exception):

@@ -47,7 +47,8 @@ Threads = Annotated[Count, Field(le=MAX_THREADS)]
 Number = Annotated[float, Field(ge=0, le=1e9), BeforeValidator(_number)]
 Positive = Annotated[float, Field(gt=0, le=1e9), BeforeValidator(_number)]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
-Label = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$"), BeforeValidator(_text)]
+ONE_LINE = r"^[^\x00-\x1f\x7f-\x9f]*$"
+Label = Annotated[str, Field(min_length=1, max_length=200, pattern=ONE_LINE), BeforeValidator(_text)]
 
 
 def omitted(default: Any = None) -> Any:

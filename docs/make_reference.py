@@ -7,7 +7,7 @@ from autotune.knobs import Config
 from autotune.spec.presets import PRESETS
 
 print("# Job fields and knobs\n\n<!-- Written by make_reference.py. Edit the fields' docstrings, not this file. -->\n")
-print("A job is YAML or JSON. Unknown keys are refused. Whole numbers may be written as `2e8`.\n")
+print("A job is YAML or JSON. Unknown keys are refused. [Writing a job](jobs.md) covers spellings and units.\n")
 print("## Fields\n\n| Field | Default | Meaning |\n|---|---|---|")
 for path, section in SECTIONS.items():
     for name, field in section.model_fields.items():

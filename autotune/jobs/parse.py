@@ -1,17 +1,20 @@
-"""Turns plain data into a checked job, or into one message about the first thing wrong with it."""
+"""Turns plain data into a checked job, or into one error that lists what is wrong with it."""
 
-import json
+import copy
 import math
 from collections.abc import Iterator
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
-from pydantic_core import ErrorDetails
+from pydantic import ValidationError
 
-from autotune.errors import BadInput, suggest
+from autotune.cards import check_precision
+from autotune.configs.paths import get
+from autotune.errors import BadInput
 from autotune.jobs.command import adopt_command
-from autotune.jobs.rules import OWN_CODE, check_job
-from autotune.spec import job as fields
+from autotune.jobs.fields import SECTIONS as SECTIONS
+from autotune.jobs.mistakes import MOST_LISTED, together, type_mistakes
+from autotune.jobs.rules import check_job
+from autotune.jobs.spellings import respell, usual_key
 from autotune.spec.job import Job
 from autotune.trainers.baseline import adopt_baseline
 from autotune.values import Device
@@ -19,54 +22,79 @@ from autotune.values import Device
 MAX_DEPTH = 16
 MAX_VALUES = 50_000
 
-SECTIONS: dict[str, type[BaseModel]] = {
-    "": Job,
-    "model": fields.Model,
-    "model.lora": fields.Lora,
-    "training": fields.Training,
-    "training.global_batch": fields.BatchRange,
-    "hardware": fields.Hardware,
-    "hardware.card": fields.CardFigures,
-    "hardware.emulate": fields.Emulate,
-    "search": fields.Search,
-    "search.space": fields.Listed,
-    "baseline": fields.Baseline,
-}
-# Settings that change memory. Ignoring one would make "it fits" untrue.
-_CHANGES_MEMORY = {
-    "quantised weights": ("quantiz", "quantis", "load_in_", "qlora", "bnb_"),
-    "a fused loss": ("fused_loss", "liger", "fused_cross", "cut_cross"),
-    "token batching": ("max_tokens", "token_batch", "tokens_per_batch"),
-}
+
+def parse_job(data: Any, default_device: Device = "cuda", *, for_review: bool = False) -> Job:
+    """Check every rule that the job alone can show. The job keeps track of which fields were left unset.
+
+    `for_review` leaves the card's number types unchecked, since the file under review may yet settle the precision.
+    """
+    data, mistakes = tidy(data)
+    job, wrong = _attempt(data, default_device, for_review)
+    if job and not mistakes:
+        return job
+    named = {each.field for each in mistakes}
+    mistakes += [each for each in wrong if usual_key(each.field) not in named]
+    raise together([*mistakes, *_further_mistakes(data, [*mistakes, *wrong], default_device, for_review)])
 
 
-def parse_job(data: Any, default_device: Device = "cuda") -> Job:
-    """Check every rule that the job alone can show. The job keeps track of which fields were left unset."""
+def tidy(data: Any) -> tuple[dict[str, Any], list[BadInput]]:
+    """Return the job's data in its usual spelling, and what is ambiguous in it."""
     if not isinstance(data, dict):
         raise BadInput("job", "a job is a mapping with model and training in it; see examples/demo.yaml")
     _check_plain(data)
+    return respell(data)
+
+
+def _attempt(data: dict[str, Any], default_device: Device, for_review: bool) -> tuple[Job | None, list[BadInput]]:
     try:
-        job = Job.model_validate(_without_blanks(data))
+        job = Job.model_validate(data)
     except ValidationError as error:
-        # A misspelt key also shows as a missing one; the misspelling is the cause.
-        raise _explain(min(error.errors(), key=lambda item: item["type"] != "extra_forbidden")) from None
-    job = adopt_baseline(adopt_command(job))
-    check_job(job.on_default_device(default_device))
-    return job
+        return None, type_mistakes(error)
+    try:
+        job = adopt_baseline(adopt_command(job))
+        check_job(resolved := job.on_default_device(default_device))
+        if not for_review:
+            check_precision(resolved)
+    except BadInput as error:
+        return None, [error]
+    return job, []
 
 
-def _without_blanks(data: dict[str, Any], path: str = "") -> dict[str, Any]:
-    """A key with nothing after it, as when its lines are commented out, counts as left out."""
-    kept = {}
-    for key, value in data.items():
-        inner = f"{path}.{key}".lstrip(".")
-        if isinstance(value, dict) and inner in SECTIONS:
-            kept[key] = _without_blanks(value, inner)
-        elif inner == "hardware.nvme_path" and value is False:
-            continue
-        elif value is not None or key not in SECTIONS[path].model_fields:
-            kept[key] = value
-    return kept
+def _further_mistakes(
+    data: dict[str, Any], known: list[BadInput], default_device: Device, for_review: bool
+) -> Iterator[BadInput]:
+    """Find the rules that the rest of the job breaks, by leaving out what is wrong and trying again."""
+    rest, named = copy.deepcopy(data), {each.field for each in known}
+    # These two depend on nearly every other field, so they cannot be judged while one is wrong.
+    _leave_out(rest, "baseline")
+    _leave_out(rest, "search.space")
+    for _ in range(MOST_LISTED):
+        for each in known:
+            _leave_out(rest, each.field)
+        _add_stand_ins(rest)
+        known = _attempt(rest, default_device, for_review)[1]
+        if not (known := [each for each in known if each.field not in named]):
+            return
+        named |= {each.field for each in known}
+        yield from (each for each in known if not isinstance(get(data, each.field), dict | None))
+
+
+def _leave_out(data: dict[str, Any], field: str) -> None:
+    path, _, key = field.rpartition(".")
+    if isinstance(section := get(data, path) if path else data, dict):
+        section.pop(key, None)
+
+
+def _add_stand_ins(data: dict[str, Any]) -> None:
+    """Give each required field that is missing a value which breaks no rule."""
+    model, training = data.get("model") or {}, data.setdefault("training", {})
+    if isinstance(model, dict) and not model.keys() & {"preset", "hf", "config", "factory", "command"}:
+        data["model"] = {key: value for key, value in model.items() if key != "folder"} | {"hf": "any"}
+    if isinstance(training, dict):
+        counts = (get(data, f"hardware.{key}") for key in ("nodes", "devices_per_node"))
+        training.setdefault("global_batch", math.prod(count for count in counts if isinstance(count, int)))
+        if "seq_len" not in training:
+            training |= {"seq_len": 2, "typical_seq_len": None}
 
 
 def _walk(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
@@ -83,45 +111,13 @@ def _check_plain(data: dict[str, Any]) -> None:
         text = "".join((*path[-1:], value if isinstance(value, str) else ""))
         if (
             not isinstance(value, dict | list | str | int | float | None)
-            or (isinstance(value, float) and not math.isfinite(value))
+            or (isinstance(value, float) and not _is_allowed(value, path))
             or text.encode(errors="replace").decode() != text
         ):
             field = ".".join(path).encode(errors="replace").decode()
             raise BadInput(field, f"{field} must be a finite number, valid text, true, false, a list or a mapping")
 
 
-def _explain(error: ErrorDetails) -> BadInput:
-    parts = [part for part in error["loc"] if isinstance(part, str) and not part.startswith("(")]
-    field, given = ".".join(parts) or "job", error["input"]
-    if error["type"] == "extra_forbidden":
-        return BadInput(field, f"{field} {_unknown_key(field, '.'.join(parts[:-1]), parts[-1])}")
-    if error["type"] == "missing" and field.startswith("hardware.emulate.profile"):
-        return BadInput(field, f"{field} is missing; give a profile that `autotune-worker links` saved")
-    if error["type"] == "missing":
-        return BadInput(field, f"{field} is missing; a job needs model, training.seq_len and training.global_batch")
-    if error["type"] in ("model_type", "dict_type"):
-        keys = SECTIONS[field].model_fields if field in SECTIONS else ["model_type"]
-        rule = f"it must be a mapping, with keys such as {next(iter(keys))}"
-    elif error["type"] == "tuple_type":
-        rule = "it must be a list, such as [train.py, --bf16]"
-    elif error["type"] == "too_short":
-        rule = "it needs at least one value; add one, or remove the key"
-    elif error["type"] == "string_pattern_mismatch":
-        rule = "it must be one line of text"
-    elif error["type"] in ("int_parsing", "int_type", "int_from_float"):
-        rule = "it must be a whole number, written like 1024 or 2e8"
-    else:
-        rule = error["msg"].removeprefix("Value error, ").replace("Input should", "it must").replace("'", "")
-    return BadInput(field, f"{field} is {json.dumps(given, ensure_ascii=False)[:80]}, but {rule}")
-
-
-def _unknown_key(field: str, section: str, key: str) -> str:
-    if field == "search.space.grad_accum":
-        return "is derived from the global batch; list micro_batch in its place"
-    for feature, words in _CHANGES_MEMORY.items():
-        if any(word in key.lower() for word in words):
-            return f"asks for {feature}, {OWN_CODE}"
-    for path, model in SECTIONS.items():
-        if key in model.model_fields:
-            return f"is in the wrong place; move it to {f'{path}.{key}'.lstrip('.')}"
-    return f"is not a known key; {suggest(key, SECTIONS[section].model_fields)}"
+def _is_allowed(number: float, path: tuple[str, ...]) -> bool:
+    """Only a model's config may hold infinity, as Mamba's does."""
+    return math.isfinite(number) or (math.isinf(number) and list(map(usual_key, path[:2])) == ["model", "config"])
