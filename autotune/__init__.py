@@ -3,12 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from autotune.errors import BadInput, Failure
+from autotune.errors import BadInput, Failure, JobWarning
 
 if TYPE_CHECKING:
     from autotune.api import apply, check, estimate, tune
 
-__all__ = ["BadInput", "Failure", "apply", "check", "estimate", "tune"]
+__all__ = ["BadInput", "Failure", "JobWarning", "apply", "check", "estimate", "tune"]
 
 
 def __getattr__(name: str) -> Any:

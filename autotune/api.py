@@ -15,7 +15,7 @@ from autotune.client import Client
 from autotune.configs.findings import Review
 from autotune.cost.memory import fits
 from autotune.errors import BadInput, Failure
-from autotune.jobs.loading import JobSource, load_job, load_without_baseline, read_user_file
+from autotune.jobs.loading import JobSource, load_for_estimate, load_job, load_without_baseline, read_user_file
 from autotune.jobs.parse import parse_job
 from autotune.local.outputs import FILE_NAMES, OutputFolder, fetch_result
 from autotune.local.probe import probe_facts
@@ -88,7 +88,7 @@ def _on_server(
 
 def estimate(job: JobSource) -> Estimates:
     """Estimate the memory of each candidate of a job. It needs no GPU and runs no trial."""
-    parsed = parse_job(load_job(job))
+    parsed = parse_job(load_for_estimate(job))
     candidates = Candidates(parsed, facts := probe_facts(parsed))
     configs = list(itertools.islice(candidates.space.everything(), _LISTED_WHOLE + 1))
     listed = [candidates[config] for config in configs] if len(configs) <= _LISTED_WHOLE else candidates.starts
@@ -116,7 +116,7 @@ def check(path: PathLike, job: JobSource | None = None) -> Review:
     if job is None:
         return review(text, name)
     data, outside = load_without_baseline(job)
-    return review_for_job(text, name, parse_job(data), outside, probe_facts)
+    return review_for_job(text, name, parse_job(data, for_review=True), outside, probe_facts)
 
 
 def apply(model: Any, tuned: PathLike | Result, engine: EngineName | None = None, *, plain: bool = False) -> None:

@@ -1,10 +1,11 @@
 """Defines the `autotune` command."""
 
 import signal
+import warnings
 
 import typer
 
-from autotune.cli import remote, tokens
+from autotune.cli import display, remote, tokens
 from autotune.cli.check import check
 from autotune.cli.estimate import estimate
 from autotune.cli.run import run
@@ -28,4 +29,5 @@ app.add_typer(tokens.app, name="token")
 def main() -> None:
     # typer ends an interrupted command with status 130.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    warnings.showwarning = lambda message, *_, **__: display.say(f"Warning: {message}", "yellow", error=True)
     run_command(app)

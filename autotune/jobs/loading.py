@@ -1,15 +1,17 @@
 """Loads a job with every file that it names, so that the server needs none of them."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
 from autotune.configs.paths import get, put
 from autotune.configs.text import LINK, parse
-from autotune.errors import BadInput
+from autotune.errors import BadInput, JobWarning
 from autotune.jobs.code import with_code_folder
 from autotune.jobs.hub import fetch_config, read_config
-from autotune.jobs.parse import MAX_DEPTH, parse_job
+from autotune.jobs.parse import MAX_DEPTH, parse_job, tidy
+from autotune.jobs.spellings import blank_warnings
 from autotune.spec import Job, read_document
 from autotune.spec.job import MAX_BASELINE_CHARS
 from autotune.trainers.reading import linked_path
@@ -24,8 +26,16 @@ def _document(source: JobSource) -> tuple[Any, Path, list[Path]]:
     if isinstance(source, Job):
         return source.model_dump(mode="json", exclude_unset=True), Path(), []
     if isinstance(source, str | os.PathLike):
-        return read_document(Path(source)), Path(source).parent, [Path(source)]
-    return _plain(source), Path(), []
+        return _tidied(read_document(Path(source))), Path(source).parent, [Path(source)]
+    return _tidied(_plain(source)), Path(), []
+
+
+def _tidied(document: Any) -> dict[str, Any]:
+    """Warn of what may be a slip. What is ambiguous stays, and the parser reports it with the other mistakes."""
+    tidied = tidy(document)[0]
+    for message in blank_warnings(document):
+        warnings.warn(message, JobWarning, stacklevel=1)
+    return tidied
 
 
 def _plain(value: Any, depth: int = 0) -> Any:
@@ -51,18 +61,31 @@ def load_inputs(source: JobSource, default_device: Device = "cuda") -> tuple[dic
     return data, read + more
 
 
+def load_for_estimate(source: JobSource) -> dict[str, Any]:
+    """Return the job as `load_job` does, but without a baseline that only holds knobs for `autotune check`."""
+    document, beside, _ = _document(source)
+    baseline = document.get("baseline")
+    if isinstance(baseline, dict) and not any(get(baseline, path) for path in ("file", "text", "config.engine")):
+        del document["baseline"]
+    _inline_baseline(document, beside)
+    _inline_profile(document, beside)
+    return resolve_job(document, beside)[0]
+
+
 def load_without_baseline(source: JobSource) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the job, whatever is wrong with its baseline's file, and that baseline's `config`."""
     (document, beside, _), knobs = _document(source), None
     if isinstance(document, dict):
         knobs = get(document.pop("baseline", None), "config")
         _inline_profile(document, beside)
-    return resolve_job(document, beside)[0], knobs if isinstance(knobs, dict) else {}
+    return resolve_job(document, beside, for_review=True)[0], knobs if isinstance(knobs, dict) else {}
 
 
-def resolve_job(document: Any, beside: Path, default_device: Device = "cuda") -> tuple[dict[str, Any], list[Path]]:
+def resolve_job(
+    document: Any, beside: Path, default_device: Device = "cuda", *, for_review: bool = False
+) -> tuple[dict[str, Any], list[Path]]:
     """Check a job whose baseline is already text, replace a hub id or folder by its config, and find its own code."""
-    job = parse_job(document, default_device)
+    job = parse_job(document, default_device, for_review=for_review)
     data, read = job.model_dump(mode="json", exclude_unset=True), []
     if name := job.model.hf:
         del data["model"]["hf"]
@@ -71,7 +94,7 @@ def resolve_job(document: Any, beside: Path, default_device: Device = "cuda") ->
         elif name.startswith(("/", ".", "~")):
             raise BadInput("model.hf", f"model.hf is {name}, which does not exist; name a folder with a config.json")
         data["name"], data["model"]["config"] = job.title, read_config(read[0]) if read else fetch_config(name)
-        parse_job(data, default_device)
+        data["model"]["config"] = parse_job(data, default_device, for_review=for_review).model.config
     return with_code_folder(data, beside), read
 
 

@@ -11,6 +11,7 @@ from autotune.facts import Architecture, ModelKind
 from autotune.jobs.hub import fetch_config
 from autotune.jobs.rules import check_config
 from autotune.spec import Job
+from autotune.spec.floats import encode_infinity
 from autotune_worker.training.models import make_config
 
 # Keys that could name code or files to load. A job's config is data only.
@@ -38,7 +39,7 @@ def _kind(config: Any) -> ModelKind:
 
 def resolve(job: Job) -> Architecture:
     """Return the job's architecture, whose blocks and size are still to be found."""
-    settings = _data_only(job.model.known_config or fetch_config(job.model.hf or ""))
+    settings = _data_only(job.model.known_config or encode_infinity(fetch_config(job.model.hf or "")))
     name = settings.get("model_type")
     if name not in transformers.CONFIG_MAPPING:
         fix = suggest(str(name), transformers.CONFIG_MAPPING.keys())

@@ -1,6 +1,5 @@
 """Builds a model with random weights, and its optimizer."""
 
-import copy
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import nn
 
 from autotune.facts import Architecture, ModelKind
 from autotune.spec import Job
+from autotune.spec.floats import decode_floats
 from autotune.values import Precision
 from autotune_worker.user_code import factory
 
@@ -24,7 +24,7 @@ AUTO_CLASSES: dict[ModelKind, Any] = {
 
 
 def make_config(settings: dict[str, Any]) -> Any:
-    config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(copy.deepcopy(settings))
+    config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(decode_floats(settings))
     # As Trainer does. A key-value cache would only take memory.
     config.use_cache = False
     config.get_text_config().use_cache = False
