@@ -20,6 +20,8 @@ MAX_DEPTH, MAX_VALUES, MAX_ALIASES = 12, 2000, 20
 LINK = "\n--- # deepspeed_config_file\n"
 """This stands between an accelerate file and the DeepSpeed file that it names, when both travel as one text."""
 
+BYTE_ORDER_MARK = "\ufeff"
+
 _YAML_KEY = re.compile(r"^[ \t]*['\"]?(distributed_type|compute_environment|(deepspeed|fsdp)_config)['\"]? *:", re.M)
 
 
@@ -63,6 +65,7 @@ def _repeats(keys: list[str]) -> list[str]:
 
 def parse(text: str, source: str) -> Document:
     """A syntax error is a finding. What is no config file at all is bad input."""
+    text = text.removeprefix(BYTE_ORDER_MARK)
     if len(text) > MAX_BASELINE_CHARS:
         raise BadInput("file", f"{source} is longer than {MAX_BASELINE_CHARS:,} characters, the limit for a config")
     if not text.strip():
@@ -88,6 +91,15 @@ def parse(text: str, source: str) -> Document:
     if odd:
         return _broken(text, "must be a finite number, valid text, true, false, null, a list or a mapping", odd[0])
     return Document(text, data, syntax, tuple(findings))
+
+
+def mark_findings(text: str, document: Document, *, has_other_loader: bool, key: str = "") -> list[Finding]:
+    """Return a finding if a JSON text starts with a byte order mark, which YAML and Hjson readers skip."""
+    if not text.startswith(BYTE_ORDER_MARK) or document.syntax == "yaml":
+        return []
+    who = "DeepSpeed reads it, but Trainer and accelerate stop" if has_other_loader else "its loader stops"
+    rule = f"{'names a file that ' * bool(key)}starts with a byte order mark (BOM): {who}; save it as UTF-8 without one"
+    return [finding("warning" if has_other_loader else "error", key, rule)]
 
 
 def _broken(text: str, predicate: str, key: str = "") -> Document:

@@ -1,21 +1,25 @@
 """Reviews a file against a job: the batch equation, what the job contradicts, and whether the config would fit."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
+from autotune.cards import check_precision
 from autotune.configs.findings import Finding, Level, Review, finding
 from autotune.configs.paths import Data
-from autotune.cost.memory import estimate, fits, host_limit_gib, limit_gib
+from autotune.cost.memory import fits, host_limit_gib, limit_gib
 from autotune.engines.deepspeed.keys import MICRO, TOTAL
 from autotune.errors import BadInput
 from autotune.facts import Facts
-from autotune.knobs import Config
+from autotune.report.remedies import Remedies, Setup
+from autotune.report.wrapping import wrap_findings
 from autotune.spec.batch import accumulations
-from autotune.spec.job import Baseline, Job, Listed
-from autotune.trainers.baseline import adopt_baseline, baseline_config
+from autotune.spec.job import Job, Listed
 from autotune.trainers.batch import Unresolved
 from autotune.trainers.reading import read, review
 
-_OUTSIDE = ("micro_batch", "grad_accum", "activation_checkpointing")
+_BATCH = ("micro_batch", "grad_accum")
+# No config file holds these, so they come from the job's baseline.config.
+_OUTSIDE = (*_BATCH, "activation_checkpointing", "fused_loss", "fused_layers", "compile")
 _KEYS = {
     "training.global_batch": TOTAL,
     "baseline.config.micro_batch": MICRO,
@@ -29,28 +33,36 @@ def review_for_job(text: str, source: str, job: Job, outside: Data, facts_for: C
     found = review(text, source)
     if found.errors:
         return found
-    outside = {knob: value for knob, value in outside.items() if knob in _OUTSIDE}
-    return found.with_findings(*_findings(text, source, job.changed("search", space=Listed()), outside, facts_for))
+    settings = read(text, source).settings
+    acting = (*_OUTSIDE, *["sync_each_micro_batch"] * bool(settings.fsdp and settings.stage))
+    outside = {knob: value for knob, value in outside.items() if knob in acting}
+    setup = Setup(text, source, job.changed("search", space=Listed()), outside)
+    return found.with_findings(*_findings(setup, facts_for))
 
 
-def _findings(
-    text: str, source: str, job: Job, outside: Data, facts_for: Callable[[Job], Facts | None]
-) -> Iterator[Finding]:
-    def adopted(knobs: Data) -> Job:
-        baseline = Baseline.model_construct(file=source, text=text, config=knobs)
-        return adopt_baseline(job.model_copy(update={"baseline": baseline}))
+def _with_batch(setup: Setup) -> tuple[Setup, bool]:
+    """Settle the micro-batch, and return whether it was left open.
 
-    ranks = read(text, source).settings.ranks
-    if ranks not in (None, job.hardware.ranks):
-        yield finding("warning", "num_processes", f"is {ranks}, but the job has {job.hardware.ranks} ranks; use that")
-    checkpointing = {knob: value for knob, value in outside.items() if knob == "activation_checkpointing"}
+    The file's own batch numbers come first, then the job's baseline.config, then the smallest micro-batch.
+    """
+    alone = replace(setup, outside={knob: value for knob, value in setup.outside.items() if knob not in _BATCH})
     try:
-        # The file's own batch numbers come first, then the job's baseline.config, then the smallest micro-batch.
-        try:
-            candidate, open_batch = adopted(checkpointing), False
-        except Unresolved:
-            open_batch = outside.keys() <= checkpointing.keys()
-            candidate = adopted(outside | {"micro_batch": min(accumulations(job))} if open_batch else outside)
+        alone.adopted()
+    except Unresolved:
+        if alone != setup:
+            return setup, False
+        return replace(setup, outside=setup.outside | {"micro_batch": min(accumulations(setup.job))}), True
+    return alone, False
+
+
+def _findings(setup: Setup, facts_for: Callable[[Job], Facts | None]) -> Iterator[Finding]:
+    theirs, ranks = read(setup.text, setup.source), setup.job.hardware.ranks
+    if theirs.settings.ranks not in (None, ranks):
+        rule = f"is {theirs.settings.ranks}, but the job has {ranks} ranks; use {ranks}"
+        yield finding("warning", "num_processes", rule)
+    try:
+        setup, open_batch = _with_batch(setup)
+        job = setup.adopted()
     except BadInput as error:
         if error.field == "baseline.file":
             yield Finding(level="advice", key="", message=f"Its memory was not estimated: {error}")
@@ -59,60 +71,38 @@ def _findings(
                 level="error", key=_KEYS.get(error.field, ""), message=str(error).replace("baseline's", "file's")
             )
         return
-    if not (facts := facts_for(candidate)):
+    try:
+        check_precision(job)
+    except BadInput as error:
+        fixed = theirs.settings.precisions == ("bf16",)
+        key = "bf16.enabled" if "deepspeed" in theirs.documents else "mixed_precision"
+        yield Finding(level="error", key=key * fixed, message=f"{error}{', in the job and in the file' * fixed}")
+        return
+    if not (facts := facts_for(job)):
         yield Finding(level="advice", key="", message="Its memory was not estimated, since the job is not yet probed")
         return
-    config = baseline_config(candidate, facts.model)
-    assert config
-    yield _fit(config, candidate, facts, open_batch=open_batch)
+    wrapping = list(wrap_findings(theirs, facts.model))
+    yield from wrapping
+    if all(each.level != "error" for each in wrapping):
+        yield _fit(Remedies(setup, facts), open_batch=open_batch)
 
 
-def _largest(config: Config, job: Job, facts: Facts) -> int | None:
-    """Return the largest micro-batch that fits, with the other knobs as they are."""
-    for micro, steps in reversed(accumulations(job.changed("search", space=Listed())).items()):
-        sized = config.model_copy(update={"micro_batch": micro, "grad_accum": steps})
-        if fits(estimate(sized, job, facts), job, facts.machine):
-            return micro
-    return None
-
-
-def _with_fused_loss(config: Config, job: Job, facts: Facts) -> str | None:
-    """Return advice to fuse the loss, if that makes the config fit. No sharding shrinks the logits."""
-    supports = facts.model.switches
-    if supports.liger_loss:
-        loss, how = "liger", "--use_liger_kernel"
-    elif supports.chunked_loss:
-        loss, how = "chunked", "autotune.apply, with search.edits"
-    else:
-        return None
-    for checkpointing in (config.activation_checkpointing, bool(facts.model.checkpointed)):
-        fused = config.model_copy(update={"fused_loss": loss, "activation_checkpointing": checkpointing})
-        if largest := _largest(fused, job, facts):
-            also = " and turn on activation checkpointing" * (checkpointing and not config.activation_checkpointing)
-            return f"fuse the loss ({how}){also}, with a micro-batch of up to {largest}"
-    return None
-
-
-def _fit(config: Config, job: Job, facts: Facts, *, open_batch: bool) -> Finding:
-    machine, memory, largest = facts.machine, estimate(config, job, facts), _largest(config, job, facts)
+def _fit(remedies: Remedies, *, open_batch: bool) -> Finding:
+    config, memory, job, machine = remedies.config, remedies.memory, remedies.job, remedies.facts.machine
+    largest = remedies.largest()
     needs = (
         f"{config.label} needs an estimated {memory.peak_memory_gib:.1f} GiB on each of {job.hardware.ranks} x "
         f"{machine.name}, against a limit of {limit_gib(job, machine):.1f}"
     )
-    if memory.host_memory_gib > (host := host_limit_gib(job, machine)):
-        needs += f", and {memory.host_memory_gib:.0f} GiB of host memory, against {host:.0f}"
     if fits(memory, job, machine):
         more = f"; a micro-batch of up to {largest} fits" * (open_batch or (largest or 0) > config.micro_batch)
         return Finding(level="advice", key=MICRO if more else "", message=f"It should fit: {needs}{more}")
-    checkpointed = config.model_copy(update={"activation_checkpointing": True})
-    if largest:
-        fix = f"use a micro-batch of {largest}"
-    elif facts.model.checkpointed and (largest := _largest(checkpointed, job, facts)):
-        fix = f"turn on activation checkpointing, with a micro-batch of up to {largest}"
-    elif fused := _with_fused_loss(config, job, facts):
-        fix = fused
-    else:
-        fix = "shard or offload more; `autotune estimate` lists what fits"
+    if memory.peak_memory_gib > limit_gib(job, machine):
+        term, size = max(memory.terms.items(), key=lambda item: item[1])
+        needs += f" (the largest part is {term.replace('_', ' ')}, {size:.1f})"
+    if memory.host_memory_gib > (host := host_limit_gib(job, machine)):
+        needs += f", and {memory.host_memory_gib:.0f} GiB of host memory, against {host:.0f}"
     level: Level = "warning" if fits(memory, job.changed("search", headroom=0), machine) else "error"
     verdict = "It leaves too little headroom" if level == "warning" else "It should not fit"
+    fix = "; or ".join(remedies.options())
     return Finding(level=level, key=MICRO if largest else "", message=f"{verdict}: {needs}; {fix}")

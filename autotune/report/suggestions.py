@@ -1,20 +1,38 @@
 """Explains with arithmetic why nothing fits, and finds the smallest changes that would fit."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from autotune.cost.memory import estimate, host_limit_gib, limit_gib
+from autotune.cost.memory import Estimate, estimate, host_limit_gib, limit_gib
+from autotune.errors import BadInput
 from autotune.facts import Facts
 from autotune.knobs import Config
 from autotune.report.findings import Findings, found
 from autotune.search.candidates import Candidates
 from autotune.search.feasibility import Feasibility
-from autotune.search.space import Space
+from autotune.search.space import Space, check_space
 from autotune.spec import Job
+from autotune.spec.command import placeholders
 from autotune.spec.job import Listed, Search
 from autotune.trial import MEMORY_FAILURES, Trial
 
 _MAX_RANKS = 1024
 _MIN_SEQ_LEN = 16
+
+
+class Margin(NamedTuple):
+    """A suggestion allows for an estimate that is low by this much, so that its trials fit as well."""
+
+    factor: float
+    gib: float
+
+    def peak_gib(self, memory: Estimate) -> float:
+        return memory.peak_if(self.factor) + self.gib
+
+
+# A CPU rank's resident memory also grows by the code that it pages in, and by what malloc keeps.
+_MARGINS = {"cuda": Margin(1.05, 0), "cpu": Margin(1.25, 0.15)}
 
 
 def explain_infeasible(candidates: Candidates, trials: Sequence[Trial] = ()) -> Findings:
@@ -37,23 +55,45 @@ def explain_infeasible(candidates: Candidates, trials: Sequence[Trial] = ()) -> 
     # If a trial failed where the estimate said it would fit, the estimate is low by at least this much.
     feasibility = Feasibility(candidates, trials)
     fills = [feasibility.fill(candidates[trial.config]) for trial in failed if trial.state == "out_of_memory"]
-    doubt = max(1.1 / min(fills), 1) if fills and min(fills) < 1 else 1
-    changes = list(_changes(job, candidates.facts, doubt))
+    usual = _MARGINS[candidates.facts.machine.device]
+    margin = usual._replace(factor=max(usual.factor, 1.1 / min(fills) if fills and min(fills) < 1 else 1))
+    changes = list(_changes(job, candidates.facts, margin))
     if host_fits:
-        needed = memory.peak_if(doubt) / (1 - job.search.headroom)
-        changes.append(found("larger_devices", memory_gib=needed + 0.05))
-    on_device = [each for each in candidates.starts if each.memory.peak_memory_gib * doubt <= limit]
-    on_device = [each for each in on_device if each not in host_fits]
+        needed = min(margin.peak_gib(each.memory) for each in host_fits) / (1 - job.search.headroom)
+        changes.append(found("larger_devices", memory_gib=_rounded_up(needed)))
+    on_device = [each for each in candidates.starts if margin.peak_gib(each.memory) <= limit and each not in host_fits]
     if hosted := min(on_device, key=lambda each: each.memory.host_memory_gib, default=None):
-        changes.append(
-            found("add_host_memory", host_gib=hosted.memory.host_memory_gib + 0.05, config=hosted.config.label)
-        )
+        host = hosted.memory
+        # A CPU rank's memory is the host's.
+        needed = host.host_memory_gib * usual.factor + usual.gib * job.hardware.devices_per_node
+        changes.append(found("add_host_memory", host_gib=_rounded_up(needed), config=hosted.config.label))
     yield from (found("suggestions"), *changes) if changes else (found("add_both"),)
 
 
-def _fitting(job: Job, facts: Facts, doubt: float, length_share: float = 1) -> Config | None:
+def _rounded_up(gib: float) -> float:
+    return math.ceil(gib * 10) / 10
+
+
+def shorter_lengths(job: Job) -> Iterator[tuple[dict[str, int], float]]:
+    """Halve the job's lengths again and again. Return the fields to change, and the share of a sample that is left."""
+    training, length = job.training, job.training.seq_len
+    while (length := length // 2) >= _MIN_SEQ_LEN:
+        lengths = {"seq_len": length}
+        if training.target_seq_len:
+            lengths["target_seq_len"] = max(training.target_seq_len * length // training.seq_len, 2)
+        if (training.typical_seq_len or 0) > length:
+            lengths["typical_seq_len"] = length
+        yield lengths, length / training.seq_len
+
+
+def _fitting(job: Job, facts: Facts, margin: Margin, length_share: float = 1) -> Config | None:
     """Return the plainest config that fits, at the smallest micro-batch."""
-    space = Space(job, facts.model, facts.machine)
+    try:
+        check_space(job)
+        space = Space(job, facts.model, facts.machine)
+    except BadInput:
+        # The changed job would be refused, so it is no suggestion.
+        return None
     limit, host_limit = limit_gib(job, facts.machine), host_limit_gib(job, facts.machine)
     micro_batch = min(space.accumulations, default=0)
     shapes = [(family, shape) for family in space.families for shape in space.shapes(family)]
@@ -62,40 +102,45 @@ def _fitting(job: Job, facts: Facts, doubt: float, length_share: float = 1) -> C
             divided = space.placements(family, shape, unpinned=True) if shape["offload_optimizer"] else []
             for config in (lean := space.make(family, shape, lean=True), *divided, space.at_any_price(lean)):
                 memory = estimate(config, job, facts, length_share)
-                if memory.peak_if(doubt) <= limit and memory.host_memory_gib <= host_limit:
+                if margin.peak_gib(memory) <= limit and memory.host_memory_gib <= host_limit:
                     return config
     return None
 
 
-def _changes(job: Job, facts: Facts, doubt: float) -> Findings:
-    if config := _fitting(job.changed("search", space=Listed(), engines=Search().engines), facts, doubt):
+def _changes(job: Job, facts: Facts, margin: Margin) -> Findings:
+    # A script that is handed a config file takes only one engine's.
+    engines = job.search.engines if "config" in placeholders(job) else Search().engines
+    if config := _fitting(job.changed("search", space=Listed(), engines=engines), facts, margin):
         yield found("widen_space", config=config.label)
 
-    if not job.search.kernels and (config := _fitting(job.changed("search", kernels=True), facts, doubt)):
+    if not job.search.kernels and (config := _fitting(job.changed("search", kernels=True), facts, margin)):
         yield from [found("allow_kernels", config=config.label)] * (not config.plain)
-    if not job.allows_edits and (config := _fitting(job.changed("search", edits=True), facts, doubt)):
+    if not job.allows_edits and (config := _fitting(job.changed("search", edits=True), facts, margin)):
         yield from [found("allow_edits", config=config.label)] * config.needs_edits
 
     with_drive = job.changed("hardware", nvme_path="/")
-    if not job.hardware.nvme_path and (config := _fitting(with_drive, facts, doubt)) and config.on_nvme:
-        room_gib = estimate(config, with_drive, facts).nvme_gib + 0.05
+    if not job.hardware.nvme_path and (config := _fitting(with_drive, facts, margin)) and config.on_nvme:
+        room_gib = _rounded_up(estimate(config, with_drive, facts).nvme_gib)
         yield found("add_drive", drive_gib=room_gib, config=config.label)
 
-    share = 0.5
-    while job.training.seq_len * share >= _MIN_SEQ_LEN:
-        if config := _fitting(job, facts, doubt, share):
-            yield found("shorten", seq_len=int(job.training.seq_len * share), config=config.label)
+    for lengths, share in shorter_lengths(job):
+        if config := _fitting(job, facts, margin, share):
+            others = [f"training.{name} {length}" for name, length in lengths.items() if name != "seq_len"]
+            figures = {"seq_len": lengths["seq_len"], "config": config.label}
+            yield found("shorten_all", others=others, **figures) if others else found("shorten", **figures)
             break
-        share /= 2
 
     larger = job
     while larger.hardware.ranks * 2 <= _MAX_RANKS:
         hardware = larger.hardware
         grown = "devices_per_node" if hardware.devices_per_node <= 4 and hardware.nodes == 1 else "nodes"
+        if grown == "nodes" and hardware.emulate and not (hardware.nodes > 1 or hardware.emulate.inter_node_gb_per_s):
+            # The job has no link between nodes to emulate.
+            break
         larger = larger.changed("hardware", **{grown: getattr(hardware, grown) * 2})
         unit = larger.dims().data_parallel * min(job.search.space.micro_batch or (1,))
         batch = -(-job.training.batch_bounds[0] // unit) * unit
         larger = larger.changed("training", global_batch=batch)
-        if config := _fitting(larger, facts, doubt):
+        if config := _fitting(larger, facts, margin):
             yield found("add_devices", devices=larger.hardware.ranks, global_batch=batch, config=config.label)
             break

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from autotune.configs.findings import Finding, finding
+from autotune.configs.findings import Finding, finding, quoted
 from autotune.configs.paths import Data, get
 from autotune.configs.schema import ANY, COUNT, Block, Sieve, Value, each, one_of
 from autotune.configs.settings import Settings
@@ -43,7 +43,8 @@ FILE = Block(
         **each(ANY, "main_training_function enable_cpu_affinity downcast_bf16 command_file commands dynamo_backend"),
         **each(ANY, "fp8_config megatron_lm_config mpirun_config dynamo_config"),
         **each(ANY, "tpu_name tpu_zone tpu_use_cluster tpu_use_sudo tpu_vm tpu_env"),
-    }
+    },
+    foreign=deepspeed.FOREIGN,
 )
 _AUTOS = ("deepspeed_config.gradient_accumulation_steps", "deepspeed_config.gradient_clipping")
 _PRECISIONS: dict[str, Precision] = {"no": "fp32", "bf16": "bf16", "fp16": "fp16"}
@@ -52,6 +53,13 @@ _PRECISIONS: dict[str, Precision] = {"no": "fp32", "bf16": "bf16", "fp16": "fp16
 def accelerate_settings(data: Data, linked: Settings | None) -> Settings:
     """`linked` is the DeepSpeed file that it names, if that is at hand."""
     sieve = Sieve(FILE, "accelerate", _AUTOS)
+    nested: list[Finding] = []
+    if isinstance(block := data.get("deepspeed_config"), dict):
+        nested += deepspeed.nested_findings(block)
+        # Beside a DeepSpeed file these are refused whatever they hold, so their values need no mending.
+        refused = deepspeed.INLINE if deepspeed.linked_path(data) else ()
+        own = {key: None if key in refused else block[key] for key in block if key not in deepspeed.NESTED}
+        data = data | {"deepspeed_config": own}
     # YAML reads a bare NO as false, which happens to launch one process too.
     file = sieve.sift(data | {"distributed_type": "NO"} if data.get("distributed_type") is False else data)
     kind, mixed = file.get("distributed_type"), file.get("mixed_precision", "fp16" if file.get("fp16") else None)
@@ -77,7 +85,7 @@ def accelerate_settings(data: Data, linked: Settings | None) -> Settings:
         ranks=file.get("num_processes"),
         shard_over=mesh.get(SHARDS, 1) if kind == "FSDP" and mesh.get(REPLICAS, 1) > 1 else settings.shard_over,
         unsupported=(*settings.unsupported, *unsupported),
-        findings=(*sieve.findings, *_launch(file, data), *settings.findings),
+        findings=(*sieve.findings, *nested, *_launch(file, data), *_gpu_ids(file), *_mesh(file), *settings.findings),
     )
 
 
@@ -87,7 +95,9 @@ def _launch(file: Data, data: Data) -> Iterator[Finding]:
         yield finding("error", "distributed_type", "is missing; add DEEPSPEED, FSDP or MULTI_GPU")
     for block, needed in (("deepspeed_config", "DEEPSPEED"), ("fsdp_config", "FSDP")):
         if file.get(block) and kind not in (None, needed):
-            rule = f"does nothing while distributed_type is {kind}; set that to {needed}, or remove the block"
+            rule = (
+                f"does nothing while distributed_type is {kind}; remove the block, or set distributed_type to {needed}"
+            )
             yield finding("warning", block, rule)
     if "num_processes" not in data and kind not in (None, "NO"):
         yield finding("advice", "num_processes", "is missing; add it, or pass --num_processes to accelerate launch")
@@ -95,9 +105,50 @@ def _launch(file: Data, data: Data) -> Iterator[Finding]:
         rule = f"is {processes}, but counts the ranks of all {machines} machines; use a multiple of {machines}"
         yield finding("error", "num_processes", rule)
     if kind == "NO" and (processes or 1) > 1:
-        yield finding("warning", "num_processes", "is ignored while distributed_type is NO; set that to MULTI_GPU")
-    mesh = file.get("parallelism_config", {})
-    degrees = math.prod(size for key, size in mesh.items() if key.endswith("_size"))
-    if kind == "FSDP" and processes and degrees not in (1, processes):
-        rule = f"has sizes that multiply to {degrees}, but num_processes is {processes}; make them equal"
+        yield finding(
+            "warning", "num_processes", "is ignored while distributed_type is NO; set distributed_type to MULTI_GPU"
+        )
+    for path in ("dynamo_backend", "dynamo_config.dynamo_backend"):
+        if (backend := get(file, path)) is False:
+            yield finding("error", path, 'is false, which accelerate refuses; write "no", in quotes')
+        elif backend is not None and not isinstance(backend, str):
+            yield finding("error", path, 'is no name of a backend, so accelerate stops; write "no"')
+
+
+def _gpu_ids(file: Data) -> Iterator[Finding]:
+    kind, ids, machines = file.get("distributed_type"), file.get("gpu_ids"), file.get("num_machines", 1)
+    if ids in (None, "all") or kind not in (*DATA_PARALLEL, "FSDP", "DEEPSPEED") or kind == "MULTI_CPU":
+        return
+    named, ranks = len(set(ids.replace(" ", "").split(",")) - {""}), file.get("num_processes", 1) // machines
+    if "," not in ids and kind in DATA_PARALLEL and machines == 1:
+        yield finding("error", "gpu_ids", f'is {quoted(ids)}, but {kind} refuses fewer than two ids; write "all"')
+    elif named < ranks:
+        rule = f'is {quoted(ids)}, but each of the {ranks} ranks on a machine needs a GPU of its own; write "all"'
+        yield finding("error", "gpu_ids", rule)
+
+
+def _mesh(file: Data) -> Iterator[Finding]:
+    """Find what accelerate's ParallelismConfig and AcceleratorState refuse."""
+    kind, processes, mesh = file.get("distributed_type"), file.get("num_processes"), file.get("parallelism_config", {})
+    if not mesh or kind not in (*DATA_PARALLEL, "FSDP", "DEEPSPEED"):
+        return
+    context, sequence = (f"parallelism_config_{short}_size" for short in ("cp", "sp"))
+    over_one = {key for key, size in mesh.items() if key.endswith("_size") and size > 1}
+    version = get(file, "fsdp_config.fsdp_version") or get(file, "fsdp_config.version")
+    fsdp2, path = kind == "FSDP" and version == 2, f"parallelism_config.{context}"
+    if context in over_one and kind != "DEEPSPEED" and not fsdp2:
+        fix = "set fsdp_config.fsdp_version to 2" if kind == "FSDP" else "remove it, or use FSDP with fsdp_version: 2"
+        yield finding("error", path, f"is {mesh[context]}, but context parallelism needs FSDP2; {fix}")
+    if {context, sequence} <= over_one:
+        yield finding("error", path, f"and {sequence} are both above 1, which accelerate refuses; remove it")
+    elif {context, REPLICAS} <= over_one and SHARDS not in over_one:
+        rule = f"is above 1 beside context parallelism without sharding; rename it to {SHARDS}"
+        yield finding("error", f"parallelism_config.{REPLICAS}", rule)
+    degrees = math.prod(mesh[key] for key in over_one)
+    if fsdp2 and (processes or 1) > 1 and not over_one & {SHARDS, context}:
+        fix = f"set parallelism_config.{SHARDS} to {processes}" if degrees == 1 else "remove the block"
+        yield finding("error", "parallelism_config", f"leaves FSDP2 nothing to shard over, so accelerate stops; {fix}")
+    # DeepSpeed lays out its own groups for sequence parallelism.
+    elif processes and degrees not in (1, processes) and sequence not in over_one:
+        rule = f"has sizes that multiply to {degrees}, but num_processes is {processes}; set num_processes to {degrees}"
         yield finding("error", "parallelism_config", rule)

@@ -47,9 +47,11 @@ def split_batch(job: Job, theirs: UserFile | None, given: Data) -> tuple[int, in
     if not low <= micro * steps * ranks <= high:
         has = f"a micro-batch of {micro}" + f" and an accumulation of {accum}" * bool(accum)
         field = "training.global_batch" if MICRO in file and file[MICRO] != AUTO else FIELD
+        made = micro * steps * ranks
+        also = f", with that as the baseline's {TOTAL} too" * bool(total)
         raise BadInput(
             field,
             f"{wanted}, which the baseline cannot make on {ranks} ranks with {has}; "
-            f"use a global batch of {micro * steps * ranks}, or correct the baseline's micro_batch",
+            f"use a global batch of {made}{also}, or correct the baseline's micro_batch",
         )
     return micro, steps

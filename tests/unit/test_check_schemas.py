@@ -1,9 +1,13 @@
 """The keys that `check` knows, and its verdicts, held against the installed libraries."""
 
+import contextlib
 import dataclasses
 import inspect
+import itertools
 import json
+import math
 import re
+import types
 import typing
 
 import pytest
@@ -15,6 +19,7 @@ from autotune.engines.deepspeed import keys as deepspeed_keys
 from autotune.engines.deepspeed.file import effective_knobs, understood
 from autotune.engines.fsdp import settings as fsdp_settings
 from autotune.facts import Architecture
+from autotune.spec.floats import encode_infinity
 from autotune.trainers import accelerate_settings
 from autotune.trainers.baseline import baseline_config
 from autotune.trainers.exports import downloads, trial_file
@@ -22,7 +27,7 @@ from autotune.trainers.launch import launch_for
 from autotune.trainers.reading import review
 from tests.support.accelerate_launch import as_accelerate_launches
 from tests.support.baselines import MACHINE, MODEL, ONE, TWO_NODES, job_of
-from tests.support.config_files import ADAMW, AUTO, DECAY, MICRO, fsdp
+from tests.support.config_files import ADAMW, AUTO, DECAY, MICRO, accelerate, ds, fsdp
 from tests.support.jobs import OFFLOAD
 
 # One process pays for importing the libraries.
@@ -173,6 +178,57 @@ def test_trainer_s_fsdp_keys():
     assert set(re.findall(r'self\.fsdp_config(?:\.get\(|\.setdefault\(|\[)"(\w+)"', source)) == set(
         fsdp_settings.TRAINER_KEYS
     )
+
+
+def test_the_keys_that_are_called_trainer_s_are_its_arguments():
+    from transformers import TrainingArguments
+
+    theirs = {key for key, foreign in FILE.foreign.items() if foreign.owner == "Trainer"}
+    # Files that were written for transformers 4 still hold this one.
+    assert theirs - {each.name for each in dataclasses.fields(TrainingArguments)} <= {"warmup_ratio"}
+
+
+@pytest.mark.parametrize(("ids", "machines"), [("3", 1), ("3", 2), ("0,1", 1), ("all", 1)])
+def test_gpu_ids_are_an_error_where_accelerate_refuses_them(ids, machines, tmp_path):
+    from accelerate.commands.launch import _validate_launch_command, launch_command_parser
+
+    text = accelerate("MULTI_GPU", {"gpu_ids": ids, "num_machines": machines, "num_processes": 2})
+    (path := tmp_path / "launch.yaml").write_text(text)
+    with pytest.raises(ValueError, match="two GPU ids") if review(text).errors else contextlib.nullcontext():
+        _validate_launch_command(launch_command_parser().parse_args(["--config_file", str(path), "train.py"]))
+
+
+def test_a_mesh_is_an_error_where_accelerate_refuses_it_under_fsdp2():
+    from accelerate import ParallelismConfig
+
+    for degrees in itertools.product((1, 2), repeat=5):
+        sizes = {
+            f"{name}_size": n for name, n in zip(("dp_replicate", "dp_shard", "tp", "cp", "sp"), degrees, strict=True)
+        }
+        text = fsdp(
+            {"parallelism_config": {f"parallelism_config_{key}": n for key, n in sizes.items()}}, fsdp_version=2
+        )
+        ranks = types.SimpleNamespace(num_processes=4, multi_device=True, is_fsdp2=True, is_main_process=False)
+        with pytest.raises(ValueError) if review(text).errors else contextlib.nullcontext():
+            ParallelismConfig(**sizes)._validate_accelerator(ranks)
+
+
+def test_only_deepspeed_reads_past_a_byte_order_mark(library, tmp_path):
+    from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
+
+    (path := tmp_path / "ds.json").write_text(ds(), encoding="utf-8-sig")
+    assert library.DeepSpeedConfig(str(path)).zero_optimization_stage == 3
+    with pytest.raises(json.JSONDecodeError, match="BOM"):
+        HfTrainerDeepSpeedConfig(str(path))
+
+
+def test_infinity_is_encoded_as_transformers_saves_it_and_reaches_the_model():
+    from autotune_worker.training.models import make_config
+
+    settings = encode_infinity({"model_type": "mamba2", "time_step_limit": [0.0, math.inf]})
+    config = make_config(settings)
+    assert list(config.time_step_limit) == [0, math.inf]
+    assert json.loads(config.to_json_string(use_diff=False))["time_step_limit"] == settings["time_step_limit"]
 
 
 CPU_LOADING = {"fsdp_sync_module_states": False, "fsdp_cpu_ram_efficient_loading": False}

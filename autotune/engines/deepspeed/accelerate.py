@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from autotune.configs.findings import Finding, finding
 from autotune.configs.paths import Data, get
-from autotune.configs.schema import AUTO, COUNT, FLAG, NUMBER, STAGE, TEXT, Block, each, one_of
+from autotune.configs.schema import AUTO, COUNT, FLAG, NUMBER, STAGE, TEXT, Block, Foreign, each, one_of
 from autotune.configs.settings import Settings
-from autotune.engines.deepspeed.keys import ACCUM, MICRO, TOTAL, ZERO
+from autotune.engines.deepspeed.keys import ACCUM, MICRO, OFFLOADS, TOTAL, ZERO
 from autotune.engines.deepspeed.settings import deepspeed_settings
 from autotune.knobs import Config
 from autotune.spec.job import Job
@@ -35,11 +35,42 @@ BLOCK = Block(
     },
     unknown="warning",
     nullable=True,
-    retired=dict.fromkeys(
-        ("stage", ZERO), ("error", "is DeepSpeed's name, which accelerate ignores; write zero_stage")
-    ),
     vital=("zero_stage", "deepspeed_config_file"),
 )
+NESTED = (ZERO, "stage", *OFFLOADS)
+"""People copy these from a DeepSpeed file into the block, where accelerate ignores them."""
+FOREIGN = {
+    "max_grad_norm": Foreign("Trainer", "deepspeed_config.gradient_clipping", same_values=False),
+    **dict.fromkeys((MICRO, TOTAL, "optimizer", "scheduler"), Foreign("a deepspeed_config_file")),
+    "bf16": Foreign("Trainer", "mixed_precision", same_values=False),
+}
+
+
+def nested_findings(block: Data) -> Iterator[Finding]:
+    """Say what is lost with each of DeepSpeed's own keys in the block, and how accelerate spells it."""
+    for key in filter(block.__contains__, NESTED):
+        path, ignored = f"deepspeed_config.{key}", "is DeepSpeed's name, which accelerate ignores"
+        if block.get("deepspeed_config_file") not in (None, "none"):
+            yield finding("warning", path, f"{ignored}; remove it, and set it in the deepspeed_config_file")
+            continue
+        zero = block[key] if key == ZERO else {key: block[key]}
+        asked = {"zero_stage": get(zero, "stage")}
+        for name in OFFLOADS:
+            asked[f"{name}_device"] = get(zero, f"{name}.device", get(zero, name))
+            asked[f"{name}_nvme_path"] = get(zero, f"{name}.nvme_path")
+        running = {"zero_stage": 2} | {f"{name}_device": "none" for name in OFFLOADS} | block
+        lost = {
+            name: value
+            for name, value in asked.items()
+            if value is not None and INLINE[name].takes(value) and str(value) != str(running.get(name))
+        }
+        if not lost:
+            yield finding("warning", path, f"{ignored}; remove it, or put it in a deepspeed_config_file")
+            continue
+        what = "stage" if "zero_stage" in lost else "offload"
+        keys = " and ".join(f"{name}: {value}" for name, value in lost.items())
+        fix = f"replace it with {keys}, or put it in a deepspeed_config_file"
+        yield finding("error" if what == "stage" else "warning", path, f"{ignored}, so its {what} is lost; {fix}")
 
 
 def block_settings(file: Data, mixed: str | None, linked: Settings | None) -> Settings:
@@ -47,7 +78,8 @@ def block_settings(file: Data, mixed: str | None, linked: Settings | None) -> Se
     if not linked_path(file):
         inline = deepspeed_settings(_as_deepspeed_file(block, mixed))
         return dataclasses.replace(inline, findings=tuple(_inline_findings(block, inline)))
-    clashing = [f"deepspeed_config.{key}" for key in INLINE if key in block] + ["mixed_precision"] * bool(mixed)
+    clashing = [f"deepspeed_config.{key}" for key in INLINE if key in block]
+    clashing += ["mixed_precision" if "mixed_precision" in file else "fp16"] * bool(mixed)
     rule = "is refused beside deepspeed_config_file; remove it, and set it in the DeepSpeed file"
     findings = [finding("error", key, rule) for key in clashing]
     if not linked:

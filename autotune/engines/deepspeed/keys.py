@@ -18,6 +18,7 @@ from autotune.configs.schema import (
     STAGE,
     TEXT,
     Block,
+    Foreign,
     Value,
     each,
     one_of,
@@ -139,10 +140,9 @@ _ZERO = _model(
         "cpu_offload_param": _deprecated('write "offload_param": {"device": "cpu"} to offload, and remove it'),
         "cpu_offload_use_pin_memory": _deprecated("it does nothing, so set pin_memory in offload_optimizer instead"),
         "load_from_fp32_weights": _deprecated("remove it"),
-        "stage3_gather_fp16_weights_on_model_save": _deprecated(
-            "rename it to stage3_gather_16bit_weights_on_model_save"
-        ),
+        "stage3_gather_fp16_weights_on_model_save": ("warning", "is deprecated"),
     },
+    renamed={"stage3_gather_fp16_weights_on_model_save": "stage3_gather_16bit_weights_on_model_save"},
 )
 _BF16 = _model(
     each(FLAG, "enabled immediate_grad_update check_grad_overflow bf16_master_weights_and_grads bf16_optimizer_states"),
@@ -182,6 +182,33 @@ _HYBRID_ENGINE = (
     "enable_graph_capture enable_cuda_graph"
 )
 _COMET = "enabled samples_log_interval project workspace api_key experiment_name experiment_key online mode"
+_FROM_TRAINER = {
+    "max_grad_norm": "gradient_clipping",
+    "per_device_train_batch_size": MICRO,
+    "logging_steps": "steps_per_print",
+    "learning_rate": "optimizer.params.lr",
+    "weight_decay": "optimizer.params.weight_decay",
+    "adam_epsilon": "optimizer.params.eps",
+}
+# These differ from DeepSpeed's keys in their values too, so they cannot simply move.
+_AKIN = {
+    **dict.fromkeys(("adam_beta1", "adam_beta2"), "optimizer.params.betas"),
+    "optim": "optimizer.type",
+    "lr_scheduler_type": "scheduler.type",
+    "max_steps": "scheduler.params.total_num_steps",
+    **dict.fromkeys(("warmup_steps", "warmup_ratio"), "scheduler.params.warmup_num_steps"),
+}
+_TRAINER_ONLY = (
+    *("gradient_checkpointing", "gradient_checkpointing_kwargs", "num_train_epochs", "per_device_eval_batch_size"),
+    *("output_dir", "save_steps", "save_strategy", "save_total_limit", "eval_steps", "eval_strategy", "seed", "tf32"),
+    *("dataloader_num_workers", "report_to", "torch_compile", "use_liger_kernel", "deepspeed"),
+)
+_FROM_ACCELERATE = {
+    "zero_stage": f"{ZERO}.stage",
+    "zero3_save_16bit_model": f"{ZERO}.stage3_gather_16bit_weights_on_model_save",
+    **{f"{offload}_{key}": f"{ZERO}.{offload}.{key}" for offload in OFFLOADS for key in ("device", "nvme_path")},
+    "zero3_init_flag": "",
+}
 
 FILE = Block(
     {
@@ -211,7 +238,8 @@ FILE = Block(
         "aio": _plain(
             "block_size queue_depth intra_op_parallelism single_submit overlap_events use_gds",
             nullable=True,
-            retired={"thread_count": ("advice", "is no longer read; rename it to intra_op_parallelism")},
+            retired={"thread_count": ("advice", "is no longer read")},
+            renamed={"thread_count": "intra_op_parallelism"},
         ),
         "checkpoint": _plain(
             "tag_validation load_universal use_node_local_storage parallel_write checkpoint_serialization writer"
@@ -239,8 +267,15 @@ FILE = Block(
         **_removed("elasticity graph_harvesting progressive_layer_drop"),
         **_removed("amp", "remove it, and use bf16 or fp16"),
         **_removed("curriculum_learning", "move it to data_efficiency.data_sampling"),
-        "bfloat16": ("warning", "is an old name, which DeepSpeed reads but Trainer does not; rename it to bf16"),
-        "zero_stage": ("error", f"is accelerate's name, which DeepSpeed silently ignores; write {ZERO}.stage"),
+        "bfloat16": ("warning", "is an old name, which DeepSpeed reads but Trainer does not"),
     },
+    renamed={"bfloat16": "bf16"},
     vital=(ZERO, "stage"),
+    foreign={
+        **{key: Foreign("Trainer") for key in _TRAINER_ONLY},
+        **{key: Foreign("Trainer", home, must_agree=home in AUTO_PATHS) for key, home in _FROM_TRAINER.items()},
+        **{key: Foreign("Trainer", home, same_values=False) for key, home in _AKIN.items()},
+        "mixed_precision": Foreign("accelerate", "bf16.enabled or fp16.enabled", same_values=False),
+        **{key: Foreign("accelerate", home) for key, home in _FROM_ACCELERATE.items()},
+    },
 )

@@ -1,5 +1,6 @@
 """Finds findings that span the keys of a DeepSpeed file."""
 
+import difflib
 from collections.abc import Iterator
 
 from autotune.configs.findings import Finding, finding, quoted
@@ -42,10 +43,14 @@ def deepspeed_findings(data: Data) -> Iterator[Finding]:
     yield from _precision(file, written)
     yield from _doubled(written.get(ZERO))
     yield from _stage(file, written)
-    yield from _offload(file)
+    yield from _offload(file, written)
     yield from _optimizer(file)
     yield from _scheduler(file)
-    yield from _advice(file)
+    yield from _advice(file, written)
+    if get(file, "autotuning.enabled"):
+        lists = ", and keep one value of each list" * bool(meaning.listed(data))
+        rule = f"makes training stop after a few steps; for a real run, remove it{lists}"
+        yield finding("advice", "autotuning.enabled", rule)
 
 
 def _sift(sieve: Sieve, written: Data, data: Data) -> None:
@@ -83,7 +88,7 @@ def _precision(file: Data, written: Data) -> Iterator[Finding]:
     if get(file, "fp16.enabled") is True and not get(file, "fp16.loss_scale"):
         for path in ("fp16.loss_scale_window", "fp16.min_loss_scale"):
             if get(file, path, 1) <= 0:
-                yield finding("error", path, "must be 1 or more while the loss scale is dynamic; raise it")
+                yield finding("error", path, "must be 1 or more while the loss scale is dynamic; use 1")
 
 
 def _doubled(zero: object) -> Iterator[Finding]:
@@ -115,12 +120,14 @@ def _stage(file: Data, written: Data) -> Iterator[Finding]:
         yield finding("error", f"{ZERO}.reflow", "needs stage 3 and offload_optimizer; set them, or remove it")
 
 
-def _offload(file: Data) -> Iterator[Finding]:
+def _offload(file: Data, written: Data) -> Iterator[Finding]:
     stage = meaning.stage_of(file)
     for name, acting in zip(OFFLOADS, meaning.offloads_of(file), strict=True):
         path, device = f"{ZERO}.{name}", meaning.device_of(file, name)
         if device != acting:
             needed = "stage 3" if name == "offload_param" else "stage 1 or above"
+            old = [f"{ZERO}.{key}" for key, new in meaning.OLD_OFFLOADS.items() if new == name]
+            path = path if get(written, path) else old[0]
             yield finding("warning", path, f"offloads nothing at stage {stage}; remove it, or use {needed}")
         elif device == "nvme" and get(file, f"{path}.nvme_path") in (None, "", AUTO):
             yield finding("error", f"{path}.nvme_path", "is missing, so DeepSpeed fails at start-up; name a folder")
@@ -171,26 +178,35 @@ def _scheduler(file: Data) -> Iterator[Finding]:
     known = SCHEDULERS[name].split()
     for key in given if known else ():
         if key not in known:
-            yield finding("error", f"scheduler.params.{key}", f"is not a parameter of {name}; {suggest(key, known)}")
+            yield finding(
+                "error", f"scheduler.params.{key}", f"is not a parameter of {name}; {_parameter_fix(key, known, given)}"
+            )
     if "total_num_steps" in known and "total_num_steps" not in given:
         yield finding("error", "scheduler.params.total_num_steps", f'is missing, and {name} needs it; add "auto"')
     if known and isinstance(steps := given.get("warmup_num_steps"), int | float) and steps <= 0:
         yield finding("error", "scheduler.params.warmup_num_steps", f"is {steps}, which DeepSpeed refuses; use 1")
 
 
-def _advice(file: Data) -> Iterator[Finding]:
+def _parameter_fix(key: str, known: list[str], given: Data) -> str:
+    if others := [name for name, parameters in SCHEDULERS.items() if key in parameters.split()]:
+        return f"remove it, or use {others[0]}"
+    near = difflib.get_close_matches(key.lower(), [name for name in known if name not in given], n=1)
+    return f"rename it to {near[0]}" if near else "remove it"
+
+
+def _advice(file: Data, written: Data) -> Iterator[Finding]:
     zero = file.get(ZERO, {})
     if autos := [key for key in (*BATCH_KEYS, "gradient_clipping") if file.get(key) == AUTO]:
         yield finding(
             "advice", autos[0], 'is "auto", which Trainer and accelerate fill in; bare DeepSpeed needs numbers'
         )
-    if meaning.stage_of(file) == 3 and zero.get(meaning.spelling(zero, meaning.GATHER_ON_SAVE)) is not True:
-        yield finding("advice", f"{ZERO}.{meaning.GATHER_ON_SAVE}", "is off, so a saved model is in shards; use true")
+    key, old = meaning.spelling(zero, meaning.GATHER_ON_SAVE), f"{ZERO}.stage3_gather_fp16_weights_on_model_save"
+    # The deprecated name has a finding of its own.
+    if meaning.stage_of(file) == 3 and zero.get(key) is not True and get(written, old, AUTO) == AUTO:
+        yield finding("advice", f"{ZERO}.{key}", "is off, so a saved model is in shards; use true")
     if meaning.stage_of(file) == 3 and not zero.get("leaf_module"):
         rule = "is not set, so every layer is gathered by its own hooks; listing the block's class is often faster"
         yield finding("advice", f"{ZERO}.leaf_module.classes", rule)
     if any(file.get("activation_checkpointing", {}).values()):
         rule = "acts only in a model that calls deepspeed.checkpointing; with Trainer, pass --gradient_checkpointing"
         yield finding("advice", "activation_checkpointing", rule)
-    if get(file, "autotuning.enabled"):
-        yield finding("advice", "autotuning.enabled", "makes training stop after a few steps; remove it for a real run")

@@ -79,6 +79,10 @@ class _Written:
         self.version = self.values.get("version", 2 if trainer else 1)
         self.policy = self.values.get("auto_wrap_policy", BY_CLASS if trainer else NO_WRAP)
 
+    def name(self, key: str) -> str:
+        """Return the key as the file spells it, or would."""
+        return self.paths.get(key, self.prefix + key).rpartition(".")[2]
+
     def say(self, level: Level, key: str, predicate: str) -> Finding:
         return finding(level, self.paths.get(key, self.prefix + key), predicate)
 
@@ -141,7 +145,8 @@ def _version(written: _Written, strategy: str) -> Iterator[Finding]:
             fix = quoted(STRATEGIES.get(_strategy(given) or "FULL_SHARD") == 3)
             yield written.say("error", key, f"is {quoted(given)}, but FSDP2 needs true or false; write {fix}")
         for old in filter(values.__contains__, FSDP1_ONLY):
-            fix = f"use {written.prefix.rpartition('.')[2]}{key}" if old == "sharding_strategy" else "remove it"
+            reshards = quoted(STRATEGIES[strategy] == 3)
+            fix = f"replace it with {written.name(key)}: {reshards}" if old == "sharding_strategy" else "remove it"
             yield written.say("warning", old, f"belongs to FSDP1, and does nothing in FSDP2; {fix}")
         if values.get("state_dict_type") in ("LOCAL_STATE_DICT", "2"):
             yield written.say(
@@ -155,23 +160,35 @@ def _version(written: _Written, strategy: str) -> Iterator[Finding]:
         )
     if given is not None and not _strategy(given):
         level: Level = "error" if written.trainer else "warning"
-        yield written.say(level, key, f"is {quoted(given)}, but FSDP1 takes a strategy's name; set the version to 2")
+        yield written.say(
+            level,
+            key,
+            f"is {quoted(given)}, but FSDP1 takes a strategy's name; {_to_fsdp2(written, _flag(given) is not False)}",
+        )
     elif given is not None and _strategy(given) != strategy:
         # accelerate always fills in sharding_strategy, and prefers it.
-        fix = "set the version to 2" if written.trainer else f"add fsdp_sharding_strategy: {_strategy(given)}"
+        meant = _strategy(given) or strategy
+        fix = f"replace it with {written.name('sharding_strategy')}: {meant}"
+        fix = _to_fsdp2(written, STRATEGIES[meant] == 3) if written.trainer else fix
         yield written.say("warning", key, f"is {given}, but FSDP1 ignores it and runs {strategy}; {fix}")
     if values.get("activation_checkpointing_offload"):
-        yield written.say("error", "activation_checkpointing_offload", "needs FSDP2; set fsdp_version: 2")
+        yield written.say("error", "activation_checkpointing_offload", "needs FSDP2; remove it, or set fsdp_version: 2")
+
+
+def _to_fsdp2(written: _Written, reshards: bool) -> str:
+    return (
+        f"replace it with {written.name('version')}: 2 and {written.name('reshard_after_forward')}: {quoted(reshards)}"
+    )
 
 
 def _wrapping(written: _Written, stage: int | None) -> Iterator[Finding]:
     values, policy = written.values, written.policy
-    whole = f"so the whole model is gathered at once, which loses the saving on parameters; use {BY_CLASS}"
+    whole = "so the whole model is gathered at once, which loses the saving on parameters"
     if stage != 0 and policy == NO_WRAP:
         how = NO_WRAP if "auto_wrap_policy" in values else f"missing, which means {NO_WRAP}"
-        yield written.say("warning", "auto_wrap_policy", f"is {how}, {whole}")
+        yield written.say("warning", "auto_wrap_policy", f"is {how}, {whole}; use {BY_CLASS}")
     elif stage != 0 and policy == BY_SIZE and not values.get("min_num_params", not written.trainer):
-        yield written.say("warning", "min_num_params", f"is 0, {whole}")
+        yield written.say("warning", "min_num_params", f"is 0, {whole}; use 100000000, or {BY_CLASS} as the policy")
     for key, needed in ((CLASSES, BY_CLASS), ("min_num_params", BY_SIZE)):
         if values.get(key) and policy != needed:
             yield written.say("warning", key, f"does nothing under {policy}; remove it, or use {needed}")
@@ -182,7 +199,8 @@ def _loading(written: _Written) -> Iterator[Finding]:
     # The launcher takes efficient loading as on, unless the file turns it off.
     efficient = not written.trainer and values.get("cpu_ram_efficient_loading", True)
     if efficient and values.get("sync_module_states") is False:
-        rule = "is false, which accelerate refuses while fsdp_cpu_ram_efficient_loading is on; set it to true"
-        yield written.say("error", "sync_module_states", rule)
+        rule = "is false, which accelerate refuses while fsdp_cpu_ram_efficient_loading is on"
+        fix = "set it to true" if written.version == 1 else "remove it"
+        yield written.say("error", "sync_module_states", f"{rule}; {fix}")
     if values.get("activation_checkpointing_offload") and not values.get("activation_checkpointing"):
         yield written.say("error", "activation_checkpointing_offload", "needs fsdp_activation_checkpointing; set it")
