@@ -91,7 +91,9 @@ def estimate(job: JobSource) -> Estimates:
     parsed = parse_job(load_for_estimate(job))
     candidates = Candidates(parsed, facts := probe_facts(parsed))
     configs = list(itertools.islice(candidates.space.everything(), _LISTED_WHOLE + 1))
-    listed = [candidates[config] for config in configs] if len(configs) <= _LISTED_WHOLE else candidates.starts
+    whole = [candidates[config] for config in configs] if len(configs) <= _LISTED_WHOLE else []
+    # The starts hold the last resorts, which a suggestion may count on.
+    listed = dict.fromkeys((*whole, *candidates.starts))
     entries = tuple(_entry(each, fits(each.memory, parsed, facts.machine)) for each in listed)
     return Estimates(
         device=facts.machine.name,
@@ -112,7 +114,8 @@ def _entry(candidate: Candidate, fit: bool) -> CandidateEstimate:
 
 def check(path: PathLike, job: JobSource | None = None) -> Review:
     """Review a DeepSpeed, accelerate or FSDP config file. With a job, also check its batch and whether it fits."""
-    text, name = read_user_file(Path(path))[0], Path(path).name
+    # The text keeps its byte order mark, at which some loaders stop.
+    text, name = read_user_file(Path(path), encoding="utf-8")[0], Path(path).name
     if job is None:
         return review(text, name)
     data, outside = load_without_baseline(job)

@@ -110,9 +110,9 @@ def _needed(name: str, beside: Path, field: str) -> Path:
     return place
 
 
-def _read_text(path: Path, field: str) -> str:
+def _read_text(path: Path, field: str, encoding: str) -> str:
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with path.open(encoding=encoding) as file:
             text = file.read(MAX_BASELINE_CHARS + 1)
     except OSError as error:
         raise BadInput(field, f"cannot read {path}: {error.strerror}") from None
@@ -123,12 +123,12 @@ def _read_text(path: Path, field: str) -> str:
     return text
 
 
-def read_user_file(path: Path, field: str = "file") -> tuple[str, list[Path]]:
+def read_user_file(path: Path, field: str = "file", encoding: str = "utf-8-sig") -> tuple[str, list[Path]]:
     """Return a config's text, with that of the DeepSpeed file that an accelerate file names, and the files read."""
-    text = _read_text(path, field)
+    text = _read_text(path, field, encoding)
     data = parse(text, path.name).data or {}
     if (name := linked_path(data)) and (linked := _find(name, path.parent)):
-        return text + LINK + _read_text(linked, field), [path, linked]
+        return text + LINK + _read_text(linked, field, encoding), [path, linked]
     return text, [path]
 
 

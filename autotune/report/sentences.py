@@ -101,6 +101,7 @@ SENTENCES: dict[str, dict[str, str]] = {
         "allow_edits": "Set search.edits to true, and add one line to your script ({config}).",
         "add_drive": "Give a hardware.nvme_path with {drive_gib:.1f} GiB free ({config}).",
         "shorten": "Use training.seq_len {seq_len} ({config}).",
+        "shorten_all": "Use training.seq_len {seq_len} with {others:list} ({config}).",
         "add_devices": "Use {devices} devices at a global batch of {global_batch} ({config}).",
         "larger_devices": "Use devices with at least {memory_gib:.1f} GiB.",
         "add_host_memory": "Give a node {host_gib:.1f} GiB of host memory ({config}).",

@@ -6,8 +6,9 @@ from functools import lru_cache
 from autotune.configs.findings import Review, finding
 from autotune.configs.paths import Data
 from autotune.configs.settings import Kind, Settings, UserFile
-from autotune.configs.text import LINK, parse
+from autotune.configs.text import LINK, mark_findings, parse
 from autotune.engines.deepspeed import keys as deepspeed_keys
+from autotune.engines.deepspeed.accelerate import LINKED_FILE
 from autotune.engines.deepspeed.accelerate import linked_path as linked_path
 from autotune.engines.deepspeed.settings import deepspeed_settings
 from autotune.engines.fsdp.settings import TRAINER_FILE, trainer_fsdp_settings
@@ -18,7 +19,14 @@ from autotune.trainers import accelerate_settings as accelerate
 
 def review(text: str, source: str = "the file") -> Review:
     """Review the file that `source` names. A text that is no config file at all raises BadInput."""
-    return read(text, source).review
+    theirs, (own, _, named) = read(text, source), text.partition(LINK)
+    # A byte order mark is no fault in a baseline, whose download is written without it.
+    marks = []
+    for kind, document in theirs.documents.items():
+        linked = kind == "deepspeed" and len(theirs.documents) > 1
+        alone = kind == "deepspeed" and not linked
+        marks += mark_findings(named if linked else own, document, has_other_loader=alone, key=LINKED_FILE * linked)
+    return theirs.review.with_findings(*marks)
 
 
 def baseline_file(job: Job) -> UserFile | None:
@@ -28,7 +36,7 @@ def baseline_file(job: Job) -> UserFile | None:
 
 @lru_cache(256)
 def read(text: str, source: str) -> UserFile:
-    own, link, named = text.removeprefix("\ufeff").partition(LINK)
+    own, link, named = text.partition(LINK)
     document = parse(own, source)
     if (data := document.data) is None:
         return UserFile(Settings("deepspeed", None, findings=document.findings), {})
