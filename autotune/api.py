@@ -97,7 +97,7 @@ def estimate(job: JobSource) -> Estimates:
         device=facts.machine.name,
         ranks=parsed.hardware.ranks,
         limit_gib=round(candidates.limit_gib, 3),
-        parameters=facts.model.parameters,
+        parameters=facts.model.parameters + facts.model.packed_away,
         explanation=None if any(each.fits for each in entries) else explanation(explain_infeasible(candidates)),
         candidates=entries,
     )

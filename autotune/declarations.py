@@ -34,8 +34,8 @@ class Context(NamedTuple):
 
     @property
     def tries_switches(self) -> bool:
-        """Return whether switches are searched unasked. On CPU ranks and in a user's own code, they must be listed."""
-        return self.machine.device == "cuda" and not self.job.model.own_code
+        """Return whether switches are searched unasked. On CPU ranks, they must be listed."""
+        return self.machine.device == "cuda"
 
     @property
     def tries_kernels(self) -> bool:
@@ -62,6 +62,10 @@ class Knob:
     """These values need least device memory. Names count in the order of their type. None marks a knob of the host."""
     launchers: tuple[str, ...] = ("trainer", "accelerate", "torch")
     """These launchers can express it."""
+    by_edit: bool = False
+    """Under any other launcher, `autotune.apply` can set it."""
+    clashes_with: str | None = None
+    """It is combined with this other knob only if the job lists both."""
     default: KnobValue = None
     """The library uses this value when the knob is not set."""
     in_first_release: bool = False

@@ -10,7 +10,7 @@ from autotune.knobs import SEPARATE_INSTALLS
 from autotune.links import LinkProfile
 from autotune.values import Count, Device, Frozen, Label, Number, Precision, Whole, omitted
 
-ModelKind = Literal["causal", "masked", "encoder_decoder", "own"]
+ModelKind = Literal["causal", "masked", "encoder_decoder", "vision_language", "own"]
 
 
 class Moment(Frozen):
@@ -56,6 +56,8 @@ class Switches(Frozen):
     liger_loss: bool = False
     chunked_loss: bool = False
     checkpoints_by_block: bool = False
+    float8_elements: Whole = omitted(0)
+    """These are the weights of the layers that would multiply in float8."""
     vocabulary: Whole = 0
     width: Whole = 0
     head_trains: bool = False
@@ -76,6 +78,19 @@ class Script(Frozen):
     """It takes TrainingArguments from its command line."""
 
 
+class ImageInput(Frozen):
+    """This says how a vision-language model takes one image."""
+
+    pixels: tuple[Count, ...]
+    """This is the shape of its part of `pixel_values`."""
+    token_id: Whole
+    tokens: Count
+    rows: dict[str, tuple[int, ...]] = Field(default_factory=dict)
+    """Each of these arguments gets this row for it."""
+    token_types: str | None = None
+    """This argument marks the image tokens."""
+
+
 class Architecture(Frozen):
     """This is enough to build the model and to write its config files."""
 
@@ -84,6 +99,11 @@ class Architecture(Frozen):
     block_classes: tuple[str, ...]
     parameters: Count
     script: Script | None = None
+    image: ImageInput | None = omitted()
+    expert_classes: tuple[str, ...] = omitted(())
+    """These blocks route tokens to experts."""
+    chunked_head: bool = omitted(False)
+    """The trainer's own loss takes the logits in chunks, whatever the config."""
 
 
 class ModelFacts(Architecture):
@@ -113,6 +133,9 @@ class ModelFacts(Architecture):
     """
     fp32_buffers_checkpointed: Trace | None = None
     switches: Switches = omitted(Switches())
+    packed_away: Whole = omitted(0)
+    """Every other count takes a quantised weight at its stored size. The model has this many parameters more."""
+    trainable_embedding_parameters: Whole = omitted(0)
 
     @property
     def unit_parameters(self) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from autotune.cost.network import links_for
 from autotune.cost.switches import MicroStep
-from autotune.engines.footprint import Terms
+from autotune.engines.footprint import Terms, optimizer_bytes
 from autotune.engines.registry import ENGINES
 from autotune.facts import Facts, Machine
 from autotune.knobs import Config
@@ -92,9 +92,12 @@ def estimate(config: Config, job: Job, facts: Facts, length_share: float = 1) ->
         state.update(footprint.host)
     terms = state + Counter(max((*during, *footprint.updating), key=lambda part: sum(part.values())))
     terms.update(weights=model.buffer_bytes, temporaries=_WORKSPACE_BYTES * cuda)
+    # Paged state is on the card for as long as there is room, but not in torch's allocator.
+    paged = cuda * job.optimizer.paged * optimizer_bytes(job) * model.trainable_parameters / job.dims(config).shard
+    terms.subtract(optimizer_state=paged)  # type: ignore[call-overload]
     allocated = terms.total() / GIB
     if cuda:
-        outside = _OUTSIDE_GIB["cuda"] + nccl_gib(footprint.communicators, links_for(job, facts))
+        outside = paged / GIB + _OUTSIDE_GIB["cuda"] + nccl_gib(footprint.communicators, links_for(job, facts))
         host_state = sum(footprint.host.values()) / GIB
         host = _HOST_BASE_GIB + _HOST_SLACK * host_state + (footprint.host_waste + step.host_bytes(samples)) / GIB
     else:
@@ -104,7 +107,7 @@ def estimate(config: Config, job: Job, facts: Facts, length_share: float = 1) ->
     return Estimate(
         terms={name: size / GIB for name, size in terms.items() if size},
         allocated_gib=allocated,
-        state_gib=state.total() / GIB,
+        state_gib=(state.total() - paged) / GIB,
         fragmentation=footprint.fragmentation,
         outside_gib=outside,
         host_state_gib=host_state * ranks,

@@ -19,6 +19,9 @@ _LOSS_PASSES = 5
 # A compiled loss was measured to hold this many copies of the logits, counted in the compute type.
 _COMPILED_LOGITS = 3.5
 
+# Assumed, and corrected by trials: float8 saves this share of a product's time, and its casts multiply the traffic.
+_FLOAT8_SAVES, _FLOAT8_TRAFFIC = 0.35, {False: 3, True: 1.8}
+
 
 class Work(NamedTuple):
     """This is the work of one micro-step."""
@@ -33,6 +36,8 @@ class Work(NamedTuple):
 class MicroStep:
     def __init__(self, config: Config, job: Job, model: ModelFacts) -> None:
         self.config, self.job, self.model = config, job, model
+        self.loss = config.fused_loss or ("chunked" if model.chunked_head else None)
+        self._sample_tokens = job.training.seq_len * job.sequences_per_sample
         self.plain, self.checkpointed = (
             ENGINES[config.engine].trace(config, model, checkpointing=on) for on in (False, True)
         )
@@ -70,10 +75,10 @@ class MicroStep:
             "logits": moment.logit_bytes * samples,
             "temporaries": moment.fixed_bytes,
         }
-        head, size, tokens = self.model.switches, self.job.compute_bytes, samples * self.job.training.seq_len
-        if moment.logit_bytes and self.config.fused_loss:
+        head, size, tokens = self.model.switches, self.job.compute_bytes, samples * self._sample_tokens
+        if moment.logit_bytes and self.loss:
             # It runs in forward, and holds a chunk's logits and the gradients of the output layer and of its input.
-            running, copies = moment.phase == "forward", 1 + (self.config.fused_loss == "chunked")
+            running, copies = moment.phase == "forward", 1 + (self.loss == "chunked")
             terms["logits"] = running * copies * self._chunk(tokens) * head.vocabulary * size
             terms["temporaries"] += running * (head.head_trains * head.vocabulary + tokens) * head.width * size
         elif self.config.compile == "model" and head.vocabulary:
@@ -81,7 +86,7 @@ class MicroStep:
         return terms
 
     def _chunk(self, tokens: float) -> float:
-        if self.config.fused_loss == "chunked":
+        if self.loss == "chunked":
             return min(CHUNK_TOKENS, tokens)
         # Liger keeps a chunk's logits about as large as the hidden states, and rounds its rows up to a power of two.
         parts = math.ceil(self.model.switches.vocabulary / max(self.model.switches.width, 1))
@@ -102,14 +107,19 @@ class MicroStep:
             return checkpointed if self.recomputed == 1 else plain + self.recomputed * (checkpointed - plain)
 
         traffic_left, operations_left = _LEFT[bool(config.compile), bool(config.fused_layers)]
-        in_loss, tokens = samples * self.plain.logit_traffic_bytes, samples * self.job.training.seq_len
+        in_loss, tokens = samples * self.plain.logit_traffic_bytes, samples * self._sample_tokens
         traffic = (samples * mixed("sample_traffic_bytes") - in_loss) * traffic_left
         operations = mixed("operations") * operations_left
-        if config.fused_loss or (config.compile == "model" and head.vocabulary):
+        if self.loss or (config.compile == "model" and head.vocabulary):
             in_loss = _LOSS_PASSES * tokens * head.vocabulary * self.job.compute_bytes
-        if config.fused_loss:
+        if self.loss:
             # Each chunk reads the output layer twice, and adds to its gradient.
             chunks = tokens / self._chunk(tokens)
             in_loss += chunks * (1 + head.head_trains) * head.vocabulary * head.width * self.job.compute_bytes
             operations += 6 * chunks
-        return Work(samples * mixed("sample_flops"), traffic + in_loss, operations, 2 * samples * self._offloaded)
+        flops = samples * mixed("sample_flops")
+        if config.float8:
+            products = 2 + self.model.trainable_parameters / self.model.parameters + self.recomputed
+            flops -= _FLOAT8_SAVES * 2 * products * head.float8_elements * tokens
+            traffic *= _FLOAT8_TRAFFIC[bool(config.compile)]
+        return Work(flops, traffic + in_loss, operations, 2 * samples * self._offloaded)

@@ -9,6 +9,8 @@ from transformers.trainer_utils import unwrap_peft_model
 from autotune.declarations import KnobValues
 from autotune.edits.chunked_loss import fuse_loss
 from autotune.switches.checkpointing import options
+import torch
+from torch.distributed.fsdp import FSDPModule
 
 
 def checkpointing_layers(model: Any) -> list[Any]:
@@ -24,3 +26,20 @@ def edit(model: Any, knobs: KnobValues) -> None:
         # The last blocks keep their activations, since backward frees those before it recomputes any.
         for layer in checkpointing_layers(model)[count:]:
             layer.gradient_checkpointing = False
+    if ahead := knobs.get("prefetch_blocks"):
+        _prefetch_once_sharded(model, ahead)
+
+
+def _prefetch_once_sharded(model: Any, ahead: int) -> None:
+    """Trainer shards the model after the edits, so this waits for the first pass."""
+
+    @torch.compiler.disable
+    def hook(*_: Any) -> None:
+        handle.remove()
+        stacks = (each for each in model.modules() if isinstance(each, torch.nn.ModuleList))
+        blocks = [block for stack in stacks for block in stack if isinstance(block, FSDPModule)]
+        for index, block in enumerate(blocks):
+            block.set_modules_to_forward_prefetch(blocks[index + 1 : index + 1 + ahead])
+            block.set_modules_to_backward_prefetch(blocks[max(index - ahead, 0) : index][::-1])
+
+    handle = model.register_forward_pre_hook(hook)

@@ -89,6 +89,12 @@ class Engine(ABC):
         """Return why the engine cannot run this job, with the fix, if it cannot."""
         return None
 
+    def exclusion(self, job: Job, stage: int) -> str | None:
+        """Return why this stage cannot train the job's method, if its libraries cannot."""
+        if stage and job.optimizer.by_matrix:
+            return f"{job.training.optimizer} needs each matrix whole"
+        return None
+
     def forced(self, job: Job, *, checkpointing: bool) -> Choices:
         """Return the knobs whose other values are known to crash here. `search.space` overrides this."""
         return {}
@@ -216,7 +222,7 @@ class Engine(ABC):
         """Return the variables that `accelerate launch` would set from its file."""
         return {}
 
-    def calls(self, config: Config) -> tuple[str, ...]:
+    def calls(self, config: Config, job: Job) -> tuple[str, ...]:
         """Return Python calls for the knobs that Trainer cannot express."""
         return ()
 

@@ -40,6 +40,19 @@ def pinning_waste_by_tensor(model: ModelFacts, element_bytes: float) -> float:
     return sum(group.count * pinning_waste(group.elements * element_bytes) for group in model.tensors)
 
 
-def optimizer_bytes(job: Job) -> int:
-    """Return the state of each trainable element, beside its fp32 master weight. Trainer's SGD has no momentum."""
-    return 8 if job.training.optimizer in ("adam", "adamw") else 0
+def optimizer_bytes(job: Job) -> float:
+    """Return the state of each trainable element, beside its master weight. Trainer's SGD has no momentum."""
+    return job.optimizer.moments * job.master_bytes + job.optimizer.packed_bytes
+
+
+def whole_optimizer_bytes(job: Job, model: ModelFacts) -> float:
+    """Return all the state of an optimizer that sees each parameter by itself, and can treat some apart."""
+    optimizer, each = job.optimizer, optimizer_bytes(job)
+    if optimizer.library == "bitsandbytes":
+        # Trainer keeps embeddings at 32 bits, and bitsandbytes small tensors.
+        small = sum(group.elements * group.count for group in model.tensors if group.trainable and group.elements < 4096)
+        return each * model.trainable_parameters + (8 - each) * (model.trainable_embedding_parameters + small)
+    if job.training.optimizer == "muon":
+        # What lies outside the blocks has AdamW's second moment too.
+        return each * (model.trainable_parameters + model.root_parameters * (not job.model.lora))
+    return each * model.trainable_parameters

@@ -10,6 +10,7 @@ from autotune.links import Span
 from autotune.search.space import check_space
 from autotune.spec.job import Job
 from autotune.spec.presets import PRESETS
+from autotune.spec.quantization import DEQUANTISED, stored_quantization
 
 MAX_LAYERS = 512
 MAX_PARAMETERS = 2 * 10**12
@@ -24,6 +25,7 @@ def check_job(job: Job) -> None:
     if config := job.model.known_config:
         check_config(job, config)
     _check_training(job)
+    _check_method(job)
     _check_emulation(job)
     _check_nvme(job)
     _check_engines(job)
@@ -39,6 +41,7 @@ def _check_model(job: Job) -> None:
     if model.factory and not re.fullmatch(r"[\w.]+:[\w.]+", model.factory):
         raise BadInput("model.factory", f"model.factory is {model.factory}, but must look like my_pkg.models:build")
     decided: dict[str, object] = {"model.lora": model.lora, "model.attention": model.attention}
+    decided |= {f"model.{name}": getattr(model, name) for name in ("quantization", "freeze", "images")}
     decided |= {"training.target_seq_len": job.training.target_seq_len} if model.factory else {}
     decided |= {"training.typical_seq_len": job.training.typical_seq_len} if model.command else {}
     if model.own_code and (field := next((name for name, value in decided.items() if value), None)):
@@ -57,9 +60,9 @@ def _check_model(job: Job) -> None:
 
 def check_config(job: Job, config: dict[str, Any]) -> None:
     """Check the rules on a transformers config. The probe checks again, with the library's defaults filled in."""
-    if config.get("quantization_config"):
+    if (method := stored_quantization(config)) and method not in (*DEQUANTISED, "bitsandbytes"):
         field = "model.config.quantization_config"
-        raise BadInput(field, f"{field} asks for quantised weights, {OWN_CODE}")
+        raise BadInput(field, f"{field} asks for {method} weights, {OWN_CODE}")
     for key, value in config.items():
         if isinstance(value, dict):
             check_config(job, value if key in ("text_config", "encoder", "decoder") else {})
@@ -103,6 +106,17 @@ def _check_training(job: Job) -> None:
             "training.global_batch",
             f"training.global_batch is {given}, which {ranks} ranks cannot share equally; use {fix}",
         )
+
+
+def _check_method(job: Job) -> None:
+    model, training = job.model, job.training
+    if model.quantization and not model.lora:
+        raise BadInput("model.lora", f"model.lora is missing, and a {model.quantization} base cannot train; add lora")
+    if training.master_weights == "none" and job.precision == "fp16":
+        field = "training.master_weights"
+        raise BadInput(field, f"{field} is none, but fp16's loss scaling needs fp32 weights; use bf16, or fp32 here")
+    if training.task == "dpo" and model.factory:
+        raise BadInput("training.task", "training.task is dpo, but the code in model.factory decides that; remove it")
 
 
 def _check_nvme(job: Job) -> None:

@@ -30,7 +30,7 @@ def files_of(trial: Trial, candidates: Candidates) -> dict[str, str]:
 def _launch(best: Standing, candidates: Candidates, *, plain: bool = False) -> Launch:
     job, facts = candidates.job, candidates.facts
     launch = launch_for(best.config, job, facts.machine, facts.model, baseline=best.trial.purpose == "baseline")
-    if plain and best.config.needs_edits:
+    if plain and job.needs_apply(best.config):
         usual, own = apply_call(best.config), apply_call(best.config, plain=True)
         calls = tuple(own if each == usual else each for each in launch.calls)
         launch = launch.model_copy(update={"calls": calls, "python": launch.python.replace(usual, own)})

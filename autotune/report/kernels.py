@@ -9,6 +9,7 @@ from autotune.report.findings import Findings, found
 from autotune.search.candidates import Candidates
 from autotune.search.standings import Standing
 from autotune.trial import Trial
+from autotune.search.compiling import code_of
 
 _WORTH_AN_EDIT = 0.05
 
@@ -19,7 +20,7 @@ def kernels(best: Standing, plain: Standing | None, trials: Sequence[Trial], can
         bare = candidates[Config.model_validate(best.config.knobs | NO_KERNELS)].memory
         if not fits(bare, candidates.job, candidates.facts.machine):
             yield found("file_needs_kernels", peak_gib=bare.peak_memory_gib)
-    if not candidates.job.allows_edits and candidates.facts.machine.knobs:
+    if not (candidates.job.allows_edits or candidates.job.model.own_code) and candidates.facts.machine.knobs:
         yield from _with_edits(best, candidates)
 
 
@@ -29,8 +30,9 @@ def _against_plain(best: Standing, plain: Standing | None, trials: Sequence[Tria
         yield found("kernels_gain", ratio=ratio, config=plain.config.label, tokens_per_s=plain.tokens_per_s)
     else:
         yield found("no_plain")
-    # Its first run is the one that found the least in the cache.
-    if best.config.compile and (seconds := max(t.compile_s or 0 for t in trials if t.config == best.config)):
+    # Only the first trial with this code found none of it in the cache.
+    alike = (trial for trial in trials if code_of(trial.config) == code_of(best.config))
+    if best.config.compile and (seconds := max(trial.compile_s or 0 for trial in alike)):
         job = candidates.job
         tokens = job.samples_per_step(best.config) * job.sample_tokens(candidates.facts.model.kind == "encoder_decoder")
         saved_s = tokens / plain.tokens_per_s - tokens / best.tokens_per_s if plain else 0

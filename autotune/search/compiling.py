@@ -17,9 +17,9 @@ def _one_graph(config: Config) -> bool:
     return config.compile == "model" and not ENGINES[config.engine].gathers_blocks(config)
 
 
-def _code(config: Config) -> Hashable:
+def code_of(config: Config) -> Hashable:
     """Return a key that is equal for configs whose compiled code is the same."""
-    switches = map(config.knobs.get, ("compile", "fused_layers", "activation_checkpointing"))
+    switches = map(config.knobs.get, ("compile", "fused_layers", "float8", "activation_checkpointing"))
     whole = (config.engine, *map(config.knobs.get, NEWER_KNOBS)) if _one_graph(config) else ()
     return config.micro_batch, ENGINES[config.engine].uses_autocast(config), *switches, *whole
 
@@ -27,7 +27,7 @@ def _code(config: Config) -> Hashable:
 class CompilePrices:
     def __init__(self, trials: Sequence[Trial], blocks: int) -> None:
         compiled = [trial for trial in trials if trial.config.compile]
-        self._cached = {_code(trial.config) for trial in compiled}
+        self._cached = {code_of(trial.config) for trial in compiled}
         self._cold_s: dict[bool, float] = {False: _BLOCKS_S, True: _WHOLE_S_PER_BLOCK * blocks}
         for trial in compiled:
             # A short time may only mean that an earlier job has filled the cache.
@@ -38,5 +38,5 @@ class CompilePrices:
         """Return how many plain trials this one is worth."""
         if not config.compile:
             return 1
-        seconds = self._cold_s[_one_graph(config)] * (_WARM_SHARE if _code(config) in self._cached else 1)
+        seconds = self._cold_s[_one_graph(config)] * (_WARM_SHARE if code_of(config) in self._cached else 1)
         return (1 + seconds / _PLAIN_TRIAL_S) * (1 + seconds / _PATIENCE_S)

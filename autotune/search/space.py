@@ -20,6 +20,7 @@ Family = tuple[EngineName, int]
 
 SHAPE = ("micro_batch", "activation_checkpointing", "offload_optimizer", "offload_param")
 """Only these knobs are multiplied out. Each other knob adds neighbours, and never multiplies the starting points."""
+_CLASHES = [(name, knob.clashes_with) for name, knob in KNOBS.items() if knob.clashes_with]
 
 
 def offloads(job: Job, family: Family) -> list[Offload]:
@@ -27,7 +28,7 @@ def offloads(job: Job, family: Family) -> list[Offload]:
     optimizer, parameters = listed.values("offload_optimizer"), listed.values("offload_param")
     # On CPU ranks there is nowhere to offload to, so it runs only when asked for.
     wanted = job.hardware.device == "cuda" or True in optimizer + parameters
-    possible = wanted and job.training.optimizer in ("adam", "adamw")
+    possible = wanted and job.optimizer.offloads
     engine, named = ENGINES[family[0]], {knob: values for knob, values in listed if values}
     return [
         offload
@@ -39,17 +40,19 @@ def offloads(job: Job, family: Family) -> list[Offload]:
     ]
 
 
-def families(job: Job) -> list[Family]:
+def _asked_for(job: Job) -> list[Family]:
     listed = job.search.space
-    # Adafactor's statistics are per matrix; on flat or split shards it would train differently.
-    stages = {0} if job.training.optimizer == "adafactor" else {0, 1, 2, 3}
     return [
         (name, stage)
         for name in dict.fromkeys(job.search.engines)
         if name in (listed.engine or (name,))
         for stage in ENGINES[name].stages
-        if stage in stages.intersection(listed.stage or stages) and offloads(job, (name, stage))
+        if stage in (listed.stage or (stage,))
     ]
+
+
+def families(job: Job) -> list[Family]:
+    return [each for each in _asked_for(job) if offloads(job, each) and not ENGINES[each[0]].exclusion(job, each[1])]
 
 
 def check_space(job: Job) -> None:
@@ -64,17 +67,18 @@ def check_space(job: Job) -> None:
         )
     if not families(job):
         named = {knob: list(values) for knob, values in dict(listed).items() if values}
+        reasons = dict.fromkeys(filter(None, (ENGINES[name].exclusion(job, stage) for name, stage in _asked_for(job))))
+        rules = reasons or ["Offload needs adam or adamw", *(ENGINES[name].space_rules for name in job.search.engines)]
         raise BadInput(
             "search.space",
             f"search.space {named} leaves no config for {' or '.join(job.search.engines)} with {training.optimizer}; "
-            "widen it. Offload needs adam or adamw; adafactor needs stage 0; "
-            + "; ".join(ENGINES[name].space_rules for name in job.search.engines),
+            f"widen it, or search.engines. {'; '.join(rules)}",
         )
     ranks = job.hardware.ranks
     for name, values in listed:
         knob, field = KNOBS[name], f"search.space.{name}"
-        if values and job.search.launcher not in knob.launchers:
-            fix = f"use search.launcher: {' or '.join(knob.launchers)}"
+        if values and not job.can_set(knob):
+            fix = f"use search.launcher: {' or '.join(knob.launchers)}" + ", or search.edits: true" * knob.by_edit
             raise BadInput(field, f"{field} cannot be set through {job.search.launcher}; {fix}")
         if values and knob.splits_ranks:
             sizes = [size for size in range(min(knob.splits_ranks, ranks), ranks + 1) if ranks % size == 0]
@@ -132,7 +136,15 @@ class Space:
             **{knob: values[knob] for knob in SHAPE},
             **{knob: values[knob] if values.get(knob) in acting[knob] else default(knob) for knob in acting},
         }
-        return Config.model_validate({"engine": family[0], **ENGINES[family[0]].settled(knobs, self.job, self.model)})
+        knobs = ENGINES[family[0]].settled(self._without_clashes(knobs), self.job, self.model)
+        return Config.model_validate({"engine": family[0], **knobs})
+
+    def _without_clashes(self, knobs: Knobs) -> Knobs:
+        for pair in _CLASHES:
+            if all(knobs.get(name, KNOBS[name].default) != KNOBS[name].default for name in pair):
+                free = [name for name in pair if not self.job.search.space.values(name)]
+                knobs = knobs | {name: KNOBS[name].default for name in free[:1]}
+        return knobs
 
     def with_last_resorts(self, config: Config) -> Config:
         """Return the config with the knobs that only save memory set to do so."""
@@ -200,7 +212,7 @@ def _choices(engine: EngineName, context: Context) -> Choices:
         usual = tuple(value for value in (knob.values(context) if known else ()) if not _lacks(knob, value, context))
         if name in NEWER_KNOBS and usual == (knob.default,):
             usual = ()
-        if (listed or usual) and search.launcher in knob.launchers:
+        if (listed or usual) and context.job.can_set(knob):
             choices[name] = tuple(knob.nearest_first(listed, usual[0])) if listed and usual else listed or usual
     return choices
 

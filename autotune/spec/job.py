@@ -21,10 +21,15 @@ from autotune.values import (
     Whole,
     omitted,
 )
+from autotune.declarations import Knob
+from autotune.spec.optimizers import OPTIMIZERS, Optimizer, OptimizerName
+from functools import reduce
 
 MAX_SEQ_LEN = 2**21
 MAX_BATCH = 2**22
 MAX_BASELINE_CHARS = 100_000
+PLAIN_LAUNCHERS = ("trainer", "accelerate", "torch")
+"""Every other launcher is a framework that is built on Trainer."""
 
 Length = Annotated[Count, Field(ge=2, le=MAX_SEQ_LEN)]
 Batch = Annotated[Count, Field(le=MAX_BATCH)]
@@ -56,7 +61,18 @@ class Lora(Section):
     rank: Annotated[Count, Field(le=4096)] = 8
     """This is the adapters' rank."""
     targets: Annotated[tuple[Label, ...], _ONE_OR_MANY, Field(min_length=1, max_length=100)] = ("all-linear",)
-    """These are names of the layers to adapt, or `all-linear`."""
+    """These are names of the layers to adapt, or `all-linear`, or one regular expression for their whole paths."""
+    dropout: Annotated[Number, Field(lt=1)] = omitted(0.0)
+    """This is the dropout before each adapter, which keeps a mask and a copy of its input."""
+    train_also: Annotated[tuple[Label, ...], _ONE_OR_MANY, Field(max_length=100)] = omitted(())
+    """These modules train whole, as PEFT's `modules_to_save` do."""
+
+
+class Images(Section):
+    per_sample: Annotated[Count, Field(le=256)] = 1
+    """Each sample has this many images, whose tokens are part of `seq_len`."""
+    size: Annotated[Count, Field(le=8192)] = 448
+    """This is the side of an image in pixels. A tower that takes only one size gets that."""
 
 
 class Model(Section):
@@ -79,6 +95,14 @@ class Model(Section):
     """This is the attention as transformers names it. The default is `sdpa` where the model has it, else `eager`."""
     lora: Lora | None = None
     """Train LoRA adapters and freeze the rest."""
+    quantization: Literal["nf4", "int8"] | None = omitted()
+    """Hold the frozen base in `nf4` or `int8`, by bitsandbytes. It needs `lora`."""
+    double_quant: bool = omitted(True)
+    """Quantise the scales of an `nf4` base too."""
+    freeze: Annotated[tuple[Label, ...], _ONE_OR_MANY, Field(max_length=100)] = omitted(())
+    """These modules do not train, and get no adapter. `vision` stands for all but the language model."""
+    images: Images | None = omitted()
+    """This is the input of a vision-language model. Without it, only text is run."""
 
     @property
     def own_code(self) -> str | None:
@@ -114,14 +138,21 @@ class Training(Section):
     ]
     """An optimizer step takes exactly this many samples over all ranks. A range is written `{min: 96, max: 160}`."""
     precision: Precision | None = None
-    """It is `bf16`, `fp16` or `fp32`.
-
-    The default is `bf16` on cuda and `fp32` on cpu. Master weights are always fp32.
-    """
-    optimizer: Literal["adamw", "adam", "sgd", "adafactor"] = "adamw"
-    """It is `adamw`, `adam`, `sgd` or `adafactor`. Offload needs an Adam, and `adafactor` runs only at stage 0."""
+    """It is `bf16`, `fp16` or `fp32`. The default is `bf16` on cuda and `fp32` on cpu."""
+    optimizer: OptimizerName = "adamw"
+    """It is `adamw`, `adam`, `sgd`, `adafactor`, `muon`, or one of Trainer's 8-bit, 4-bit and paged AdamWs."""
+    master_weights: Literal["fp32", "none"] = omitted("fp32")
+    """With `none`, trained weights and their optimizer state are in the compute type."""
+    task: Literal["sft", "dpo"] = omitted("sft")
+    """With `dpo`, a sample is a chosen and a rejected sequence, and there is a reference model unless LoRA serves."""
+    packing: bool = omitted(False)
+    """Samples are packed to `seq_len`, so there is no padding."""
+    reentrant_checkpointing: bool = omitted(False)
+    """Checkpoint as `use_reentrant=True` does, which is LLaMA-Factory's default."""
     gradient_clipping: Number = 1.0
     """This is the largest gradient norm; 0 turns clipping off."""
+    allow_float8: bool = omitted(False)
+    """Let the search multiply in float8, which changes the arithmetic beyond rounding. It needs torchao and `bf16`."""
     eval_micro_batch: Batch = omitted(8)
     """One rank evaluates this many samples at once, for `search.prove`. The default is Trainer's."""
 
@@ -237,8 +268,8 @@ class Budget(Section):
 class Search(Budget):
     engines: Engines = ("deepspeed", "fsdp")
     """`fsdp` covers DDP and FSDP2, and `colossalai` is Gemini. With a baseline, the default is its engine."""
-    launcher: Literal["trainer", "accelerate", "torch"] = "trainer"
-    """It is `trainer`, `accelerate` or `torch`. Only knobs that it can express are searched."""
+    launcher: Literal["trainer", "accelerate", "torch", "trl", "axolotl", "llamafactory"] = "trainer"
+    """It is `trainer`, `accelerate`, `torch`, `trl`, `axolotl` or `llamafactory`. Only knobs that it can express are searched."""
     space: Listed = Listed()
     """This lists any knob's values, wherever that knob acts. One value pins it."""
     kernels: bool = omitted(True)
@@ -273,6 +304,17 @@ class Baseline(Section):
 
 def _as_baseline(value: Any) -> Any:
     return {"file": value} if isinstance(value, str) else value
+
+
+_NEWER_FIELDS = (
+    *(f"model.{name}" for name in ("quantization", "double_quant", "freeze", "images")),
+    *("model.lora.dropout", "model.lora.train_also"),
+    *(f"training.{name}" for name in ("master_weights", "task", "packing", "reentrant_checkpointing", "allow_float8")),
+)
+
+
+def _at(data: Any, path: str) -> Any:
+    return reduce(lambda inner, key: (inner or {}).get(key), path.split("."), data)
 
 
 class Job(Section):
@@ -316,6 +358,16 @@ class Job(Section):
     def allows_edits(self) -> bool:
         return self.search.edits or self.search.launcher == "torch"
 
+    def can_set(self, knob: Knob) -> bool:
+        """Return whether the download has a way to set this knob."""
+        launcher = self.search.launcher if self.search.launcher in PLAIN_LAUNCHERS else "trainer"
+        return launcher in knob.launchers or (knob.by_edit and self.search.edits and not self.model.own_code)
+
+    def needs_apply(self, config: Config) -> bool:
+        """Return whether the user's script has to call `autotune.apply` for this config."""
+        changed = (KNOBS[name] for name, value in config.knobs.items() if value != KNOBS[name].default)
+        return config.needs_edits or any(each.by_edit and self.search.launcher not in each.launchers for each in changed)
+
     @property
     def screened(self) -> bool:
         return self.search.screen and self.hardware.ranks > 1
@@ -328,6 +380,31 @@ class Job(Section):
     def compute_bytes(self) -> int:
         return 4 if self.precision == "fp32" else 2
 
+    @property
+    def master_bytes(self) -> int:
+        return 4 if self.training.master_weights == "fp32" else self.compute_bytes
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return OPTIMIZERS[self.training.optimizer]
+
+    @property
+    def sequences_per_sample(self) -> int:
+        return 2 if self.training.task == "dpo" else 1
+
+    @property
+    def has_reference_model(self) -> bool:
+        return self.training.task == "dpo" and not self.model.lora
+
+    @property
+    def newer_field(self) -> str | None:
+        """Return a field that a worker of the first release would refuse or ignore, if the job uses any."""
+        data = self.model_dump(mode="json")
+        used = [path for path in _NEWER_FIELDS if _at(data, path) is not None]
+        used += ["training.optimizer"] * (self.training.optimizer not in ("adamw", "adam", "sgd", "adafactor"))
+        used += ["search.launcher"] * (self.search.launcher not in PLAIN_LAUNCHERS)
+        return next(iter(used), None)
+
     def lengths(self, *, typical: bool) -> tuple[int, int]:
         """Return the length of a sample's input, and of an encoder-decoder's output."""
         training = self.training
@@ -337,7 +414,7 @@ class Job(Section):
     def sample_tokens(self, encoder_decoder: bool) -> int:
         """Return what one timed sample counts for in tokens/s."""
         source, target = self.lengths(typical=True)
-        return source + target if encoder_decoder else source
+        return source + target if encoder_decoder else source * self.sequences_per_sample
 
     def changed(self, section: str, **values: Any) -> "Job":
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})

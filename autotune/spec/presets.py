@@ -22,6 +22,14 @@ def _llama(layers: int, width: int, ffn: int, heads: int, kv_heads: int, vocab: 
     }
 
 
+def _like_llama(kind: str, *shape: int, **more: Any) -> dict[str, Any]:
+    return _llama(*shape) | {"model_type": kind, **more}
+
+
+def _qwen3(layers: int, width: int, ffn: int, heads: int, **more: Any) -> dict[str, Any]:
+    return _like_llama("qwen3", layers, width, ffn, heads, 8, 151936, 40960, head_dim=128) | more
+
+
 def _opt(layers: int, width: int, heads: int) -> dict[str, Any]:
     return {
         "model_type": "opt",
@@ -46,6 +54,20 @@ PRESETS: dict[str, dict[str, Any]] = {
     "llama-7b": _llama(32, 4096, 11008, 32, 32, 32000, 4096),
     "llama-13b": _llama(40, 5120, 13824, 40, 40, 32000, 4096),
     "llama-70b": _llama(80, 8192, 28672, 64, 8, 32000, 4096),
+    "llama3.2-1b": _llama(16, 2048, 8192, 32, 8, 128256, 131072) | {"tie_word_embeddings": True},
+    "llama3.2-3b": _llama(28, 3072, 8192, 24, 8, 128256, 131072) | {"tie_word_embeddings": True},
+    "llama3-8b": _llama(32, 4096, 14336, 32, 8, 128256, 131072),
+    "llama3-70b": _llama(80, 8192, 28672, 64, 8, 128256, 131072),
+    "mistral-7b": _like_llama("mistral", 32, 4096, 14336, 32, 8, 32768, 32768, sliding_window=None),
+    "mixtral-8x7b": _like_llama("mixtral", 32, 4096, 14336, 32, 8, 32000, 32768, num_local_experts=8),
+    "qwen2.5-7b": _like_llama("qwen2", 28, 3584, 18944, 28, 4, 152064, 131072),
+    "qwen3-0.6b": _qwen3(28, 1024, 3072, 16, tie_word_embeddings=True),
+    "qwen3-4b": _qwen3(36, 2560, 9728, 32, tie_word_embeddings=True),
+    "qwen3-8b": _qwen3(36, 4096, 12288, 32),
+    "qwen3-32b": _qwen3(64, 5120, 25600, 64),
+    "qwen3-30b-a3b": _qwen3(48, 2048, 6144, 32, model_type="qwen3_moe", num_key_value_heads=4)
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True},
+    "gpt-oss-20b": _like_llama("gpt_oss", 24, 2880, 2880, 64, 8, 201088, 131072, head_dim=64, num_local_experts=32),
     "opt-1.3b": _opt(24, 2048, 32),
     "opt-2.7b": _opt(32, 2560, 32),
     "opt-6.7b": _opt(32, 4096, 32),

@@ -42,11 +42,12 @@ KNOB = Knob(
     "Use Liger's kernels for norms, rotary embeddings and MLPs.",
     raised="Fused layers save time and memory",
     lowered="Liger's layers gain nothing here",
-    # They split a compiled block into many graphs, so they start off.
     values=lambda context: (False, True) if context.tries_kernels else (),
     obstacle=lambda _, context: liger_obstacle(context.model.switches.liger_layers, context),
     leaner="larger",
     launchers=("trainer", "torch"),
+    # They split a compiled block into many graphs, which is slower than either alone.
+    clashes_with="compile",
     default=False,
     kernel=True,
     effect=0.03,

@@ -15,6 +15,8 @@ def _values(context: Context) -> tuple[str, ...]:
 
 
 def _obstacle(loss: str, context: Context) -> str | None:
+    if context.job.training.task == "dpo" and not (loss == "chunked" and context.model.chunked_head):
+        return "training.task: sft, since DPO takes its own loss"
     if loss == "liger":
         return liger_obstacle(context.model.switches.liger_loss, context)
     if context.model.switches.chunked_loss:

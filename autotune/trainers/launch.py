@@ -15,6 +15,7 @@ from autotune.spec.job import Job
 from autotune.trainers.changes import changes
 from autotune.trainers.exports import exports, file_names, file_request
 from autotune.trainers.plain_python import apply_call, plain_python
+from autotune.trainers.methods import method_calls
 
 # HfArgumentParser calls `dict` on this flag's text, which fails.
 _WITHOUT_FLAG = ("liger_kernel_config",)
@@ -36,9 +37,9 @@ def launch_for(
         trainer_arguments=arguments,
         env=env,
         command=command(env, torchrun(job), ["train.py", *as_flags(arguments)]),
-        calls=(*engine.calls(config), *assignments(arguments), *[apply_call(config)] * config.needs_edits),
-        requires=_requires(config, machine),
-        number_types={"compute": job.precision, "master_weights": "fp32", **engine.number_types(config, job, own_file)},
+        calls=(*method_calls(job), *engine.calls(config, job), *assignments(arguments), *[apply_call(config)] * job.needs_apply(config)),
+        requires=_requires(config, job, machine),
+        number_types={"compute": job.precision, "master_weights": job.training.master_weights, **engine.number_types(config, job, own_file)},
         files=file_names(config.engine),
         accelerate_command=_accelerate_command(config, job, machine, accelerate_file) if engine.has_trainer else None,
         python=plain_python(request, limit_gib(job, machine)) if request else "",
@@ -61,9 +62,9 @@ def _accelerate_command(config: Config, job: Job, machine: Machine, file: Data) 
 def decided_arguments(config: Config, job: Job) -> dict[str, Any]:
     """Return the TrainingArguments that a config decides."""
     return {
+        **({job.precision: True} if job.precision != "fp32" else {}),
         **ENGINES[config.engine].trainer_arguments(config, job),
         **{key: each for name in config.knobs for key, each in KNOBS[name].arguments(config.knobs).items()},
-        **({job.precision: True} if job.precision != "fp32" else {}),
         **({"use_cpu": True} if job.hardware.device == "cpu" else {}),
     }
 
@@ -74,8 +75,7 @@ def _arguments(config: Config, job: Job, file: Data) -> dict[str, Any]:
     return decided | {
         "gradient_checkpointing": decided["gradient_checkpointing"] and not in_file,
         "max_grad_norm": job.training.gradient_clipping,
-        # Trainer has no plain Adam; AdamW is the same thing at its default weight decay of 0.
-        "optim": "adamw_torch_fused" if job.training.optimizer.startswith("adam") else job.training.optimizer,
+        **({"optim": job.optimizer.flag} if job.optimizer.flag else {}),
     }
 
 
@@ -90,11 +90,12 @@ def _environment(config: Config, job: Job, machine: Machine) -> dict[str, str]:
     return env | ENGINES[config.engine].environment(config, job)
 
 
-def _requires(config: Config, machine: Machine) -> dict[str, str]:
+def _requires(config: Config, job: Job, machine: Machine) -> dict[str, str]:
     engine = ENGINES[config.engine]
     needed = ["torch", "transformers", *["accelerate"] * engine.has_trainer, engine.library]
     needed += [package for name, value in config.knobs.items() for package in KNOBS[name].requires(value)]
-    needed += ["sharding-autotune"] * config.needs_edits
+    needed += ["sharding-autotune"] * (job.needs_apply(config) or not job.optimizer.flag)
+    needed += [job.optimizer.library, *["peft"] * bool(job.model.lora), *["bitsandbytes"] * bool(job.model.quantization)]
     known = machine.versions | machine.packages
     return {name: known[name] for name in needed if name in known}
 

@@ -15,7 +15,7 @@ def plain_python(request: FileRequest, limit_gib: float) -> str:
     config, job, model = request[:3]
     engine = ENGINES[config.engine]
     imports, body = engine.python_lines(request, limit_gib)
-    where = "in fp32 on this rank's device" if engine.has_trainer else "on the host, or lazily built"
+    where = f"in {job.precision if job.master_bytes < 4 else 'fp32'} on this rank's device" if engine.has_trainer else "on the host, or lazily built"
     more = "".join(f", {name}={value}" for name, value in options(config.knobs).items())
     checkpointing = [
         f'model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={{"use_reentrant": False}}{more})'
@@ -28,12 +28,13 @@ def plain_python(request: FileRequest, limit_gib: float) -> str:
             f"for block in [each for each in model.modules() if type(each).__name__ in {[*model.block_classes]!r}]:",
             "    block.forward = partial(checkpoint, block.forward, use_reentrant=False)",
         ]
-    taken = "for loss_of(model, batch), your factory's loss" if job.model.factory else "as keyword arguments"
+    own_loss = "your factory's loss" if job.model.factory else "your DPO loss" if job.training.task == "dpo" else None
+    taken = f"for loss_of(model, batch), {own_loss}" if own_loss else "as keyword arguments"
     lines = [
         f"# Yours: a process group, learning_rate, model ({where}), and batches",
         f"# (this rank's micro-batches of {config.micro_batch}, {taken}).",
         *imports,
-        *["import transformers"] * (job.training.optimizer == "adafactor"),
+        *[f"import {job.optimizer.factory.partition(':')[0]}"] * (job.optimizer.library != "torch"),
         *["from accelerate.utils import set_numa_affinity"] * binds_cores(config, job),
         "",
         *["set_numa_affinity(torch.cuda.current_device())"] * binds_cores(config, job),

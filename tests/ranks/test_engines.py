@@ -6,6 +6,7 @@ import pytest
 from benchmarks.rig import choose
 from tests.support.jobs import CHECKPOINT, MODELS, OFFLOAD, ON_CPU, SMALL, STAGES
 from tests.support.ranks import in_ranks, once, probe
+from tests.support.parity import alone, assert_trains_the_same
 
 ASKS_FOR_OFFLOAD = {"launcher": "torch", "space": {"offload_optimizer": [False, True]}}
 VARIANTS = [
@@ -18,23 +19,6 @@ VARIANTS = [
     ("fsdp", 3, {**CHECKPOINT, "sync_each_micro_batch": True, "reshard_after_backward": True, "prefetch_blocks": 0}),
     ("fsdp", 3, OFFLOAD),
 ]
-
-
-@once
-def alone(rig, job, model):
-    return in_ranks(rig, "train_alone", (job, model, 3), ranks=1)[0]
-
-
-def assert_trains_the_same(rig, candidates, config):
-    job, model = candidates.job, candidates.facts.model
-    start, norms, expected = alone(rig, job, model)
-    assert min(norms) > job.training.gradient_clipping
-    for before, found_norms, after in in_ranks(rig, "train", (job, model, config, 3), job.hardware.ranks):
-        np.testing.assert_equal(before, start)
-        assert found_norms == pytest.approx(norms, rel=1e-3)
-        for name, weights in expected.items():
-            update = np.linalg.norm(weights - start[name])
-            assert np.linalg.norm(after[name] - weights) < 0.01 * update, name
 
 
 @pytest.fixture(scope="module")

@@ -18,6 +18,7 @@ def test_the_server_image_lacks_only_training_libraries():
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     installed = {line for line in (ROOT / "server" / "requirements.txt").read_text().splitlines() if line[0] != "#"}
     training = {"accelerate", "deepspeed", "nvidia-ml-py", "peft", "psutil", "setuptools", "torch", "transformers"}
+    training |= {"bitsandbytes", "liger-kernel"}
     assert {re.split("[<>=]", each)[0] for each in declared} == installed | training
 
 

@@ -40,6 +40,17 @@ class DeepSpeed(Engine):
     def offloads(self, stage: int) -> tuple[Offload, ...]:
         return ((False, False), (True, False), (True, True))[: (1, 2, 2, 3)[stage]]
 
+    def exclusion(self, job: Job, stage: int) -> str | None:
+        if job.master_bytes < 4:
+            return "DeepSpeed keeps fp32 master weights"
+        if job.training.optimizer == "muon":
+            return "muon needs each matrix whole"
+        if job.optimizer.library == "torchao":
+            return f"{job.training.optimizer} leaves ZeRO's flat buffers unquantised"
+        if stage == 3 and job.model.quantization == "int8":
+            return "an int8 base cannot be sharded"
+        return super().exclusion(job, stage)
+
     def settled(self, knobs: Knobs, job: Job, model: ModelFacts) -> Knobs:
         if knobs.get("nvme_optimizer"):
             return {knob: value for knob, value in knobs.items() if knob != "offload_ratio"}
@@ -71,8 +82,8 @@ class DeepSpeed(Engine):
         zero: dict[str, Any] = {"stage": config.stage}
         zero |= {key: knobs[knob] for knob, key in meaning.ZERO_KEYS.items() if knob in knobs}
         zero |= offload_blocks(config, job, model)
-        if config.leaf_blocks:
-            zero["leaf_module"] = {"classes": list(model.block_classes)}
+        if classes := meaning.leaves_for(config, model):
+            zero["leaf_module"] = {"classes": classes}
         if config.stage == 3:
             # Without it, Trainer saves a checkpoint that holds no weights.
             zero["stage3_gather_16bit_weights_on_model_save"] = True
@@ -85,12 +96,13 @@ class DeepSpeed(Engine):
             "fp16": {"enabled": job.precision == "fp16"},
             "zero_optimization": zero,
         }
-        if job.training.optimizer == "sgd":
+        if not (job.optimizer.offloads or job.optimizer.by_matrix):
             file["zero_allow_untested_optimizer"] = True
         return file
 
     def trainer_arguments(self, config: Config, job: Job) -> dict[str, Any]:
-        return {"deepspeed": self.file_name}
+        # float8 needs `bf16` off, and Trainer accepts a file with bf16 on only if one of these two is set.
+        return {"deepspeed": self.file_name} | ({"bf16_full_eval": True} if config.float8 else {})
 
     def footprint(self, config: Config, job: Job, model: ModelFacts) -> Footprint:
         return zero_footprint(config, job, model)

@@ -9,7 +9,7 @@ from autotune.configs.schema import AUTO, Sieve
 from autotune.engines.deepspeed.keys import AUTO_PATHS, BATCH_KEYS, FILE, OFFLOADS, PREFIXED, ZERO
 from autotune.engines.deepspeed.knobs import KNOBS
 from autotune.facts import Architecture, ModelFacts
-from autotune.knobs import KnobValue
+from autotune.knobs import Config, KnobValue
 from autotune.values import Count, Whole
 
 _MOST = 10**15
@@ -140,6 +140,11 @@ def effective_knobs(file: Data, model: Architecture) -> dict[str, KnobValue]:
     classes = {name.rpartition(".")[2] for name in leaf_classes(zero)}
     knobs["leaf_blocks"] = bool(model.block_classes) and classes.issuperset(model.block_classes)
     return knobs | stated_knobs(file)
+
+
+def leaves_for(config: Config, model: Architecture) -> list[str]:
+    """Return the classes that ZeRO-3 gathers whole. Ranks that pick different experts would wait for each other."""
+    return [*(model.block_classes if config.leaf_blocks else model.expert_classes if config.stage == 3 else ())]
 
 
 def leaf_classes(zero: Data) -> list[str]:

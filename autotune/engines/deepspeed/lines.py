@@ -6,7 +6,7 @@ from autotune.engines.base import Lines
 from autotune.engines.deepspeed.file import DEFAULT_CLIPPING
 from autotune.engines.deepspeed.keys import TOTAL
 from autotune.engines.deepspeed.revision import TRAINER_VALUES, filled_in
-from autotune.engines.lines import DTYPES, OPTIMIZERS, TRAINABLE, loss_line
+from autotune.engines.lines import DTYPES, optimizer_call, TRAINABLE, loss_line
 from autotune.facts import Architecture
 from autotune.knobs import Config
 from autotune.spec.job import Job
@@ -27,7 +27,7 @@ def deepspeed_lines(config: Config, job: Job, model: Architecture, name: str, fi
         elif missing:
             lines.append(f"config[{first!r}] = {{{rest!r}: {value}}}")
     lines.append(TRAINABLE)
-    optimizer = OPTIMIZERS[job.training.optimizer]
+    optimizer = optimizer_call(job)
     if config.offload_optimizer and file.get("zero_force_ds_cpu_optimizer", True):
         adamw = job.training.optimizer == "adamw"
         optimizer = f"deepspeed.ops.adam.DeepSpeedCPUAdam(trainable, lr=learning_rate, adamw_mode={adamw})"

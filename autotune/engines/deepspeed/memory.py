@@ -5,14 +5,18 @@ from autotune.engines.footprint import Footprint, Terms, optimizer_bytes
 from autotune.facts import ModelFacts, Moment
 from autotune.knobs import Config
 from autotune.spec.job import Job
+from dataclasses import replace
 
 _FALLBACK_BUCKET = 5 * 10**8
 
 
 def zero_footprint(config: Config, job: Job, model: ModelFacts) -> Footprint:
-    if config.stage == 0:
-        return _replicated(config, job, model)
-    return _parameters_sharded(config, job, model) if config.stage == 3 else _optimizer_sharded(config, job, model)
+    policy = {0: _replicated, 3: _parameters_sharded}.get(config.stage, _optimizer_sharded)(config, job, model)
+    # TRL shards the reference model only at stage 3, and offloads it with the other parameters.
+    size = job.has_reference_model * job.compute_bytes * model.parameters / (job.dims().shard if config.stage == 3 else 1)
+    if config.offload_param:
+        return replace(policy, host=policy.host | {"reference_model": size})
+    return replace(policy, state=policy.state | {"reference_model": size})
 
 
 def _largest_trainable(model: ModelFacts) -> int:

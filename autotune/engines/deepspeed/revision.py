@@ -47,7 +47,7 @@ def revised(theirs: Data, config: Config, job: Job, model: Architecture, *, base
     _set_offloads(zero, config, job, model, baseline=baseline)
     _set_knobs(file, config, model)
     _suit_stage(file, config.stage, before)
-    if config.stage and not job.training.optimizer.startswith("adam"):
+    if config.stage and not job.optimizer.offloads:
         file["zero_allow_untested_optimizer"] = True
     return file
 
@@ -101,6 +101,9 @@ def _set_knobs(file: Data, config: Config, model: Architecture) -> None:
         put(zero, "leaf_module.classes", [*others, *(model.block_classes if config.leaf_blocks else ())])
         if zero["leaf_module"] == {"classes": []}:
             del zero["leaf_module"]
+    named = meaning.leaf_classes(zero)
+    if missing := set(meaning.leaves_for(config, model)) - {name.rpartition(".")[2] for name in named}:
+        put(zero, "leaf_module.classes", [*named, *sorted(missing)])
 
 
 def _suit_stage(file: Data, stage: int, before: int) -> None:

@@ -14,7 +14,7 @@ from autotune.engines.fsdp.lines import bucket_cap_mb, fsdp_lines
 from autotune.engines.fsdp.memory import ddp_footprint, fsdp_footprint
 from autotune.facts import Architecture, ModelFacts
 from autotune.knobs import Config
-from autotune.spec.job import Job
+from autotune.spec.job import PLAIN_LAUNCHERS, Job
 
 
 class Fsdp(Engine):
@@ -35,6 +35,15 @@ class Fsdp(Engine):
     def offloads(self, stage: int) -> tuple[Offload, ...]:
         return ((False, False), (True, True)) if stage else ((False, False),)
 
+    def exclusion(self, job: Job, stage: int) -> str | None:
+        if stage and job.optimizer.library == "bitsandbytes":
+            return f"{job.training.optimizer} cannot update FSDP2's shards"
+        if stage and job.model.quantization == "int8":
+            return "an int8 base cannot be sharded"
+        if stage and job.master_bytes < 4 and job.search.launcher not in PLAIN_LAUNCHERS:
+            return f"under {job.search.launcher}, FSDP2 keeps fp32 master weights"
+        return super().exclusion(job, stage)
+
     def file(self, config: Config, job: Job, model: Architecture) -> dict[str, Any]:
         if config.stage == 0:
             # DDP is Trainer's default and has no file of its own; the launch arguments hold its settings.
@@ -50,7 +59,8 @@ class Fsdp(Engine):
     def trainer_arguments(self, config: Config, job: Job) -> dict[str, Any]:
         if config.stage == 0:
             return {"ddp_bucket_cap_mb": bucket_cap_mb(config), "ddp_find_unused_parameters": False}
-        return {"fsdp": True, "fsdp_config": self.file_name}
+        # With `bf16`, accelerate would widen the trained weights.
+        return {"fsdp": True, "fsdp_config": self.file_name} | ({"bf16": False} if job.master_bytes < 4 else {})
 
     def torchrun_environment(self, config: Config, job: Job) -> dict[str, str]:
         env = {}
@@ -63,9 +73,9 @@ class Fsdp(Engine):
             env |= {"ACCELERATE_USE_FSDP": "true", "FSDP_OFFLOAD_PARAMS": "true"}
         return env
 
-    def calls(self, config: Config) -> tuple[str, ...]:
+    def calls(self, config: Config, job: Job) -> tuple[str, ...]:
         calls = []
-        if ahead := config.prefetch_blocks:
+        if (ahead := config.prefetch_blocks) and not job.needs_apply(config):
             each = "for i, block in enumerate(blocks): block.set_modules_to"
             calls.append(f"{each}_forward_prefetch(blocks[i + 1 : i + 1 + {ahead}])")
             calls.append(f"{each}_backward_prefetch(blocks[max(i - {ahead}, 0) : i][::-1])")
@@ -74,6 +84,8 @@ class Fsdp(Engine):
         return tuple(calls)
 
     def number_types(self, config: Config, job: Job, file: Data) -> dict[str, str]:
+        if job.master_bytes < 4:
+            return super().number_types(config, job, file)
         if config.stage == 0:
             return {"accumulation": "fp32", "reduction": "fp32"}
         unsynced = config.sync_each_micro_batch is False
@@ -91,7 +103,7 @@ class Fsdp(Engine):
     def network_s(self, config: Config, job: Job, model: ModelFacts, times: NetworkTimes) -> tuple[float, float]:
         accum = config.grad_accum
         if config.stage == 0:
-            reduce = 2 * times.scatter * 4 / job.compute_bytes + times.latency
+            reduce = 2 * times.scatter * job.master_bytes / job.compute_bytes + times.latency
             return reduce / accum, reduce * times.tail
         reduce = model.trainable_parameters * (times.nearby + 2 * times.across / job.dims(config).shard)
         reduces = 1 / accum if config.sync_each_micro_batch is False else 1

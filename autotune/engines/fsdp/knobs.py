@@ -14,6 +14,13 @@ def _buckets(context: Context) -> tuple[int, ...]:
     return tuple({min(mib, whole_model) * ELEMENTS_PER_MIB: 0 for mib in (100, 400, 25)})
 
 
+def _prefetches(context: Context) -> tuple[int, ...]:
+    if context.job.search.launcher == "torch":
+        return 1, 2, 0
+    # It costs the user a line here, so it has to show a gain first.
+    return (0, 1, 2) if context.job.hardware.ranks > 1 else ()
+
+
 def _groups(context: Context) -> tuple[int, ...]:
     return (context.job.hardware.devices_per_node, context.job.dims().shard) * spans_nodes(context)
 
@@ -29,12 +36,13 @@ KNOBS = (
     released(
         "prefetch_blocks",
         Whole,
-        "Blocks gathered ahead explicitly; 0 leaves it to FSDP2. Needs `launcher: torch`.",
+        "Blocks gathered ahead explicitly; 0 leaves it to FSDP2. Needs `launcher: torch`, or `search.edits`.",
         raised="More blocks are gathered ahead of use",
         lowered="Fewer blocks are held ahead of use",
-        values=lambda _: (1, 2, 0),
+        values=_prefetches,
         acts=lambda shape: shape.stage > 0,
         launchers=("torch",),
+        by_edit=True,
         default=0,
         offload_effect=0.03,
         setting="prefetch_blocks",

@@ -8,7 +8,7 @@ from autotune.engines.base import Lines
 from autotune.engines.fsdp.knobs import ELEMENTS_PER_MIB
 from autotune.engines.fsdp.settings import CLASSES
 from autotune.engines.fsdp.sharding import shard
-from autotune.engines.lines import DTYPES, OPTIMIZERS, TRAINABLE, loss_line
+from autotune.engines.lines import DTYPES, optimizer_call, TRAINABLE, loss_line
 from autotune.knobs import Config
 from autotune.spec.job import Job
 
@@ -50,7 +50,7 @@ def fsdp_lines(config: Config, job: Job, file: Data) -> Lines:
         forward.append("    " * autocast + loss_line(job, "model"))
     clipping = job.training.gradient_clipping
     update = [f"torch.nn.utils.clip_grad_norm_(trainable, {clipping})"] * bool(clipping)
-    lines += [TRAINABLE, f"optimizer = {OPTIMIZERS[job.training.optimizer]}"]
+    lines += [TRAINABLE, f"optimizer = {optimizer_call(job)}"]
     if job.precision == "fp16":
         lines.append(f"scaler = torch.amp.GradScaler({device!r})")
         backward = f"scaler.scale(loss / {accum}).backward()"

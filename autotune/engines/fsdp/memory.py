@@ -1,25 +1,27 @@
 """Works out what DDP and FSDP2 hold on one rank."""
 
-from autotune.engines.footprint import FRAGMENTATION, Footprint, Terms, optimizer_bytes, pinning_waste_by_tensor
+from autotune.engines.footprint import whole_optimizer_bytes, FRAGMENTATION, Footprint, Terms, optimizer_bytes, pinning_waste_by_tensor
 from autotune.facts import ModelFacts, Moment
 from autotune.knobs import Config
 from autotune.spec.job import Job
 
 
 def _weight_bytes(job: Job, model: ModelFacts) -> int:
-    """Trainable weights are fp32; frozen ones stay in the compute type."""
-    return 4 * model.trainable_parameters + job.compute_bytes * (model.parameters - model.trainable_parameters)
+    """Frozen weights stay in the compute type."""
+    frozen = model.parameters - model.trainable_parameters
+    return job.master_bytes * model.trainable_parameters + job.compute_bytes * frozen
 
 
 def ddp_footprint(config: Config, job: Job, model: ModelFacts) -> Footprint:
-    gradients = 4 * model.trainable_parameters
+    gradients = job.master_bytes * model.trainable_parameters
 
     def during(moment: Moment) -> Terms:
         return {"gradients": gradients * (1 if config.grad_accum > 1 else moment.gradients)}
 
     state: Terms = {
         "weights": _weight_bytes(job, model),
-        "optimizer_state": optimizer_bytes(job) * model.trainable_parameters,
+        "optimizer_state": whole_optimizer_bytes(job, model),
+        "reference_model": job.has_reference_model * job.master_bytes * model.parameters,
         # As Trainer sets DDP up, its buckets are a second copy of every gradient.
         "buckets": gradients,
     }
@@ -33,7 +35,7 @@ def fsdp_footprint(config: Config, job: Job, model: ModelFacts) -> Footprint:
     block, embedding = model.block_parameters, model.embedding_parameters
     root = model.root_parameters - embedding
     accumulates, offload = config.grad_accum > 1, config.offload_param
-    sharded_gradients = 0 if offload else 4 * trainable / ranks
+    sharded_gradients = 0 if offload else job.master_bytes * trainable / ranks
     ahead = max(config.prefetch_blocks or 0, 1)
     # A collective's buffer sits beside the parameters or gradients that it carries; one rank needs none.
     staged = ranks > 1
@@ -55,6 +57,9 @@ def fsdp_footprint(config: Config, job: Job, model: ModelFacts) -> Footprint:
             gradients = sharded_gradients * (1 if accumulates else done)
             gradients += low * share * min(root + block, done * model.parameters)
         reducing = low * share * block * (1 + 1 / ranks) if done else 0
+        if job.has_reference_model and (config.stage == 2 or moment.phase == "forward"):
+            # TRL shards it as one unit, which is gathered whole, and at stage 2 is never freed.
+            gathered += model.parameters * (1 + staged * (config.stage == 3))
         return {"gathered_parameters": low * gathered, "gradients": gradients, "buckets": reducing}
 
     last_group = share * max(root, embedding)
@@ -62,13 +67,14 @@ def fsdp_footprint(config: Config, job: Job, model: ModelFacts) -> Footprint:
     shards: Terms = {
         "weights": _weight_bytes(job, model) / ranks,
         "optimizer_state": optimizer_bytes(job) * trainable / ranks,
+        "reference_model": job.has_reference_model * job.master_bytes * model.parameters / ranks,
     }
     return Footprint(
         state={} if offload else shards,
         during=during,
         updating=(ending,),
-        host=shards | {"gradients": 4 * trainable / ranks} if offload else {},
-        host_waste=offload * (1 + share) * pinning_waste_by_tensor(model, 4 / ranks),
+        host=shards | {"gradients": job.master_bytes * trainable / ranks} if offload else {},
+        host_waste=offload * (1 + share) * pinning_waste_by_tensor(model, job.master_bytes / ranks),
         communicators=(ranks > 1) + 2 * (replicas > 1),
         # The shards are made on another stream, whose cache cannot reuse what the whole gradients free.
         fragmentation=1.16 if config.sync_each_micro_batch is False else FRAGMENTATION,

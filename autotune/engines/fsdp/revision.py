@@ -77,4 +77,4 @@ def launch_fsdp(file: Data, config: Config, job: Job, engine_file: Data) -> None
             del file[key]
     if config.stage and (dims := job.dims(config)).replicate > 1:
         file["parallelism_config"] = {REPLICAS: dims.replicate, SHARDS: dims.shard}
-    file["mixed_precision"] = "no" if job.precision == "fp32" else job.precision
+    file["mixed_precision"] = "no" if job.precision == "fp32" or (config.stage and job.master_bytes < 4) else job.precision

@@ -36,6 +36,8 @@ def shard(
     for block in blocks:
         before_unit(block)
         fsdp.fully_shard(block, reshard_after_forward=reshard, **options)
+    if blocks == [model]:
+        return
     before_unit(model)
     try:
         embedding = model.get_input_embeddings()

@@ -92,7 +92,8 @@ class Gemini(Engine):
             f"runs only on GPUs, and hardware.device is cpu; {INSTALL.hint}, and use cuda": job.hardware.device
             == "cpu",
             "has no fp32; set training.precision to bf16 or fp16": job.precision == "fp32",
-            f"has no {optimizer}; set training.optimizer to adamw or adam": not optimizer.startswith("adam"),
+            f"has no {optimizer}; set training.optimizer to adamw or adam": not job.optimizer.offloads,
+            f"does not run with {job.newer_field}; remove that": job.newer_field,
             "cannot be set in a script; use model.factory in place of model.command": job.model.command,
         }
         return next((f"Gemini {words}" for words, holds in needs.items() if holds), None)

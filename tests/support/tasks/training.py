@@ -25,6 +25,8 @@ from autotune_worker.training.meters import CpuMeter
 from autotune_worker.training.models import make_optimizer
 from autotune_worker.training.recipe import build_model
 from autotune_worker.training.runner import Setup
+from autotune_worker.training.objective import Objective
+from autotune_worker.training.recipe import build_reference
 
 
 def _setup(rank, job, model, config, **options):
@@ -78,9 +80,11 @@ def train_alone(rank, argument):
     job, architecture, steps = argument
     _use_large_rate()
     model = build_model(job, architecture)
+    reference = build_reference(job, architecture, fp32=False) if job.has_reference_model else None
+    objective = Objective(job, model, reference)
     before, optimizer, norms = _weights(model), make_optimizer(job, model), []
     for step in range(steps):
-        model(**make_batch(job, architecture, step, range(job.training.global_batch))).loss.backward()
+        objective(model, make_batch(job, architecture, step, range(job.training.global_batch))).backward()
         norms.append(float(torch.nn.utils.clip_grad_norm_(model.parameters(), job.training.gradient_clipping)))
         optimizer.step()
         optimizer.zero_grad()
@@ -116,15 +120,24 @@ def _optimizer_bytes(optimizer):
     return sum((each.to_local() if isinstance(each, DTensor) else each).nbytes for each in held)
 
 
-def live_gib(rank, argument):
-    """The most that tensors took during a step, and what the optimizer holds after it."""
+def _second_step(rank, argument):
     setup = _setup(rank, *argument)
     with _LiveBytes() as live:
         runner = runner_class(setup.config.engine)(setup)
         _step(runner, setup, 0)
         live.peak = 0
         _step(runner, setup, 1)
-    return live.peak / 2**30, _optimizer_bytes(runner.trained[1]) / 2**30
+    return live.peak / 2**30, runner
+
+
+def peak_gib(rank, argument):
+    return _second_step(rank, argument)[0]
+
+
+def live_gib(rank, argument):
+    """The most that tensors took during a step, and what the optimizer holds after it."""
+    peak, runner = _second_step(rank, argument)
+    return peak, _optimizer_bytes(runner.trained[1]) / 2**30
 
 
 def build_sharded(rank, argument):

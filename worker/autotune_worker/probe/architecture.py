@@ -12,9 +12,10 @@ from autotune.jobs.hub import fetch_config
 from autotune.jobs.rules import check_config
 from autotune.spec import Job
 from autotune_worker.training.models import make_config
+from autotune.spec.quantization import stored_quantization
 
 # Keys that could name code or files to load. A job's config is data only.
-_DROPPED = ("auto_map", "name_or_path", "_implementation", "custom_pipelines", "kernel_config")
+_DROPPED = ("auto_map", "name_or_path", "_implementation", "custom_pipelines", "kernel_config", "quantization_config")
 
 
 def _data_only(value: Any) -> Any:
@@ -28,17 +29,23 @@ def _kind(config: Any) -> ModelKind:
     causal = name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     if config.is_encoder_decoder and name in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES:
         return "encoder_decoder"
+    if name in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and getattr(config, "vision_config", None):
+        return "vision_language"
     decoder = getattr(config, "is_decoder", False) or "CausalLM" in named or "LMHead" in named
     if name in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not (causal and decoder):
         return "masked"
     if causal and not config.is_encoder_decoder:
         return "causal"
-    raise BadInput("model", f"model is a {name}, which is not a causal, masked or encoder-decoder language model")
+    problem = f"model is a {name}, which is not a causal, masked, encoder-decoder or vision-language model"
+    raise BadInput("model", f"{problem}; tune your own code, with model.factory or model.command")
 
 
 def resolve(job: Job) -> Architecture:
     """Return the job's architecture, whose blocks and size are still to be found."""
-    settings = _data_only(job.model.known_config or fetch_config(job.model.hf or ""))
+    published = job.model.known_config or fetch_config(job.model.hf or "")
+    if stored_quantization(published) == "bitsandbytes" and not job.model.quantization:
+        raise BadInput("model.quantization", "model.quantization is missing, and this checkpoint is quantised; add it")
+    settings = _data_only(published)
     name = settings.get("model_type")
     if name not in transformers.CONFIG_MAPPING:
         fix = suggest(str(name), transformers.CONFIG_MAPPING.keys())
@@ -46,7 +53,7 @@ def resolve(job: Job) -> Architecture:
             "model.config.model_type",
             f"model.config.model_type is {name}, which transformers {transformers.__version__} does not have; {fix}",
         )
-    check_config(job, settings)
+    check_config(job, published)
     try:
         config = make_config(settings)
     except Exception as error:
@@ -56,6 +63,12 @@ def resolve(job: Job) -> Architecture:
     kind = _kind(config)
     if job.training.target_seq_len and kind != "encoder_decoder":
         raise BadInput("training.target_seq_len", f"training.target_seq_len is for encoder-decoders, not {name}")
+    if job.model.images and kind != "vision_language":
+        raise BadInput("model.images", f"model.images is for vision-language models, not {name}; remove it")
+    if job.training.task == "dpo" and kind not in ("causal", "vision_language"):
+        raise BadInput("training.task", f"training.task is dpo, which needs a causal model, not {name}; use sft")
+    if kind == "vision_language":
+        settings |= {key: value for key, value in complete.items() if key.endswith(("_token_id", "_token_index"))}
     # Trials get what the user gave. Some configs do not survive being written out and read again.
     settings["vocab_size"] = config.get_text_config().vocab_size
     if kind == "encoder_decoder":

@@ -24,6 +24,8 @@ from autotune_worker.switches.blocks import block_classes, blocks_of
 from autotune_worker.training.data import vocabulary
 from autotune_worker.training.models import base_model
 from autotune_worker.training.recipe import prepare_model
+from autotune_worker.probe.images import image_input
+from autotune_worker.probe.counts import count
 
 Traces = tuple[Trace, Trace | None]
 """One trace is without checkpointing, and the other with it."""
@@ -38,8 +40,12 @@ def probe_model(job: Job) -> ModelFacts:
     else:
         architecture = resolve(job)
         base = partial(_base, job, architecture)
+        if architecture.kind == "vision_language":
+            architecture = architecture.model_copy(update={"image": image_input(base(False), job)})
     model = _prepared(base(False), job)
-    parts = _count(model)
+    if not any(each.requires_grad for each in model.parameters()):
+        raise BadInput("model.freeze", "model.freeze leaves nothing to train; remove a module from it")
+    parts = count(model)
     if parts["parameters"] > MAX_PARAMETERS:
         raise BadInput("model", f"model has {parts['parameters']:.3g} parameters; the limit is {MAX_PARAMETERS:.0e}")
     can_checkpoint = _can_checkpoint(model, job, architecture, parts["blocks"])
@@ -61,8 +67,10 @@ def probe_model(job: Job) -> ModelFacts:
         traced, plain = False, guess(recomputing=False)
         checkpointed = guess(recomputing=True) if can_checkpoint else None
         mixed = plain, checkpointed
+    switches = supported(model, job, architecture, parts["blocks"], direct)
     return ModelFacts(
-        **architecture.model_dump(include={"config", "kind", "script"}),
+        **architecture.model_dump(include={"config", "kind", "script", "image"}),
+        chunked_head=architecture.chunked_head or (job.search.launcher == "trl" and switches.chunked_loss),
         **parts,
         traced=traced,
         plain=plain,
@@ -71,7 +79,7 @@ def probe_model(job: Job) -> ModelFacts:
         autocast_checkpointed=mixed[1],
         fp32_buffers_plain=widened[0] if widened else None,
         fp32_buffers_checkpointed=widened[1] if widened else None,
-        switches=supported(model, job, architecture, parts["blocks"], direct),
+        switches=switches,
     )
 
 
@@ -118,42 +126,13 @@ def _prepared(model: Any, job: Job) -> Any:
         with torch.device("meta"):
             return prepare_model(model, job, {}, fp32_trainable=False)
     except ValueError as error:
-        if not job.model.lora:
+        if isinstance(error, BadInput) or not job.model.lora:
             raise
         raise BadInput(
             "model.lora.targets",
             f"model.lora.targets is {list(job.model.lora.targets)}, which LoRA cannot adapt in this model; "
             f"use all-linear, or some of {', '.join(sorted(linear))}",
         ) from error
-
-
-def _untied_embedding_elements(model: Any) -> int:
-    try:
-        weight = model.get_input_embeddings().weight
-    except (AttributeError, NotImplementedError):
-        return 0
-    uses = sum(each is weight for _, each in model.named_parameters(remove_duplicate=False))
-    return int(weight.numel()) if uses == 1 else 0
-
-
-def _count(model: Any) -> dict[str, Any]:
-    classes = block_classes(model)
-    blocks = [sum(each.numel() for each in block.parameters()) for block in blocks_of(model, classes)]
-    parameters = list(model.parameters())
-    total = sum(each.numel() for each in parameters)
-    groups = Counter((each.numel(), each.requires_grad) for each in parameters if each.numel())
-    return {
-        "parameters": total,
-        "trainable_parameters": sum(each.numel() for each in parameters if each.requires_grad),
-        "block_classes": classes,
-        "blocks": len(blocks),
-        "block_parameters": max(blocks, default=0),
-        "root_parameters": max(total - sum(blocks), 0),
-        "embedding_parameters": _untied_embedding_elements(model),
-        "modules": sum(1 for _ in model.modules()),
-        "buffer_bytes": sum(buffer.nbytes for buffer in model.buffers()),
-        "tensors": tuple(TensorGroup(elements=size, count=n, trainable=grad) for (size, grad), n in groups.items()),
-    }
 
 
 def _traces(
@@ -168,7 +147,7 @@ def _traces(
     if architecture.script and architecture.kind == "own":
         raise NotImplementedError("the script's model is no language model, so no batch can be made up for it")
     kernels = TargetKernels(job, autocast=autocast)
-    recompute = {"context_fn": kernels.checkpoint_contexts, "preserve_rng_state": False}
+    recompute = {"context_fn": kernels.checkpoint_contexts, "preserve_rng_state": False, "use_reentrant": False}
 
     def trace(**knobs: Any) -> Trace:
         with torch.device("meta"):

@@ -14,6 +14,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from autotune.facts import Architecture, Switches
 from autotune.spec import Job
+from autotune.switches.float8 import TORCHAO
 
 
 def _base(model: Any) -> Any:
@@ -39,8 +40,16 @@ def watching_logits(model: Any, direct: list[bool]) -> Iterator[None]:
         direct.append(any(each() is logits for each in made) and not logits._version)
         return ForCausalLMLoss(logits, *args, **kwargs)
 
+    def returned(_: Any, __: Any, given: dict[str, Any], output: Any) -> None:
+        # DPO passes no labels, and takes the loss itself.
+        if given.get("labels") is None:
+            direct.append(any(each() is output.logits for each in made))
+
     model.loss_function = loss_function
-    with head.register_forward_hook(lambda _, __, output: made.append(weakref.ref(output))):
+    with (
+        head.register_forward_hook(lambda _, __, output: made.append(weakref.ref(output))),
+        model.register_forward_hook(returned, with_kwargs=True),
+    ):
         yield
     model.loss_function = ForCausalLMLoss
 
@@ -56,13 +65,21 @@ def _liger_kernels(model: Any, job: Job) -> set[str]:
     )
 
 
+def _float8_elements(model: Any, job: Job) -> int:
+    if not (job.training.allow_float8 and importlib.util.find_spec(TORCHAO)):
+        return 0
+    linear = [each for each in model.modules() if isinstance(each, torch.nn.Linear)]
+    # accelerate leaves out the first and the last.
+    return sum(each.weight.numel() for each in linear[1:-1] if not any(size % 16 for size in each.weight.shape))
+
+
 def supported(model: Any, job: Job, architecture: Architecture, blocks: int, direct: list[bool]) -> Switches:
     model = _base(model)
     if not isinstance(model, transformers.PreTrainedModel):
-        return Switches()
+        return Switches(float8_elements=_float8_elements(model, job))
     layers = pkgutil.resolve_name("autotune.edits.model:checkpointing_layers")(model)
-    found: dict[str, Any] = {"checkpoints_by_block": 0 < len(layers) == blocks}
-    if architecture.kind == "causal":
+    found: dict[str, Any] = {"checkpoints_by_block": 0 < len(layers) == blocks, "float8_elements": _float8_elements(model, job)}
+    if architecture.kind in ("causal", "vision_language"):
         kernels, head = _liger_kernels(model, job), _plain_head(model)
         found["liger_layers"] = any("cross_entropy" not in name for name in kernels)
         if head:

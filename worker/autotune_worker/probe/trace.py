@@ -17,6 +17,7 @@ from autotune_worker.probe.kernels import TargetKernels
 from autotune_worker.probe.meta import MetaRunner, tensors_in, with_value
 from autotune_worker.switches.blocks import block_classes, blocks_of
 from autotune_worker.training.data import make_batch, vocabulary
+from autotune_worker.training.objective import Objective
 
 _FIXED, _SAMPLE, _LOGITS = range(3)
 _MAX_OPERATIONS = 80_000
@@ -120,7 +121,7 @@ def trace_step(model: Any, job: Job, architecture: Architecture, kernels: Target
     kernels.attention_flops, kernels.note_operands = 0, ledger.fusion.note_operands
     with ledger:
         with kernels.active():
-            loss = model(**inputs).loss
+            loss = Objective(job, model)(model, inputs)
         eager = ledger.live[_SAMPLE]
         kept = {"eager": eager, "fused": min(ledger.fusion.kept_bytes(), eager), "block_inputs": sum(block_inputs)}
         ledger.backward = True

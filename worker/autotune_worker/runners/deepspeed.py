@@ -34,6 +34,10 @@ from autotune_worker.training.recipe import build_model
 from autotune_worker.training.runner import Runner, Setup, Unrunnable
 from autotune_worker.training.stepper import Stepper
 from autotune_worker.user_code.script import around, disable
+from autotune_worker.training.objective import Objective
+from autotune_worker.training.recipe import build_reference
+
+_OF_TRAINING = ("optimizer", "scheduler")
 
 
 class DeepSpeedRunner(Runner):
@@ -47,13 +51,7 @@ class DeepSpeedRunner(Runner):
     def __init__(self, setup: Setup) -> None:
         job, config = setup.job, setup.config
         deepspeed.init_distributed()
-        place: Any = setup.device
-        if config.stage == 3 and setup.sharded_build and job.model.factory:
-            place = deepspeed.zero.Init(config_dict_or_path=copy.deepcopy(setup.engine_file))
-        elif config.stage == 3 and setup.sharded_build:
-            # While this object lives, transformers builds models under zero.Init.
-            self._zero_init, place = HfDeepSpeedConfig(copy.deepcopy(setup.engine_file)), nullcontext()
-        with place:
+        with self._place(setup):
             self.model = build_model(job, setup.architecture, config)
         file = copy.deepcopy(setup.engine_file)
         if "optimizer" in file:
@@ -72,9 +70,30 @@ class DeepSpeedRunner(Runner):
             given = {"optimizer": optimizer}
         self.engine, *_ = deepspeed.initialize(model=self.model, config=file, **given)
         compiling.inside_engine(self.engine, config)
+        self.objective = Objective(job, self.model, self._reference(setup) if job.has_reference_model else None)
         self.trained = self.engine, self.engine.optimizer
         # In fp32 at stage 0, DeepSpeed clips without keeping the norm.
         self._keeps_norm = config.stage > 0 or job.precision != "fp32"
+
+    def _place(self, setup: Setup) -> Any:
+        """Return the context in which a model is built."""
+        if not (setup.config.stage == 3 and setup.sharded_build) or setup.job.model.quantization:
+            return setup.device
+        if setup.job.model.factory:
+            return deepspeed.zero.Init(config_dict_or_path=copy.deepcopy(setup.engine_file))
+        # While this object lives, transformers builds models under zero.Init.
+        self._zero_init = HfDeepSpeedConfig(copy.deepcopy(setup.engine_file))
+        return nullcontext()
+
+    def _reference(self, setup: Setup) -> Any:
+        """Place DPO's reference model as TRL does: in an engine with no optimizer, at stage 3 or else at stage 0."""
+        with self._place(setup):
+            model = build_reference(setup.job, setup.architecture, fp32=False)
+        file = {key: copy.deepcopy(each) for key, each in setup.engine_file.items() if key not in _OF_TRAINING}
+        zero = file.setdefault("zero_optimization", {})
+        zero.pop("offload_optimizer", None)
+        zero["stage"] = 3 * (setup.config.stage == 3)
+        return deepspeed.initialize(model=model, config=file)[0].eval()
 
     @classmethod
     def file_on_this_node(cls, file: dict[str, Any], plan: Plan, rank: Rank) -> dict[str, Any]:
@@ -122,8 +141,7 @@ class DeepSpeedRunner(Runner):
 
     def forward(self, batch: Batch, *, last: bool) -> torch.Tensor:
         self.engine.set_gradient_accumulation_boundary(last)
-        loss: torch.Tensor = self.engine(**batch).loss
-        return loss
+        return self.objective(self.engine, batch)
 
     def backward(self, loss: torch.Tensor) -> None:
         self.engine.backward(loss)

@@ -17,6 +17,9 @@ from autotune_worker.training.data import Batch
 from autotune_worker.training.models import DTYPES, make_optimizer
 from autotune_worker.training.recipe import build_model
 from autotune_worker.training.runner import Runner, Setup
+from autotune_worker.switches.materialise import materialise
+from autotune_worker.training.objective import Objective
+from autotune_worker.training.recipe import build_reference
 
 
 class FsdpRunner(Runner):
@@ -25,13 +28,14 @@ class FsdpRunner(Runner):
         self.setup = setup
         in_parts = setup.sharded_build and config.stage > 0
         # Only a transformers model can initialise itself part by part. Another waits on the host to be sharded.
-        on_meta = in_parts and not job.model.factory
+        on_meta = in_parts and not (job.model.factory or job.model.quantization)
         with torch.device("meta" if on_meta else "cpu") if in_parts else setup.device:
             self.model = build_model(job, setup.architecture, config, fp32_trainable=True)
         if config.stage == 0:
             self.wrapped: Any = compiling.around_wrapper(_replicate(self.model, setup), config)
         else:
             self.wrapped = _shard(compiling.before_sharding(self.model, config), setup, on_meta)
+        self.objective = Objective(job, self.model, _reference(setup) if job.has_reference_model else None)
         # Sharding replaces the parameters, so the optimizer comes after it.
         self.optimizer = make_optimizer(job, self.model)
         self.trained = self.wrapped, self.optimizer
@@ -51,8 +55,7 @@ class FsdpRunner(Runner):
             self.wrapped.set_reshard_after_backward(last or config.reshard_after_backward is not False)
         autocast = config.stage == 0 and job.precision != "fp32"
         with torch.autocast(self.setup.device.type, DTYPES[job.precision] if autocast else None, enabled=autocast):
-            loss: torch.Tensor = self.wrapped(**batch).loss
-        return loss
+            return self.objective(self.wrapped, batch)
 
     def backward(self, loss: torch.Tensor) -> None:
         self.scaler.scale(loss / self.setup.config.grad_accum).backward()
@@ -61,12 +64,22 @@ class FsdpRunner(Runner):
         self.scaler.unscale_(self.optimizer)
         # Trainer takes the norm even when it does not clip.
         limit = self.setup.job.training.gradient_clipping or float("inf")
-        norm = nn.utils.clip_grad_norm_(self.optimizer.param_groups[0]["params"], limit)
+        norm = nn.utils.clip_grad_norm_([each for group in self.optimizer.param_groups for each in group["params"]], limit)
         scale = self.scaler.get_scale()
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
         return self.scaler.get_scale() >= scale, norm.full_tensor() if isinstance(norm, DTensor) else norm
+
+
+def _reference(setup: Setup) -> Any:
+    """Place DPO's reference model as TRL does: whole under DDP, and as one unit under FSDP2."""
+    with torch.device("cpu") if setup.config.stage and setup.sharded_build else setup.device:
+        model = build_reference(setup.job, setup.architecture, fp32=True)
+    if setup.config.stage:
+        options = sharding_options(setup.config, setup.job, setup.engine_file)
+        shard(model, DTYPES[setup.job.precision], **options | {"classes": [type(model).__name__], "prefetch": 0})
+    return model
 
 
 def _replicate(model: Any, setup: Setup) -> Any:
@@ -82,28 +95,6 @@ def _shard(model: Any, setup: Setup, on_meta: bool) -> Any:
         # accelerate refuses this too.
         raise ValueError(f"the file wraps {', '.join(sorted(missing))}, which the model does not have")
     if on_meta:
-        options["before_unit"] = lambda part: _materialise(part, model, setup.device)
+        options["before_unit"] = lambda part: materialise(part, model, setup.device)
     shard(model, DTYPES[setup.job.precision], **options)
     return model
-
-
-@torch.no_grad()
-def _materialise(part: Any, model: Any, device: torch.device) -> None:
-    """Give real, initialised values to whatever in this part is still on the meta device."""
-    empty = [
-        module
-        for module in part.modules()
-        if any(tensor.is_meta for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)))
-    ]
-    for module in empty:
-        module.to_empty(device=device, recurse=False)
-        # Uninitialised memory may hold NaN, in a tensor that the model's own rule leaves alone.
-        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
-            tensor.zero_()
-    for module in empty:
-        model._init_weights(module)
-    for module in part.modules():
-        if isinstance(module, LoraLayer) and any(child in empty for child in module.lora_A.values()):
-            module.reset_lora_parameters("default", True)
-    if part is model:
-        model.tie_weights()

@@ -20,7 +20,7 @@ def apply(model: Any, inputs: StepInputs) -> Any:
     # A script may have turned it on for good, and then it still needs the probe's options.
     if not (inputs.knobs.get("activation_checkpointing") or is_on(model)):
         return model
-    options = {"use_reentrant": False, **inputs.recompute_options}
+    options = {"use_reentrant": inputs.job.training.reentrant_checkpointing, **inputs.recompute_options}
     if inputs.job.model.factory:
         for block in blocks_of(model, block_classes(model)):
             block.forward = partial(checkpoint, block.forward, **options)

@@ -4,10 +4,14 @@ import pkgutil
 from typing import Any
 
 from autotune.knobs import KNOBS
+from autotune_worker.switches.log_probs import take_in_chunks
 from autotune_worker.switches.step import StepInputs
 
 
 def apply(model: Any, inputs: StepInputs) -> Any:
-    if any(KNOBS[name].edits(value) for name, value in inputs.knobs.items()):
-        pkgutil.resolve_name("autotune.edits.model:edit")(model, inputs.knobs)
+    knobs = dict(inputs.knobs)
+    if inputs.job.training.task == "dpo" and knobs.pop("fused_loss", None):
+        take_in_chunks(model)
+    if any(KNOBS[name].edits(value) for name, value in knobs.items()):
+        pkgutil.resolve_name("autotune.edits.model:edit")(model, knobs)
     return model

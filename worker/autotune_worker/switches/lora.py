@@ -6,16 +6,28 @@ from typing import Any
 import peft
 
 from autotune_worker.switches.step import StepInputs
+import re
+from autotune_worker.switches.freeze import frozen_paths, within
 
 
 def apply(model: Any, inputs: StepInputs) -> Any:
     if not (lora := inputs.job.model.lora):
         return model
-    targets = "all-linear" if lora.targets == ("all-linear",) else list(lora.targets)
+    targets: str | list[str] = list(lora.targets)
+    if len(targets) == 1 and not re.fullmatch(r"[\w.]+", targets[0]):
+        # PEFT takes `all-linear` and a regular expression only as one text.
+        targets = targets[0]
+    frozen = frozen_paths(model, inputs.job)
+    config = peft.LoraConfig(
+        r=lora.rank,
+        lora_alpha=2 * lora.rank,
+        lora_dropout=lora.dropout,
+        target_modules=targets,
+        exclude_modules=[name for name, _ in model.named_modules() if within(name, frozen)] or None,
+        modules_to_save=list(lora.train_also) or None,
+    )
     with warnings.catch_warnings(action="ignore"):
-        model = peft.get_peft_model(
-            model, peft.LoraConfig(r=lora.rank, lora_alpha=2 * lora.rank, target_modules=targets)
-        )
+        model = peft.get_peft_model(model, config)
     for adapter in (parameter for parameter in model.parameters() if parameter.requires_grad):
         adapter.data = adapter.data.to(inputs.trainable_dtype)
     return model

@@ -9,12 +9,14 @@ from autotune.facts import Architecture
 from autotune.spec import Job
 from autotune_worker.training.models import DTYPES
 from autotune_worker.user_code import factory
+import re
 
 Batch = dict[str, Any]
 
 # Low ids are usually padding and other special tokens.
 _FIRST_TOKEN = 4
 _MASKED_SHARE = 0.15
+_PLACEHOLDER = re.compile(r"(image|video|audio|vision_start)_token_(id|index)")
 
 
 def vocabulary(architecture: Architecture) -> int:
@@ -30,7 +32,8 @@ def make_batch(job: Job, architecture: Architecture, step: int, samples: range, 
         return {"batch": factory.make_batch(seed, len(samples), source, DTYPES[job.precision])}
     size = vocabulary(architecture)
     low = _FIRST_TOKEN if size > _FIRST_TOKEN else 0
-    rows = [np.random.default_rng([job.search.seed, step, i]).integers(low, size, source + target) for i in samples]
+    seeds = [[job.search.seed, step, i, *[side] * side] for side in range(job.sequences_per_sample) for i in samples]
+    rows = [np.random.default_rng(seed).integers(low, size, source + target) for seed in seeds]
     tokens = torch.from_numpy(np.stack(rows))
     inputs = tokens[:, :source].contiguous()
     if architecture.kind == "encoder_decoder":
@@ -40,4 +43,28 @@ def make_batch(job: Job, architecture: Architecture, step: int, samples: range, 
         labels = torch.where(torch.arange(source) % round(1 / _MASKED_SHARE) == 0, inputs, -100)
     else:
         labels = inputs.clone()
-    return {"input_ids": inputs, "attention_mask": torch.ones_like(inputs), "labels": labels}
+    batch = {"input_ids": inputs, "attention_mask": torch.ones_like(inputs), "labels": labels}
+    return _with_images(batch, job, architecture, seeds) if architecture.kind == "vision_language" else batch
+
+
+def _with_images(batch: Batch, job: Job, architecture: Architecture, seeds: list[list[int]]) -> Batch:
+    """Put each sample's images at its start, with one token of text before each."""
+    inputs, labels = batch["input_ids"], batch["labels"]
+    reserved = [value for key, value in architecture.config.items() if _PLACEHOLDER.fullmatch(key) and value]
+    for each in (inputs, labels):
+        each[torch.isin(each, torch.tensor(reserved, dtype=each.dtype))] = _FIRST_TOKEN
+    marked = torch.zeros_like(inputs, dtype=torch.bool)
+    if not (image := architecture.image):
+        return batch
+    count = job.model.images.per_sample if job.model.images else 0
+    for start in range(1, count * (image.tokens + 1), image.tokens + 1):
+        marked[:, start : start + image.tokens] = True
+        inputs[:, start - 1] = architecture.config.get("vision_start_token_id") or _FIRST_TOKEN
+    inputs[marked], labels[marked] = image.token_id, -100
+    batch |= {image.token_types: marked.long()} if image.token_types else {}
+    if not count:
+        return batch
+    shape = (count * image.pixels[0], *image.pixels[1:])
+    pixels = np.concatenate([np.random.default_rng(seed).standard_normal(shape, np.float32) for seed in seeds])
+    rows = {name: torch.tensor([row] * count * len(seeds)) for name, row in image.rows.items()}
+    return batch | rows | {"pixel_values": torch.from_numpy(pixels).to(DTYPES[job.precision])}

@@ -1,7 +1,9 @@
 """Builds a model with random weights, and its optimizer."""
 
 import copy
-from typing import Any
+import pkgutil
+from contextlib import nullcontext
+from typing import Any, cast
 
 import torch
 import transformers
@@ -20,6 +22,7 @@ AUTO_CLASSES: dict[ModelKind, Any] = {
     "causal": transformers.AutoModelForCausalLM,
     "masked": transformers.AutoModelForMaskedLM,
     "encoder_decoder": transformers.AutoModelForSeq2SeqLM,
+    "vision_language": transformers.AutoModelForImageTextToText,
 }
 
 
@@ -31,31 +34,39 @@ def make_config(settings: dict[str, Any]) -> Any:
     return config
 
 
+def trainable_dtype(job: Job, fp32_trainable: bool) -> torch.dtype:
+    return torch.float32 if fp32_trainable and job.master_bytes == 4 else DTYPES[job.precision]
+
+
 def base_model(job: Job, architecture: Architecture, *, fp32_trainable: bool) -> Any:
-    """Build it on the current default device. Weights that will be frozen are always in the compute type."""
-    dtype = torch.float32 if fp32_trainable and not job.model.lora else DTYPES[job.precision]
+    """Build it on the current default device. Under LoRA it is always in the compute type.
+
+    A base that is to be quantised stays on the meta device, so that it never exists in 16 bits.
+    """
+    dtype = trainable_dtype(job, fp32_trainable and not job.model.lora)
     torch.manual_seed(job.search.seed)
     if job.model.factory:
         return factory.build(job).to(dtype)
-    return AUTO_CLASSES[architecture.kind].from_config(
-        make_config(architecture.config),
-        **{_DTYPE_ARGUMENT: dtype},
-        attn_implementation=job.model.attention,
-        trust_remote_code=False,
-    )
+    with torch.device("meta") if job.model.quantization else nullcontext():
+        model = AUTO_CLASSES[architecture.kind].from_config(
+            make_config(architecture.config),
+            **{_DTYPE_ARGUMENT: dtype},
+            attn_implementation=job.model.attention,
+            trust_remote_code=False,
+        )
+    head = model.get_output_embeddings()
+    if architecture.config.get("tie_word_embeddings") is False and head and head.weight is model.get_input_embeddings().weight:
+        # T5 is tied whenever it is built from a config, though its checkpoints load untied.
+        head.weight = nn.Parameter(head.weight.detach().clone())
+    return model
 
 
 def make_optimizer(job: Job, model: nn.Module) -> torch.optim.Optimizer:
     """Make it as Trainer does by default. The rate is small so that random data cannot throw a trial off."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    match job.training.optimizer:
-        case "sgd":
-            return torch.optim.SGD(parameters, lr=LEARNING_RATE)
-        case "adafactor":
-            optimizer: torch.optim.Optimizer = transformers.Adafactor(
-                parameters, lr=LEARNING_RATE, scale_parameter=False, relative_step=False
-            )
-            return optimizer
-        case name:
-            adam = torch.optim.AdamW if name == "adamw" else torch.optim.Adam
-            return adam(parameters, lr=LEARNING_RATE, weight_decay=0.0, fused=True)
+    options = job.optimizer.options | ({"model": model} if job.training.optimizer == "muon" else {})
+    made: Any = pkgutil.resolve_name(job.optimizer.factory)(parameters, lr=LEARNING_RATE, **options)
+    if options.get("optim_bits") == 8:
+        for embedding in (each for each in model.modules() if isinstance(each, nn.Embedding)):
+            made.mng.register_module_override(embedding, "weight", {"optim_bits": 32})
+    return cast(torch.optim.Optimizer, made)

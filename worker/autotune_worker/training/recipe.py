@@ -7,17 +7,17 @@ import torch
 from autotune.facts import Architecture
 from autotune.knobs import Config, KnobValue
 from autotune.spec import Job
-from autotune_worker.switches import checkpointing, edits, liger, lora
+from autotune_worker.switches import checkpointing, edits, float8, freeze, liger, lora, quantization
 from autotune_worker.switches.step import StepInputs
-from autotune_worker.training.models import DTYPES, base_model
+from autotune_worker.training.models import base_model, trainable_dtype
 
-STEPS = (lora.apply, liger.apply, checkpointing.apply, edits.apply)
+STEPS = (quantization.apply, freeze.apply, lora.apply, liger.apply, float8.apply, checkpointing.apply, edits.apply)
 
 
 def prepare_model(
     model: Any, job: Job, knobs: dict[str, KnobValue], *, fp32_trainable: bool, **recompute_options: Any
 ) -> Any:
-    inputs = StepInputs(job, knobs, torch.float32 if fp32_trainable else DTYPES[job.precision], recompute_options)
+    inputs = StepInputs(job, knobs, trainable_dtype(job, fp32_trainable), recompute_options)
     for step in STEPS:
         model = step(model, inputs)
     return model.train()
@@ -28,4 +28,10 @@ def build_model(
 ) -> Any:
     """Return the job's model on the current default device, with the config's switches applied."""
     model = base_model(job, architecture, fp32_trainable=fp32_trainable)
-    return prepare_model(model, job, config.knobs if config else {}, fp32_trainable=fp32_trainable)
+    knobs = (config.knobs if config else {}) | ({"fused_loss": "chunked"} if architecture.chunked_head else {})
+    return prepare_model(model, job, knobs, fp32_trainable=fp32_trainable)
+
+
+def build_reference(job: Job, architecture: Architecture, *, fp32: bool) -> Any:
+    """Return DPO's reference model, which starts with the weights of the model that trains."""
+    return build_model(job, architecture, fp32_trainable=fp32).requires_grad_(False).eval()

@@ -1,0 +1,66 @@
+"""Lists the optimizers, with what each holds and how it is made."""
+
+from typing import Any, Literal, NamedTuple
+
+OptimizerName = Literal[
+    "adamw",
+    "adam",
+    "sgd",
+    "adafactor",
+    "adamw_8bit",
+    "paged_adamw_8bit",
+    "paged_adamw_32bit",
+    "adamw_torch_8bit",
+    "adamw_torch_4bit",
+    "muon",
+]
+
+
+class Optimizer(NamedTuple):
+    factory: str
+    """This is its class, as `module:name`."""
+    options: dict[str, Any]
+    flag: str | None
+    """This is Trainer's `optim`, if Trainer has the optimizer."""
+    moments: int = 0
+    """It keeps this many tensors that are like each weight in size and type."""
+    packed_bytes: float = 0
+    """It keeps this many bytes for each element, whatever the weight's type."""
+    by_matrix: bool = False
+    """Its update needs each matrix whole."""
+
+    @property
+    def library(self) -> str:
+        return self.factory.partition(":")[0].partition(".")[0]
+
+    @property
+    def offloads(self) -> bool:
+        """Return whether the engines have a kernel for it on the host."""
+        return self.factory.startswith("torch.optim:Adam")
+
+    @property
+    def paged(self) -> bool:
+        return bool(self.options.get("is_paged"))
+
+
+_BNB, _DECAY = "bitsandbytes.optim:AdamW", {"weight_decay": 0.0}
+# Each of two moments has an fp32 scale for a block of 256 elements, or of 128 at four bits.
+_8_BITS, _4_BITS = 2 * (1 + 4 / 256), 2 * (0.5 + 4 / 128)
+OPTIMIZERS: dict[OptimizerName, Optimizer] = {
+    "adamw": Optimizer("torch.optim:AdamW", _DECAY | {"fused": True}, "adamw_torch_fused", 2),
+    # Trainer has no plain Adam; AdamW is the same thing at its default weight decay of 0.
+    "adam": Optimizer("torch.optim:Adam", {"fused": True}, "adamw_torch_fused", 2),
+    "sgd": Optimizer("torch.optim:SGD", {}, "sgd"),
+    # Its statistics are one row and one column for each matrix.
+    "adafactor": Optimizer(
+        "transformers:Adafactor", {"scale_parameter": False, "relative_step": False}, "adafactor", by_matrix=True
+    ),
+    "adamw_8bit": Optimizer(_BNB, _DECAY | {"optim_bits": 8}, "adamw_8bit", packed_bytes=_8_BITS),
+    "paged_adamw_8bit": Optimizer(
+        _BNB, _DECAY | {"optim_bits": 8, "is_paged": True}, "paged_adamw_8bit", packed_bytes=_8_BITS
+    ),
+    "paged_adamw_32bit": Optimizer(_BNB, _DECAY | {"is_paged": True}, "paged_adamw_32bit", packed_bytes=8),
+    "adamw_torch_8bit": Optimizer("torchao.optim:AdamW8bit", _DECAY, "adamw_torch_8bit", packed_bytes=_8_BITS),
+    "adamw_torch_4bit": Optimizer("torchao.optim:AdamW4bit", _DECAY, "adamw_torch_4bit", packed_bytes=_4_BITS),
+    "muon": Optimizer("autotune.edits.muon:Muon", {}, None, 1, by_matrix=True),
+}

@@ -1,0 +1,23 @@
+"""Spells the parts of a job's method that a script sets up itself, since Trainer has no argument for them."""
+
+from autotune.engines.lines import DTYPES, optimizer_call
+from autotune.spec.job import Job
+
+
+def method_calls(job: Job) -> tuple[str, ...]:
+    if job.model.own_code:
+        return ()
+    dtype, calls = DTYPES[job.precision], []
+    if job.model.quantization:
+        # Only a weight that is stored in the compute type can be sharded.
+        nf4 = (
+            f'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant={job.model.double_quant}, '
+            f"bnb_4bit_compute_dtype={dtype}, bnb_4bit_quant_storage={dtype}"
+        )
+        options = nf4 if job.model.quantization == "nf4" else "load_in_8bit=True"
+        calls.append(f"from_pretrained(..., dtype={dtype}, quantization_config=BitsAndBytesConfig({options}))")
+    elif job.master_bytes < 4:
+        calls.append(f"from_pretrained(..., dtype={dtype})")
+    if not job.optimizer.flag:
+        calls.append(f"Trainer(..., optimizers=({optimizer_call(job)}, None))")
+    return tuple(calls)

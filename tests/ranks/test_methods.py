@@ -1,0 +1,67 @@
+"""Each method trains on two real ranks as it does in one plain process, and in the memory that was estimated."""
+
+import pytest
+
+from benchmarks.rig import choose
+from tests.support.jobs import CHECKPOINT
+from tests.support.methods import DPO, EXPERTS, GEMMA, IMAGES, INT8, LLAMA, LLAVA, LORA, NF4, QWEN_VL
+from tests.support.parity import assert_trains_the_same
+from tests.support.ranks import in_ranks, probe
+
+SEES = {"config": QWEN_VL, **IMAGES}
+ALSO = {**LLAMA, "lora": {"rank": 4, "targets": r".*\.[qv]_proj", "train_also": ["embed_tokens", "lm_head"]}}
+IN_BF16 = {"precision": "bf16", "master_weights": "none"}
+CASES = {
+    "nf4-DDP": (NF4, {"reentrant_checkpointing": True}, "fsdp", 0, CHECKPOINT),
+    "nf4-FSDP2": (NF4, {}, "fsdp", 3, {}),
+    "nf4-ZeRO-3": (NF4, {}, "deepspeed", 3, CHECKPOINT),
+    "int8-ZeRO-2": (INT8, {}, "deepspeed", 2, {}),
+    "train-also-FSDP2": (ALSO, {}, "fsdp", 3, {}),
+    "8-bit-DDP": (LLAMA, {"optimizer": "adamw_8bit"}, "fsdp", 0, {}),
+    "paged-ZeRO-2": (LLAMA, {"optimizer": "paged_adamw_32bit"}, "deepspeed", 2, {}),
+    "muon-DDP": (LLAMA, {"optimizer": "muon"}, "fsdp", 0, {}),
+    "no-master-FSDP2": (LLAMA, IN_BF16, "fsdp", 3, {}),
+    "dpo-FSDP2": (LLAMA, DPO, "fsdp", 3, {}),
+    "dpo-ZeRO-3": (LLAMA, DPO, "deepspeed", 3, {}),
+    "dpo-lora-DDP": (LORA, DPO, "fsdp", 0, CHECKPOINT),
+    "dpo-lora-ZeRO-3": (LORA, DPO, "deepspeed", 3, CHECKPOINT),
+    "images-FSDP2": (SEES, {}, "fsdp", 3, {}),
+    "frozen-tower-ZeRO-3": ({"config": LLAVA, **IMAGES, "freeze": ["vision_tower"]}, {}, "deepspeed", 3, {}),
+    "text-only-DDP": ({"config": GEMMA}, {}, "fsdp", 0, {}),
+    **{f"{name}-ZeRO-3": ({"config": each}, {}, "deepspeed", 3, {"leaf_blocks": False}) for name, each in EXPERTS.items()},
+}
+# These round to 8 or 16 bits, and do so differently when the batch is split.
+ROUGH = ("int8-ZeRO-2", "muon-DDP", "no-master-FSDP2", "8-bit-DDP")
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_method_matches_one_process(rig, case):
+    model, training, engine, stage, knobs = CASES[case]
+    candidates = probe(rig, model=model, training={"gradient_clipping": 1e-4, **training})
+    assert candidates.facts.model.traced
+    assert_trains_the_same(rig, candidates, choose(candidates, engine, stage, 2, **knobs), 30 if case in ROUGH else 1)
+
+
+@pytest.mark.parametrize("engine", ["fsdp", "deepspeed"])
+def test_trl_s_chunked_dpo_loss_gives_the_gradients_of_whole_logits(rig, engine):
+    whole, chunked = (probe(rig, model=LLAMA, training=DPO, search={"launcher": each}) for each in ("trainer", "trl"))
+    assert (whole.facts.model.chunked_head, chunked.facts.model.chunked_head) == (False, True)
+    norms = [rig.run(each, choose(each, engine, 3, 2), min_seconds=0).grad_norm for each in (whole, chunked)]
+    assert norms[1] == pytest.approx(norms[0], rel=1e-3)
+
+
+@pytest.mark.parametrize("case", ["nf4-DDP", "8-bit-DDP", "muon-DDP", "no-master-FSDP2", "dpo-FSDP2", "images-FSDP2"])
+def test_the_estimate_is_near_a_method_s_live_tensors(rig, case):
+    model, training, engine, stage, knobs = CASES[case]
+    candidates = probe(rig, model=model, training={"gradient_clipping": 1e-4, **training})
+    config = choose(candidates, engine, stage, 2, **knobs)
+    live = max(in_ranks(rig, "peak_gib", (candidates.job, candidates.facts.model, config)))
+    assert candidates[config].memory.allocated_gib == pytest.approx(live, rel=0.1)
+
+
+def test_a_quantised_base_is_never_whole_in_the_compute_type(rig):
+    deep = NF4 | {"config": NF4["config"] | {"num_hidden_layers": 16}}
+    candidates = probe(rig, model=deep)
+    model = candidates.facts.model
+    peak_bytes, norm = in_ranks(rig, "build_sharded", (candidates.job, model, choose(candidates, "fsdp", 3, 4)))[0]
+    assert (peak_bytes < 0.5 * 4 * (model.parameters + model.packed_away), norm > 0) == (True, True)

@@ -1,0 +1,34 @@
+"""Gives real values to a model that was built on the meta device, one part at a time."""
+
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+
+
+@torch.no_grad()
+def materialise(part: Any, model: Any, device: torch.device) -> None:
+    """Give real, initialised values to whatever in this part is still on the meta device."""
+    first: dict[int, tuple[Any, str]] = {}
+    places = [(each, name, value) for each in part.modules() for name, value in each.named_parameters(recurse=False)]
+    # Each module gets a tensor of its own below, so those that were one are made one again.
+    shared = [(each, name, first.setdefault(id(value), (each, name))) for each, name, value in places if value.is_meta]
+    empty = [
+        module
+        for module in part.modules()
+        if any(tensor.is_meta for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)))
+    ]
+    for module in empty:
+        module.to_empty(device=device, recurse=False)
+        # Uninitialised memory may hold NaN, in a tensor that the model's own rule leaves alone.
+        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            tensor.zero_()
+    # Each tower of a composite model has its own rule, and the innermost comes last.
+    owners = {each: owner for owner in model.modules() if isinstance(owner, PreTrainedModel) for each in owner.modules()}
+    for module in empty:
+        owners[module]._init_weights(module)
+    for module in part.modules():
+        if isinstance(module, LoraLayer) and any(child in empty for child in module.lora_A.values()):
+            module.reset_lora_parameters("default", True)
+    for module, name, tied in shared:
+        setattr(module, name, getattr(*tied))
