@@ -3,14 +3,14 @@
 import warnings
 from typing import Any
 
+import torch
+from torch.distributed.fsdp import FSDPModule
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.trainer_utils import unwrap_peft_model
 
 from autotune.declarations import KnobValues
 from autotune.edits.chunked_loss import fuse_loss
 from autotune.switches.checkpointing import options
-import torch
-from torch.distributed.fsdp import FSDPModule
 
 
 def checkpointing_layers(model: Any) -> list[Any]:

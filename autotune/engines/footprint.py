@@ -50,7 +50,9 @@ def whole_optimizer_bytes(job: Job, model: ModelFacts) -> float:
     optimizer, each = job.optimizer, optimizer_bytes(job)
     if optimizer.library == "bitsandbytes":
         # Trainer keeps embeddings at 32 bits, and bitsandbytes small tensors.
-        small = sum(group.elements * group.count for group in model.tensors if group.trainable and group.elements < 4096)
+        small = sum(
+            group.elements * group.count for group in model.tensors if group.trainable and group.elements < 4096
+        )
         return each * model.trainable_parameters + (8 - each) * (model.trainable_embedding_parameters + small)
     if job.training.optimizer == "muon":
         # What lies outside the blocks has AdamW's second moment too.

@@ -7,7 +7,11 @@ TRAINABLE = "trainable = [parameter for parameter in model.parameters() if param
 
 
 def loss_line(job: Job, model: str) -> str:
-    return f"loss = loss_of({model}, batch)" if job.model.factory or job.training.task == "dpo" else f"loss = {model}(**batch).loss"
+    return (
+        f"loss = loss_of({model}, batch)"
+        if job.model.factory or job.training.task == "dpo"
+        else f"loss = {model}(**batch).loss"
+    )
 
 
 def optimizer_call(job: Job) -> str:

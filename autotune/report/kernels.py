@@ -7,9 +7,9 @@ from autotune.cost.memory import fits
 from autotune.knobs import NO_KERNELS, Config
 from autotune.report.findings import Findings, found
 from autotune.search.candidates import Candidates
+from autotune.search.compiling import code_of
 from autotune.search.standings import Standing
 from autotune.trial import Trial
-from autotune.search.compiling import code_of
 
 _WORTH_AN_EDIT = 0.05
 

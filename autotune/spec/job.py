@@ -1,12 +1,15 @@
 """Defines the job's fields. Rules that span fields are in rules.py."""
 
+from functools import reduce
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, create_model
 
+from autotune.declarations import Knob
 from autotune.knobs import KNOBS, SEPARATE_INSTALLS, Config, KnobValue
 from autotune.links import LinkProfile, Links
 from autotune.parallel import ParallelDims
+from autotune.spec.optimizers import OPTIMIZERS, Optimizer, OptimizerName
 from autotune.spec.presets import PRESETS
 from autotune.values import (
     Count,
@@ -21,9 +24,6 @@ from autotune.values import (
     Whole,
     omitted,
 )
-from autotune.declarations import Knob
-from autotune.spec.optimizers import OPTIMIZERS, Optimizer, OptimizerName
-from functools import reduce
 
 MAX_SEQ_LEN = 2**21
 MAX_BATCH = 2**22
@@ -181,6 +181,25 @@ class Emulate(Section):
     """This is what `autotune-worker links` saved: its contents, or with the CLI its path. A bandwidth overrides it."""
 
 
+class CardFigures(Frozen):
+    """A figure that is left out is that of the card in `hardware.gpu`, or else an A100's."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    memory_gib: Positive
+    """This is the card's memory as CUDA reports it."""
+    half_tflops: Annotated[Number, Field(ge=0.001)] | None = None
+    """This is its dense 16-bit matrix rate, without sparsity."""
+    fp32_tflops: Annotated[Number, Field(ge=0.001)] | None = None
+    """This is its fp32 rate."""
+    memory_gb_per_s: Bandwidth | None = None
+    """This is its memory's bandwidth."""
+    link_gb_per_s: Bandwidth | None = None
+    """This is the bus bandwidth between the cards of a node, as nccl-tests reports it."""
+    compute_capability: Annotated[Positive, Field(le=50)] | None = None
+    """bf16 needs 8.0, and float8 needs 8.9."""
+
+
 class Hardware(Section):
     device: Device = "cuda"
     """It is `cuda` or `cpu`. `autotune run` defaults to `cpu` on a machine with no GPU."""
@@ -190,6 +209,8 @@ class Hardware(Section):
     """Each node has this many ranks, which are GPUs or CPU cores."""
     gpu: Label | None = None
     """Only workers whose card's name holds these words take the job (A40 is not A4000)."""
+    card: CardFigures | None = omitted()
+    """These figures describe a card that Autotune does not know, such as `{memory_gib: 60, half_tflops: 400}`."""
     memory_gib: Positive | None = None
     """This is a cap per device, to tune for a smaller card."""
     host_memory_gib: Positive | None = None
@@ -269,7 +290,7 @@ class Search(Budget):
     engines: Engines = ("deepspeed", "fsdp")
     """`fsdp` covers DDP and FSDP2, and `colossalai` is Gemini. With a baseline, the default is its engine."""
     launcher: Literal["trainer", "accelerate", "torch", "trl", "axolotl", "llamafactory"] = "trainer"
-    """It is `trainer`, `accelerate`, `torch`, `trl`, `axolotl` or `llamafactory`. Only knobs that it can express are searched."""
+    """It is `trainer`, `accelerate`, `torch`, `trl`, `axolotl` or `llamafactory`. Only what it can set is searched."""
     space: Listed = Listed()
     """This lists any knob's values, wherever that knob acts. One value pins it."""
     kernels: bool = omitted(True)
@@ -366,7 +387,9 @@ class Job(Section):
     def needs_apply(self, config: Config) -> bool:
         """Return whether the user's script has to call `autotune.apply` for this config."""
         changed = (KNOBS[name] for name, value in config.knobs.items() if value != KNOBS[name].default)
-        return config.needs_edits or any(each.by_edit and self.search.launcher not in each.launchers for each in changed)
+        return config.needs_edits or any(
+            each.by_edit and self.search.launcher not in each.launchers for each in changed
+        )
 
     @property
     def screened(self) -> bool:

@@ -13,7 +13,9 @@ def stored_quantization(config: dict[str, Any]) -> str | None:
         return None
     if not isinstance(stored, dict):
         return "quantised"
-    return str(stored.get("quant_method") or ("bitsandbytes" if any("load_in" in key for key in stored) else "quantised"))
+    return str(
+        stored.get("quant_method") or ("bitsandbytes" if any("load_in" in key for key in stored) else "quantised")
+    )
 
 
 def adopt_quantization(job: Job) -> Job:

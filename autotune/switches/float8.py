@@ -1,6 +1,5 @@
 """Declares float8 matrix products, by accelerate's recipe for torchao."""
 
-from autotune.cards import find_card
 from autotune.declarations import Context, Knob
 
 TORCHAO = "torchao"
@@ -16,14 +15,12 @@ def _obstacle(_: bool, context: Context) -> str | None:
     job, script = context.job, context.model.script
     if not (job.training.allow_float8 and job.precision == "bf16"):
         return "training.allow_float8: true, and bf16"
-    if (card := find_card(context.machine.name)) and not card.float8:
-        return "a card of compute capability 8.9 or more"
     if job.model.quantization:
         return "a base that is not quantised"
     if script and not script.trainer:
         return "a script that trains with Trainer"
     if not context.model.switches.float8_elements:
-        return f"{TORCHAO} on the worker, and Linear layers whose sizes 16 divides"
+        return f"{TORCHAO}, a card of compute capability 8.9 or more, and Linear layers whose sizes 16 divides"
     return None
 
 

@@ -14,8 +14,8 @@ from autotune.result import Launch
 from autotune.spec.job import Job
 from autotune.trainers.changes import changes
 from autotune.trainers.exports import exports, file_names, file_request
-from autotune.trainers.plain_python import apply_call, plain_python
 from autotune.trainers.methods import method_calls
+from autotune.trainers.plain_python import apply_call, plain_python
 
 # HfArgumentParser calls `dict` on this flag's text, which fails.
 _WITHOUT_FLAG = ("liger_kernel_config",)
@@ -37,9 +37,18 @@ def launch_for(
         trainer_arguments=arguments,
         env=env,
         command=command(env, torchrun(job), ["train.py", *as_flags(arguments)]),
-        calls=(*method_calls(job), *engine.calls(config, job), *assignments(arguments), *[apply_call(config)] * job.needs_apply(config)),
+        calls=(
+            *method_calls(job),
+            *engine.calls(config, job),
+            *assignments(arguments),
+            *[apply_call(config)] * job.needs_apply(config),
+        ),
         requires=_requires(config, job, machine),
-        number_types={"compute": job.precision, "master_weights": job.training.master_weights, **engine.number_types(config, job, own_file)},
+        number_types={
+            "compute": job.precision,
+            "master_weights": job.training.master_weights,
+            **engine.number_types(config, job, own_file),
+        },
         files=file_names(config.engine),
         accelerate_command=_accelerate_command(config, job, machine, accelerate_file) if engine.has_trainer else None,
         python=plain_python(request, limit_gib(job, machine)) if request else "",
@@ -95,7 +104,11 @@ def _requires(config: Config, job: Job, machine: Machine) -> dict[str, str]:
     needed = ["torch", "transformers", *["accelerate"] * engine.has_trainer, engine.library]
     needed += [package for name, value in config.knobs.items() for package in KNOBS[name].requires(value)]
     needed += ["sharding-autotune"] * (job.needs_apply(config) or not job.optimizer.flag)
-    needed += [job.optimizer.library, *["peft"] * bool(job.model.lora), *["bitsandbytes"] * bool(job.model.quantization)]
+    needed += [
+        job.optimizer.library,
+        *["peft"] * bool(job.model.lora),
+        *["bitsandbytes"] * bool(job.model.quantization),
+    ]
     known = machine.versions | machine.packages
     return {name: known[name] for name in needed if name in known}
 

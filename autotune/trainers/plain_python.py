@@ -15,7 +15,11 @@ def plain_python(request: FileRequest, limit_gib: float) -> str:
     config, job, model = request[:3]
     engine = ENGINES[config.engine]
     imports, body = engine.python_lines(request, limit_gib)
-    where = f"in {job.precision if job.master_bytes < 4 else 'fp32'} on this rank's device" if engine.has_trainer else "on the host, or lazily built"
+    where = (
+        f"in {job.precision if job.master_bytes < 4 else 'fp32'} on this rank's device"
+        if engine.has_trainer
+        else "on the host, or lazily built"
+    )
     more = "".join(f", {name}={value}" for name, value in options(config.knobs).items())
     checkpointing = [
         f'model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={{"use_reentrant": False}}{more})'

@@ -5,8 +5,8 @@ import pytest
 
 from benchmarks.rig import choose
 from tests.support.jobs import CHECKPOINT, MODELS, OFFLOAD, ON_CPU, SMALL, STAGES
-from tests.support.ranks import in_ranks, once, probe
 from tests.support.parity import alone, assert_trains_the_same
+from tests.support.ranks import in_ranks, probe
 
 ASKS_FOR_OFFLOAD = {"launcher": "torch", "space": {"offload_optimizer": [False, True]}}
 VARIANTS = [

@@ -28,7 +28,10 @@ CASES = {
     "images-FSDP2": (SEES, {}, "fsdp", 3, {}),
     "frozen-tower-ZeRO-3": ({"config": LLAVA, **IMAGES, "freeze": ["vision_tower"]}, {}, "deepspeed", 3, {}),
     "text-only-DDP": ({"config": GEMMA}, {}, "fsdp", 0, {}),
-    **{f"{name}-ZeRO-3": ({"config": each}, {}, "deepspeed", 3, {"leaf_blocks": False}) for name, each in EXPERTS.items()},
+    **{
+        f"{name}-ZeRO-3": ({"config": each}, {}, "deepspeed", 3, {"leaf_blocks": False})
+        for name, each in EXPERTS.items()
+    },
 }
 # These round to 8 or 16 bits, and do so differently when the batch is split.
 ROUGH = ("int8-ZeRO-2", "muon-DDP", "no-master-FSDP2", "8-bit-DDP")

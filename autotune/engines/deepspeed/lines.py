@@ -6,7 +6,7 @@ from autotune.engines.base import Lines
 from autotune.engines.deepspeed.file import DEFAULT_CLIPPING
 from autotune.engines.deepspeed.keys import TOTAL
 from autotune.engines.deepspeed.revision import TRAINER_VALUES, filled_in
-from autotune.engines.lines import DTYPES, optimizer_call, TRAINABLE, loss_line
+from autotune.engines.lines import DTYPES, TRAINABLE, loss_line, optimizer_call
 from autotune.facts import Architecture
 from autotune.knobs import Config
 from autotune.spec.job import Job

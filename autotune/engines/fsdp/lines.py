@@ -8,7 +8,7 @@ from autotune.engines.base import Lines
 from autotune.engines.fsdp.knobs import ELEMENTS_PER_MIB
 from autotune.engines.fsdp.settings import CLASSES
 from autotune.engines.fsdp.sharding import shard
-from autotune.engines.lines import DTYPES, optimizer_call, TRAINABLE, loss_line
+from autotune.engines.lines import DTYPES, TRAINABLE, loss_line, optimizer_call
 from autotune.knobs import Config
 from autotune.spec.job import Job
 

@@ -1,6 +1,13 @@
 """Works out what DDP and FSDP2 hold on one rank."""
 
-from autotune.engines.footprint import whole_optimizer_bytes, FRAGMENTATION, Footprint, Terms, optimizer_bytes, pinning_waste_by_tensor
+from autotune.engines.footprint import (
+    FRAGMENTATION,
+    Footprint,
+    Terms,
+    optimizer_bytes,
+    pinning_waste_by_tensor,
+    whole_optimizer_bytes,
+)
 from autotune.facts import ModelFacts, Moment
 from autotune.knobs import Config
 from autotune.spec.job import Job

@@ -23,10 +23,9 @@ from autotune_worker.training.group import join
 from autotune_worker.training.loop import TrialLoop
 from autotune_worker.training.meters import CpuMeter
 from autotune_worker.training.models import make_optimizer
-from autotune_worker.training.recipe import build_model
-from autotune_worker.training.runner import Setup
 from autotune_worker.training.objective import Objective
-from autotune_worker.training.recipe import build_reference
+from autotune_worker.training.recipe import build_model, build_reference
+from autotune_worker.training.runner import Setup
 
 
 def _setup(rank, job, model, config, **options):

@@ -11,8 +11,9 @@ from autotune.facts import Architecture, ModelKind
 from autotune.jobs.hub import fetch_config
 from autotune.jobs.rules import check_config
 from autotune.spec import Job
-from autotune_worker.training.models import make_config
+from autotune.spec.floats import encode_infinity
 from autotune.spec.quantization import stored_quantization
+from autotune_worker.training.models import make_config
 
 # Keys that could name code or files to load. A job's config is data only.
 _DROPPED = ("auto_map", "name_or_path", "_implementation", "custom_pipelines", "kernel_config", "quantization_config")
@@ -42,7 +43,7 @@ def _kind(config: Any) -> ModelKind:
 
 def resolve(job: Job) -> Architecture:
     """Return the job's architecture, whose blocks and size are still to be found."""
-    published = job.model.known_config or fetch_config(job.model.hf or "")
+    published = job.model.known_config or encode_infinity(fetch_config(job.model.hf or ""))
     if stored_quantization(published) == "bitsandbytes" and not job.model.quantization:
         raise BadInput("model.quantization", "model.quantization is missing, and this checkpoint is quantised; add it")
     settings = _data_only(published)

@@ -39,9 +39,12 @@ def count(model: Any) -> dict[str, Any]:
         "embedding_parameters": _untied_embedding_elements(model),
         "modules": sum(1 for _ in model.modules()),
         # Like buffers, the scales of quantised weights are whole on every rank.
-        "buffer_bytes": sum(each.nbytes for each in model.buffers()) + sum(getattr(each, "scale_bytes", 0) for each in parameters),
+        "buffer_bytes": sum(each.nbytes for each in model.buffers())
+        + sum(getattr(each, "scale_bytes", 0) for each in parameters),
         "packed_away": sum(each.numel() for each in parameters) - total,
         "trainable_embedding_parameters": sum(each.numel() for each in embeddings if each.requires_grad),
-        "expert_classes": tuple(sorted({type(each).__name__ for each in model.modules() if "experts" in each._modules} - {*classes})),
+        "expert_classes": tuple(
+            sorted({type(each).__name__ for each in model.modules() if "experts" in each._modules} - {*classes})
+        ),
         "tensors": tuple(TensorGroup(elements=size, count=n, trainable=grad) for (size, grad), n in groups.items()),
     }

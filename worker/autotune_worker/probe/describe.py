@@ -2,7 +2,6 @@
 
 import math
 import traceback
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,22 +9,21 @@ from typing import Any
 import torch
 
 from autotune.errors import BadInput
-from autotune.facts import Architecture, ModelFacts, Moment, TensorGroup, Trace
+from autotune.facts import Architecture, ModelFacts, Moment, Trace
 from autotune.jobs.rules import MAX_PARAMETERS
 from autotune.spec import Job
 from autotune.spec.command import placeholders
 from autotune_worker.probe.architecture import brief, resolve
+from autotune_worker.probe.counts import count
+from autotune_worker.probe.images import image_input
 from autotune_worker.probe.kernels import TargetKernels
 from autotune_worker.probe.switches import supported, watching_logits
 from autotune_worker.probe.trace import trace_step
 from autotune_worker.probe.user_model import own_model
 from autotune_worker.switches import checkpointing
-from autotune_worker.switches.blocks import block_classes, blocks_of
 from autotune_worker.training.data import vocabulary
 from autotune_worker.training.models import base_model
 from autotune_worker.training.recipe import prepare_model
-from autotune_worker.probe.images import image_input
-from autotune_worker.probe.counts import count
 
 Traces = tuple[Trace, Trace | None]
 """One trace is without checkpointing, and the other with it."""

@@ -29,13 +29,12 @@ from autotune_worker.node.swap import free_gib
 from autotune_worker.switches import compile as compiling
 from autotune_worker.training.data import Batch
 from autotune_worker.training.models import LEARNING_RATE, make_optimizer
+from autotune_worker.training.objective import Objective
 from autotune_worker.training.operators import building
-from autotune_worker.training.recipe import build_model
+from autotune_worker.training.recipe import build_model, build_reference
 from autotune_worker.training.runner import Runner, Setup, Unrunnable
 from autotune_worker.training.stepper import Stepper
 from autotune_worker.user_code.script import around, disable
-from autotune_worker.training.objective import Objective
-from autotune_worker.training.recipe import build_reference
 
 _OF_TRAINING = ("optimizer", "scheduler")
 

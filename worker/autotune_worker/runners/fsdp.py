@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from accelerate.utils import convert_outputs_to_fp32
-from peft.tuners.lora import LoraLayer
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 from torch.distributed.tensor import DTensor
@@ -13,13 +12,12 @@ from torch.nn.parallel import DistributedDataParallel
 from autotune.engines.fsdp.lines import bucket_cap_mb, sharding_options
 from autotune.engines.fsdp.sharding import shard
 from autotune_worker.switches import compile as compiling
+from autotune_worker.switches.materialise import materialise
 from autotune_worker.training.data import Batch
 from autotune_worker.training.models import DTYPES, make_optimizer
-from autotune_worker.training.recipe import build_model
-from autotune_worker.training.runner import Runner, Setup
-from autotune_worker.switches.materialise import materialise
 from autotune_worker.training.objective import Objective
-from autotune_worker.training.recipe import build_reference
+from autotune_worker.training.recipe import build_model, build_reference
+from autotune_worker.training.runner import Runner, Setup
 
 
 class FsdpRunner(Runner):
@@ -64,7 +62,9 @@ class FsdpRunner(Runner):
         self.scaler.unscale_(self.optimizer)
         # Trainer takes the norm even when it does not clip.
         limit = self.setup.job.training.gradient_clipping or float("inf")
-        norm = nn.utils.clip_grad_norm_([each for group in self.optimizer.param_groups for each in group["params"]], limit)
+        norm = nn.utils.clip_grad_norm_(
+            [each for group in self.optimizer.param_groups for each in group["params"]], limit
+        )
         scale = self.scaler.get_scale()
         self.scaler.step(self.optimizer)
         self.scaler.update()

@@ -34,7 +34,12 @@ def take_in_chunks(model: Any) -> None:
             return functional.linear(hidden, layer.weight)
         chunks = zip(hidden.flatten(0, -2).split(CHUNK_TOKENS), _TARGETS[0].flatten().split(CHUNK_TOKENS), strict=True)
         parts = [
-            checkpoint(lambda x, y, weight: _of_tokens(functional.linear(x, weight), y), *each, layer.weight, use_reentrant=False)
+            checkpoint(
+                lambda x, y, weight: _of_tokens(functional.linear(x, weight), y),
+                *each,
+                layer.weight,
+                use_reentrant=False,
+            )
             for each in chunks
         ]
         return torch.cat(parts).view(hidden.shape[:-1])

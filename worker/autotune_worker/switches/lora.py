@@ -1,13 +1,13 @@
 """Adds LoRA adapters and freezes the rest of the model."""
 
+import re
 import warnings
 from typing import Any
 
 import peft
 
-from autotune_worker.switches.step import StepInputs
-import re
 from autotune_worker.switches.freeze import frozen_paths, within
+from autotune_worker.switches.step import StepInputs
 
 
 def apply(model: Any, inputs: StepInputs) -> Any:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
+from transformers import PreTrainedModel
 
 
 @torch.no_grad()
@@ -24,7 +25,9 @@ def materialise(part: Any, model: Any, device: torch.device) -> None:
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
             tensor.zero_()
     # Each tower of a composite model has its own rule, and the innermost comes last.
-    owners = {each: owner for owner in model.modules() if isinstance(owner, PreTrainedModel) for each in owner.modules()}
+    owners = {
+        each: owner for owner in model.modules() if isinstance(owner, PreTrainedModel) for each in owner.modules()
+    }
     for module in empty:
         owners[module]._init_weights(module)
     for module in part.modules():

@@ -1,5 +1,6 @@
 """Makes seeded random samples. Sample i of step s is the same under every config, whichever rank gets it."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,6 @@ from autotune.facts import Architecture
 from autotune.spec import Job
 from autotune_worker.training.models import DTYPES
 from autotune_worker.user_code import factory
-import re
 
 Batch = dict[str, Any]
 

@@ -1,6 +1,5 @@
 """Builds a model with random weights, and its optimizer."""
 
-import copy
 import pkgutil
 from contextlib import nullcontext
 from typing import Any, cast
@@ -11,6 +10,7 @@ from torch import nn
 
 from autotune.facts import Architecture, ModelKind
 from autotune.spec import Job
+from autotune.spec.floats import decode_floats
 from autotune.values import Precision
 from autotune_worker.user_code import factory
 
@@ -27,7 +27,7 @@ AUTO_CLASSES: dict[ModelKind, Any] = {
 
 
 def make_config(settings: dict[str, Any]) -> Any:
-    config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(copy.deepcopy(settings))
+    config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(decode_floats(settings))
     # As Trainer does. A key-value cache would only take memory.
     config.use_cache = False
     config.get_text_config().use_cache = False
@@ -55,7 +55,11 @@ def base_model(job: Job, architecture: Architecture, *, fp32_trainable: bool) ->
             trust_remote_code=False,
         )
     head = model.get_output_embeddings()
-    if architecture.config.get("tie_word_embeddings") is False and head and head.weight is model.get_input_embeddings().weight:
+    if (
+        architecture.config.get("tie_word_embeddings") is False
+        and head
+        and head.weight is model.get_input_embeddings().weight
+    ):
         # T5 is tied whenever it is built from a config, though its checkpoints load untied.
         head.weight = nn.Parameter(head.weight.detach().clone())
     return model

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import torch
-
 from autotune.facts import Architecture
 from autotune.knobs import Config, KnobValue
 from autotune.spec import Job
