@@ -33,13 +33,12 @@ def edit(model: Any, knobs: KnobValues) -> None:
 def _prefetch_once_sharded(model: Any, ahead: int) -> None:
     """Trainer shards the model after the edits, so this waits for the first pass."""
 
-    @torch.compiler.disable
     def hook(*_: Any) -> None:
         handle.remove()
         stacks = (each for each in model.modules() if isinstance(each, torch.nn.ModuleList))
-        blocks = [block for stack in stacks for block in stack if isinstance(block, FSDPModule)]
+        blocks: list[FSDPModule] = [block for stack in stacks for block in stack if isinstance(block, FSDPModule)]
         for index, block in enumerate(blocks):
             block.set_modules_to_forward_prefetch(blocks[index + 1 : index + 1 + ahead])
             block.set_modules_to_backward_prefetch(blocks[max(index - ahead, 0) : index][::-1])
 
-    handle = model.register_forward_pre_hook(hook)
+    handle = model.register_forward_pre_hook(torch.compiler.disable(hook))

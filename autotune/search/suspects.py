@@ -25,7 +25,7 @@ def suspects(trials: Sequence[Trial]) -> list[Suspect]:
     # A failure with fewer kernels says more, and may explain one with more.
     for config in sorted((each for each in broken if not each.plain), key=lambda each: len(_kernels(each))):
         if not any(each.items() <= config.settings.items() for each in found):
-            if kernel := _unproven_kernel(config, sound):
+            if kernel := _unproven_kernel(config, broken, sound):
                 found.append(kernel)
             else:
                 unexplained.append(config)
@@ -36,13 +36,17 @@ def _kernels(config: Config) -> list[Suspect]:
     return [{knob: value} for knob, value in config.knobs.items() if knob in NO_KERNELS]
 
 
-def _unproven_kernel(config: Config, sound: list[Config]) -> Suspect | None:
-    """Return a kernel of this config that has never run under its engine, or else under its stage."""
-    for place in ({"engine": config.engine}, {"engine": config.engine, "stage": config.stage}):
-        for suspect in (place | kernel for kernel in _kernels(config)):
-            if not any(suspect.items() <= each.knobs.items() for each in sound):
-                return suspect
-    return None
+def _unproven_kernel(config: Config, broken: list[Config], sound: list[Config]) -> Suspect | None:
+    """Return the kernel of this config that has failed most, and never run: at all, or under its engine or stage."""
+
+    def having(suspect: Suspect, configs: list[Config]) -> list[Config]:
+        return [each for each in configs if suspect.items() <= each.knobs.items()]
+
+    kernels = sorted(_kernels(config), key=lambda kernel: -len(having(kernel, broken)))
+    anywhere = [kernel for kernel in kernels if len({each.engine for each in having(kernel, broken)}) > 1]
+    places = {"engine": config.engine}, {"engine": config.engine, "stage": config.stage}
+    possible = (*anywhere, *(place | kernel for place in places for kernel in kernels))
+    return next((suspect for suspect in possible if not having(suspect, sound)), None)
 
 
 def _within_families(broken: list[Config], sound: list[Config]) -> list[Suspect]:

@@ -110,7 +110,7 @@ def test_a_large_factory_model_is_built_already_sharded(rig, folder):
 
 def test_a_trial_overrules_the_scripts_own_checkpointing(rig, folder):
     script = folder / "train.py"
-    telling = "    print('checkpointing is', arguments.gradient_checkpointing, flush=True)\n    config = AutoConfig"
+    telling = "    print('checkpointing is', training_args.gradient_checkpointing, flush=True)\n    config = AutoConfig"
     script.write_text(script.read_text().replace("    config = AutoConfig", telling))
     flag = CHECKPOINTING_FLAGS[hasattr(transformers.TrainingArguments, CHECKPOINTING_FLAGS[1])]
     candidates = rig.probe(own_job(folder, command=[*TRAINER, f"--{flag}"]))

@@ -111,7 +111,7 @@ def test_a_worker_is_never_given_a_knob_that_it_would_ignore(server, card):
 
     # Here the search itself turns to the knob, since the one config that it may try has run out of memory.
     pinned = {"stage": 0, "micro_batch": 32, "activation_checkpointing": False}
-    job_id = server.client.submit(gpt2_job(card, engines="deepspeed", space=pinned)).id
+    job_id = server.client.submit(gpt2_job(card, engines="deepspeed", space=pinned, kernels=False)).id
     new = ProtocolWorker(server.client, f"{card}-new", card, knobs=tuple(NEWER_KNOBS))
     new.report(wait_until(new.claim))
     old.report(old.next_trial(), Finding(outcome=Outcome(state="out_of_memory")))

@@ -81,7 +81,7 @@ def test_expandable_segments_are_tried_only_after_a_narrow_failure_on_a_worker_t
     assert not any(trial.config.expandable_segments for trial in play(roomy, world(roomy))[0].trials)
     cap = 1.04 * roomy[choose(roomy, "fsdp", 2, 32)].memory.peak_memory_gib / 0.95
     pinned = {"stage": 2, "micro_batch": [1, 32], "activation_checkpointing": False, "offload_optimizer": False}
-    asked = candidates_for(hardware={"memory_gib": cap}, engines="fsdp", space=pinned)
+    asked = candidates_for(hardware={"memory_gib": cap}, engines="fsdp", space=pinned, kernels=False)
     tight = with_new_worker(asked) if knows else asked
 
     def run(plan):

@@ -53,7 +53,7 @@ def _whole(parameter):
 
 
 def _weights(model):
-    return {name: _whole(each).numpy() for name, each in model.named_parameters() if each.requires_grad}
+    return {name: _whole(each).float().numpy() for name, each in model.named_parameters() if each.requires_grad}
 
 
 def _use_large_rate():

@@ -11,6 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from autotune.spec import Job
+from autotune_worker.probe.meta import with_value
 from autotune_worker.training.models import DTYPES
 
 _ATTENTION = "scaled_dot_product_attention"
@@ -80,6 +81,9 @@ class TargetKernels(TorchFunctionMode):
         if name == "cross_entropy" and self.autocast_dtype and self.device == "cuda":
             # Autocast reaches only its second half.
             return torch.nn.functional.nll_loss(args[0].log_softmax(1).float(), args[1])
+        if func is torch.tensor and str(kwargs.get("device")) == "meta":
+            # No operator sees these values, so they have to be remembered here.
+            return with_value(func(*args, **kwargs | {"device": "cpu"}))
         if name == _ATTENTION:
             return self._attention(*args, **kwargs)
         if name == "dropout" and self.device == "cuda" and kwargs.get("training") and 0 < kwargs["p"] < 1:

@@ -43,6 +43,8 @@ class MetaRunner:
         known = all(_value(tensor) is not None for tensor in inputs)
         if func is aten._local_scalar_dense.default:
             return _value(args[0]).item() if known else torch.zeros((), dtype=args[0].dtype).item()  # type: ignore[union-attr]
+        if known and func is aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
+            return self._really(func, args, kwargs)
         if func is aten.histc.default:
             # Models count tokens per expert in integers, which only the GPU's kernel accepts.
             return args[0].new_empty(args[1])

@@ -92,7 +92,7 @@ class DeepSpeedRunner(Runner):
         zero = file.setdefault("zero_optimization", {})
         zero.pop("offload_optimizer", None)
         zero["stage"] = 3 * (setup.config.stage == 3)
-        return deepspeed.initialize(model=model, config=file)[0].eval()
+        return deepspeed.initialize(model=model, config=file)[0]
 
     @classmethod
     def file_on_this_node(cls, file: dict[str, Any], plan: Plan, rank: Rank) -> dict[str, Any]:

@@ -78,7 +78,8 @@ def _reference(setup: Setup) -> Any:
         model = build_reference(setup.job, setup.architecture, fp32=True)
     if setup.config.stage:
         options = sharding_options(setup.config, setup.job, setup.engine_file)
-        shard(model, DTYPES[setup.job.precision], **options | {"classes": [type(model).__name__], "prefetch": 0})
+        options.update(classes=[type(model).__name__], prefetch=0)
+        shard(model, DTYPES[setup.job.precision], **options)
     return model
 
 

@@ -28,7 +28,6 @@ def log_probs(model: Any, batch: dict[str, Any]) -> torch.Tensor:
 def take_in_chunks(model: Any) -> None:
     """Make the output layer return each token's log-probability, in the passes of `log_probs`."""
 
-    @torch.compiler.disable
     def project(layer: Any, hidden: torch.Tensor) -> torch.Tensor:
         if not _TARGETS:
             return functional.linear(hidden, layer.weight)
@@ -45,4 +44,4 @@ def take_in_chunks(model: Any) -> None:
         return torch.cat(parts).view(hidden.shape[:-1])
 
     head = model.get_output_embeddings()
-    head.forward = MethodType(project, head)
+    head.forward = MethodType(torch.compiler.disable(project), head)
