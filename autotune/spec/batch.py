@@ -1,28 +1,51 @@
 """Finds the micro-batches that can make up a job's global batch."""
 
-from functools import cache
+from functools import lru_cache
 
 from autotune.spec.job import Job
 
 _MAX_MICRO_BATCH = 2**14
+# Each size multiplies the candidates, and a batch such as 3603600 has hundreds of divisors.
+_MAX_SIZES = 40
+# Beyond this size a larger micro-batch gains little, so fewer of them need to be told apart.
+_SMALL = 64
 
 
-@cache
+class _Accumulations(dict[int, int]):
+    """Its keys are the sizes to search. It also answers for any other, which a stored trial may have."""
+
+    def __init__(self, per_rank: int, sizes: list[int]) -> None:
+        # The deepest accumulation that the range allows spreads the optimizer's cost furthest.
+        super().__init__((size, per_rank // size) for size in sizes)
+        self._per_rank = per_rank
+
+    def __missing__(self, size: int) -> int:
+        return self._per_rank // size
+
+
+def _leading_bits(size: int, bits: int) -> int:
+    dropped = max(size.bit_length() - bits, 0)
+    return size >> dropped << dropped
+
+
+def _thinned(sizes: list[int]) -> list[int]:
+    """Keep the largest size, and of each run of close ones, that with the most factors of two."""
+    by_roundness = sorted(sizes, key=lambda size: size & -size)
+    kept = {_leading_bits(size, 3 if size < _SMALL else 2): size for size in by_roundness}
+    return sorted({*kept.values(), sizes[-1]})
+
+
+@lru_cache(1024)
 def _accumulations(low: int, high: int, ranks: int, listed: tuple[int, ...]) -> dict[int, int]:
     most = high // ranks
-    # The deepest accumulation that the range allows spreads the optimizer's cost furthest.
-    valid = {
-        micro: most // micro
-        for micro in sorted(listed) or range(1, min(most, _MAX_MICRO_BATCH) + 1)
-        if micro * (most // micro) * ranks >= low
-    }
-    if listed or low == high:
-        return valid
-    # A range admits nearly every size. Sizes of three significant bits are at most a quarter apart.
-    round_sizes = {micro for micro in valid if micro % (1 << max(micro.bit_length() - 3, 0)) == 0}
-    return {micro: steps for micro, steps in valid.items() if micro in round_sizes or micro == max(valid)}
+    offered = sorted(listed) or range(1, min(most, _MAX_MICRO_BATCH) + 1)
+    sizes = [size for size in offered if size * (most // size) * ranks >= low]
+    if not listed and low < high:
+        # A range admits nearly every size. Sizes of three significant bits are at most a quarter apart.
+        sizes = [size for size in sizes if size in (_leading_bits(size, 3), sizes[-1])]
+    return _Accumulations(most, sizes if listed or len(sizes) <= _MAX_SIZES else _thinned(sizes))
 
 
 def accumulations(job: Job) -> dict[int, int]:
-    """Return each micro-batch that can hold the global batch, smallest first, with its accumulation."""
+    """Return the micro-batches that can hold the global batch, smallest first, each with its accumulation."""
     return _accumulations(*job.training.batch_bounds, job.dims().data_parallel, job.search.space.values("micro_batch"))

@@ -93,7 +93,7 @@ def pause(server: Server, caller: User, job_id: str) -> JobStatus:
 @router.post("/{job_id}/resume")
 def resume(server: Server, caller: User, job_id: str, budget: Budget | None = None) -> JobStatus:
     """Go on with a paused or ended job, perhaps with a new budget."""
-    return server.steer(caller, job_id, lambda session, row: jobs.resume(session, row, budget))
+    return server.steer(caller, job_id, lambda session, row: jobs.resume(session, row, server.settings, budget))
 
 
 @router.delete("/{job_id}", status_code=204)

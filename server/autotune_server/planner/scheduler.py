@@ -9,7 +9,9 @@ import multiprocessing
 import os
 import select as io
 import signal
+import threading
 import time
+from collections import Counter
 
 from sqlalchemy import select
 
@@ -26,6 +28,15 @@ log = logging.getLogger(__name__)
 _TICK_S = 0.5
 # After an upgrade every ended job waits to have its result stored, and must not hold up those that run.
 _LIVE_FIRST, _JOBS_A_TICK = (JobRow.state.in_(ENDED), JobRow.served_at), 100
+# Jobs are planned in turn. One that takes longer than this goes on in the background, beside the next ones.
+_TURN_S = 0.25
+_MOST_AT_ONCE, _MOST_OF_ONE_OWNER = 6, 3
+
+
+def _pause_after(error: Exception) -> None:
+    known = isinstance(error, STORAGE_ERRORS)
+    log.error("the scheduler will try again", extra={"cause": str(error)[:300]}, exc_info=None if known else error)
+    time.sleep(_TICK_S)
 
 
 class Scheduler:
@@ -35,6 +46,8 @@ class Scheduler:
         self._woken, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._process = multiprocessing.get_context("fork").Process(target=self._run, daemon=True)
         self._reap_at = 0.0
+        self._under_way: dict[str, str] = {}
+        """These are the jobs that are being planned, each with its owner."""
 
     def start(self) -> None:
         """Call from the main thread, before any other exists."""
@@ -73,25 +86,47 @@ class Scheduler:
             try:
                 self._tick()
             except Exception as error:
-                known = isinstance(error, STORAGE_ERRORS)
-                log.error("the scheduler will try again", extra={"cause": str(error)[:300]}, exc_info=not known)
                 self._hold_off_reaping()
-                time.sleep(_TICK_S)
+                _pause_after(error)
 
     def _tick(self) -> None:
         self._reap_if_due()
+        waiting = select(JobRow.id, JobRow.owner).where(JobRow.needs_planning, JobRow.owner.not_in(self._full_owners()))
         with self.database.read() as session:
-            changed = session.scalars(
-                select(JobRow.id).where(JobRow.needs_planning).order_by(*_LIVE_FIRST).limit(_JOBS_A_TICK)
-            ).all()
+            changed = session.execute(waiting.order_by(*_LIVE_FIRST).limit(_JOBS_A_TICK)).all()
+        for job_id, owner in changed:
+            if len(self._under_way) >= _MOST_AT_ONCE:
+                return
+            if job_id not in self._under_way and owner not in self._full_owners():
+                self._under_way[job_id] = owner
+                (thread := threading.Thread(target=self._plan, args=[job_id], daemon=True)).start()
+                thread.join(_TURN_S)
+                self._reap_if_due()
         if len(changed) == _JOBS_A_TICK:
             self.wake()
-        for job_id in changed:
+
+    def _full_owners(self) -> list[str]:
+        return [owner for owner, jobs in Counter(self._under_way.copy().values()).items() if jobs >= _MOST_OF_ONE_OWNER]
+
+    def _plan(self, job_id: str) -> None:
+        started = time.monotonic()
+        try:
             self.planning.plan(job_id)
-            self._reap_if_due()
+        except Exception as error:
+            _pause_after(error)
+        del self._under_way[job_id]
+        if time.monotonic() > started + _TURN_S:
+            # Jobs may have been passed over for its sake.
+            self.wake()
 
     def _reap_if_due(self) -> None:
-        if time.monotonic() >= self._reap_at:
-            with self.database.write() as session:
+        if time.monotonic() < self._reap_at:
+            return
+        with self.database.write() as session:
+            late_s = time.monotonic() - self._reap_at
+            if late_s > max(self.settings.lease_s / 2, 2 * _TICK_S):
+                # Whatever has stalled this process for so long, such as a cut link, has stalled the heartbeats too.
+                self._hold_off_reaping()
+            elif late_s >= 0:
                 leases.reap(session)
-            self._reap_at = time.monotonic() + self.settings.heartbeat_s
+                self._reap_at = time.monotonic() + self.settings.heartbeat_s

@@ -18,6 +18,12 @@ from autotune_server.settings import Settings
 ACTIVE: tuple[JobState, ...] = ("queued", "running")
 
 
+def _require_room(session: Session, settings: Settings, owner: str) -> None:
+    unfinished = select(func.count()).where(JobRow.owner == owner, JobRow.state.in_((*ACTIVE, "paused")))
+    if (session.scalar(unfinished) or 0) >= settings.max_active_jobs:
+        raise TooMany(f"{owner} has {settings.max_active_jobs} unfinished jobs, which is the limit; cancel some")
+
+
 def submit(session: Session, settings: Settings, owner: str, job: Job, key: str | None) -> JobRow:
     """Store a new job. With a key that this owner has used before, return the job that it made."""
     spec = job.on_default_device(settings.default_device).model_dump_json()
@@ -26,9 +32,7 @@ def submit(session: Session, settings: Settings, owner: str, job: Job, key: str 
         if earlier.request_digest != digest:
             raise Conflict(f"this Idempotency-Key already made job {earlier.id}, which differs; use a new key")
         return earlier
-    unfinished = select(func.count()).where(JobRow.owner == owner, JobRow.state.in_((*ACTIVE, "paused")))
-    if (session.scalar(unfinished) or 0) >= settings.max_active_jobs:
-        raise TooMany(f"{owner} has {settings.max_active_jobs} unfinished jobs, which is the limit; cancel some")
+    _require_room(session, settings, owner)
     row = JobRow(
         id=secrets.token_hex(6),
         name=" ".join(job.title.replace("\0", "").split())[:200],
@@ -88,8 +92,10 @@ def pause(session: Session, job: JobRow) -> None:
     job.touch()
 
 
-def resume(session: Session, job: JobRow, budget: Budget | None) -> None:
+def resume(session: Session, job: JobRow, settings: Settings, budget: Budget | None) -> None:
     """Go on with a paused or ended job, perhaps with a new budget. Its finished trials are kept."""
+    if job.state in ENDED:
+        _require_room(session, settings, job.owner)
     before = job.spec
     if budget:
         job.spec = parse_spec(job.spec).changed("search", **budget.model_dump(exclude_unset=True)).model_dump_json()

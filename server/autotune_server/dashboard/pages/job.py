@@ -96,7 +96,8 @@ def steer(
     if verb == "resume":
         with server.database.read() as session:
             budget = _budget(parse_spec(find_job(session, job_id).spec).search, form)
-        server.steer(viewer.caller, job_id, partial(jobs.resume, budget=budget if budget.model_fields_set else None))
+        resume = partial(jobs.resume, settings=server.settings, budget=budget if budget.model_fields_set else None)
+        server.steer(viewer.caller, job_id, resume)
     else:
         server.steer(viewer.caller, job_id, jobs.pause if verb == "pause" else jobs.cancel)
     return redirect(request, f"/jobs/{job_id}")
