@@ -44,7 +44,7 @@ class Client:
             headers={"Authorization": f"Bearer {token}"} if token else {},
             timeout=httpx.Timeout(30, connect=5),
             # Plain HTTP has no use for the certificates, which take a while to load. No redirect is followed.
-            verify=url.scheme != "http",
+            verify=url.scheme != "http" and httpx.create_ssl_context(),
             # Clusters often set a proxy for the internet, which cannot reach this machine.
             trust_env=url.host not in ("127.0.0.1", "localhost", "::1"),
         )

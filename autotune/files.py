@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import shutil
 from pathlib import Path
 from typing import TextIO
 
@@ -14,8 +15,18 @@ def write_atomically(path: Path, text: str) -> None:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
+    except OSError as error:
+        # A failed write names no file, and a failed open names the draft.
+        raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         draft.unlink(missing_ok=True)
+
+
+def describe_disk(folder: Path) -> str:
+    """Return the folder's name with the disk that holds it, and the room that is left there."""
+    real = folder.resolve()
+    mount = next(each for each in (real, *real.parents) if each.is_mount())
+    return f"{folder} (on the disk at {mount}, with {shutil.disk_usage(mount).free / 2**20:,.1f} MiB free)"
 
 
 def is_writable_folder(path: Path) -> bool:

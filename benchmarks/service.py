@@ -25,6 +25,7 @@ from autotune.trial import Outcome
 Found = TypeVar("Found")
 
 ADMIN_TOKEN = "admin-token-for-loopback"
+_OPTUNA_QUERY = "options=-csearch_path%3Doptuna&client_encoding=utf8"
 
 
 def wait_until(probe: Callable[[], Found | None], timeout_s: float = 60, every_s: float = 0.05) -> Found:
@@ -115,7 +116,7 @@ class Server:
     def study_url(self) -> str:
         if not self.database:
             return f"sqlite:///{self.folder}/optuna.db"
-        return f"{self.database.replace('postgresql', 'postgresql+psycopg', 1)}?options=-csearch_path%3Doptuna"
+        return f"{self.database.replace('postgresql', 'postgresql+psycopg', 1)}?{_OPTUNA_QUERY}"
 
 
 @cache

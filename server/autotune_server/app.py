@@ -13,6 +13,7 @@ from autotune.command import FAILED
 from autotune.protocol import API
 from autotune_server.api import check, errors, jobs, operation, results, tokens, workers
 from autotune_server.api.middleware import Guard
+from autotune_server.api.prefix import Prefix
 from autotune_server.auth import access
 from autotune_server.context import Parts
 from autotune_server.dashboard import site
@@ -57,6 +58,7 @@ def create_app(settings: Settings, admin_token: str) -> FastAPI:
         settings, database, scheduler, metrics, Dispatcher(database, settings), access.Gate(database, admin_token)
     )
     app.add_middleware(Guard, requests=metrics.requests)
+    app.add_middleware(Prefix, configured=settings.root_path)
     errors.install(app)
     for module in (workers, jobs, results, check, tokens):
         app.include_router(module.router, prefix=API)

@@ -15,6 +15,7 @@ from sqlalchemy.exc import DBAPIError
 from autotune import logs
 from autotune.command import run_command
 from autotune.errors import BadInput, Failure
+from autotune.files import describe_disk
 from autotune_server.app import create_app
 from autotune_server.auth.access import TOKEN_FILE, first_admin_token
 from autotune_server.settings import Settings
@@ -35,11 +36,12 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535)] = 8000,
     data_dir: Annotated[Path | None, typer.Option(help="For SQLite and the first token. [autotune-data]")] = None,
     database: Annotated[str | None, typer.Option(help="A PostgreSQL URL; or set AUTOTUNE_DATABASE.")] = None,
+    root_path: Annotated[str | None, typer.Option(help="The path under which a proxy serves it, like /tune.")] = None,
     fd: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Serve the Autotune API and dashboard. Migrates the database at start."""
     logs.configure()
-    given = {"data_dir": data_dir, "database": database}
+    given = {"data_dir": data_dir, "database": database, "root_path": root_path}
     try:
         settings = Settings(**{name: value for name, value in given.items() if value})  # type: ignore[arg-type]
     except ValidationError as error:
@@ -57,14 +59,21 @@ def serve(
     try:
         application = create_app(settings, token)
     except DBAPIError as error:
-        raise Failure(f"cannot open the database: {' '.join(str(error.orig).split())}") from None
+        place = "" if settings.database else f" in {describe_disk(settings.data_dir)}"
+        raise Failure(f"cannot open the database{place}: {' '.join(str(error.orig).split())}") from None
     # A request thread gives up the interpreter at every query. By default it may wait 5 ms to get it back.
     sys.setswitchinterval(0.0005)
     # A full collection over the libraries' objects would stall every request for a tenth of a second.
     gc.freeze()
     log.info("listening", extra={"url": "http://{}:{}".format(*listener.getsockname())})
     config = uvicorn.Config(
-        application, log_config=None, access_log=False, timeout_keep_alive=75, timeout_graceful_shutdown=5
+        application,
+        log_config=None,
+        access_log=False,
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=5,
+        # A proxy may be on another host. X-Forwarded-Proto only makes its sender's own cookie Secure.
+        forwarded_allow_ips="*",
     )
     uvicorn.Server(config).run([listener])
 

@@ -7,6 +7,8 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from autotune.values import Device
 
+PATH_PREFIX = r"(/[A-Za-z0-9_.~@%+:=,-]+)*/?"
+
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="AUTOTUNE_", env_ignore_empty=True)
@@ -14,6 +16,10 @@ class Settings(BaseSettings):
     data_dir: Path = Path("autotune-data")
     database: str | None = Field(None, repr=False)
     token: str | None = Field(None, repr=False)
+    wal: bool = True
+    """SQLite's write-ahead log is faster, but rests on shared memory, which a network file system does not give."""
+    root_path: str = Field("", pattern=f"^{PATH_PREFIX}$")
+    """A proxy serves everything under this path. Without it, a request's X-Forwarded-Prefix says so."""
     default_device: Device = "cuda"
     lease_s: float = Field(30, gt=0)
     """A worker that is silent for this long is lost."""

@@ -1,6 +1,7 @@
 """Turns exceptions into replies. Every error body has a `detail` that a person can read."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, HTTPException, Request, Response
@@ -10,6 +11,7 @@ from optuna.exceptions import StorageInternalError
 from sqlalchemy import exc
 
 from autotune.errors import BadInput
+from autotune.files import describe_disk
 from autotune.protocol import JobError
 from autotune_server.dashboard.rendering import error_page
 from autotune_server.refusals import Refusal, Unauthenticated
@@ -52,7 +54,10 @@ async def _storage_failed(request: Request, error: Exception) -> Response:
     cause = " ".join(str(getattr(error, "orig", None) or error.__cause__ or error).split())[:300]
     log.error("the database failed", extra={"cause": cause})
     if "disk is full" in cause or "No space left" in cause:
-        return _reply(request, {"detail": "the server's disk is full; nothing was changed. Free some space"}, 507)
+        url = request.app.state.parts.database.url
+        place = describe_disk(Path(url.database).parent) if url.get_backend_name() == "sqlite" else "PostgreSQL's data"
+        detail = f"the server's disk is full; nothing was changed. Free some space for {place}"
+        return _reply(request, {"detail": detail}, 507)
     return _reply(request, {"detail": "the server cannot use its database; see its log"}, 503, {"Retry-After": "1"})
 
 

@@ -1,5 +1,6 @@
 """Renders templates into replies."""
 
+import re
 from typing import Any, get_args
 from urllib.parse import urlencode
 
@@ -19,6 +20,8 @@ HEADERS = {
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "private, no-cache",
 }
+# Only a template's own attributes match, since quotes in any other text are escaped.
+_LINK = re.compile(rb'(\s(?:href|src|action|formaction|hx-get|hx-post)=")/')
 
 templates = jinja2.Environment(
     loader=jinja2.PackageLoader("autotune_server.dashboard"),
@@ -36,12 +39,25 @@ def render(template: str, **values: Any) -> bytes:
     return templates.get_template(template).render(values).encode(errors="backslashreplace")
 
 
+def prefix_of(request: Request) -> str:
+    """Return the path under which a proxy serves the pages, which is usually empty."""
+    return str(request.state.prefix)
+
+
+def _own_path(request: Request) -> str:
+    return str(request.scope["path"].removeprefix(request.scope.get("root_path", "")))
+
+
 def page(request: Request, template: str, status: int = 200, /, **values: Any) -> Response:
-    viewer = getattr(request.state, "viewer", None)
-    return HTMLResponse(render(template, viewer=viewer, path=request.url.path, **values), status, HEADERS)
+    """Templates write their links from the root, and the proxy's prefix is put before each one here."""
+    body = render(template, viewer=getattr(request.state, "viewer", None), path=_own_path(request), **values)
+    if prefix := prefix_of(request):
+        body = _LINK.sub(rb"\g<1>%s/" % prefix.encode(), body)
+    return HTMLResponse(body, status, HEADERS)
 
 
-def redirect(request: Request, target: str) -> Response:
+def redirect(request: Request, path: str) -> Response:
+    target = prefix_of(request) + path
     if "hx-request" in request.headers:
         return Response(status_code=204, headers=HEADERS | {"HX-Redirect": target})
     return RedirectResponse(target, 303, HEADERS)
@@ -52,8 +68,8 @@ def error_page(request: Request, status: int, message: str) -> Response:
     if "hx-request" in request.headers:
         return Response(formats.sentence(message), status, HEADERS, "text/plain")
     if status == 401 and request.method == "GET" and "authorization" not in request.headers:
-        if request.url.path.startswith("/watch/"):
+        if _own_path(request).startswith("/watch/"):
             return redirect(request, "/login?refused=link")
-        here = f"{request.url.path}?{request.url.query}".removesuffix("?")
+        here = f"{_own_path(request)}?{request.url.query}".removesuffix("?")
         return redirect(request, "/login" if here == "/" else f"/login?{urlencode({'next': here})}")
     return page(request, "error.html", status, code=status, message=message)

@@ -5,10 +5,13 @@ queue's rules can be read as if there were one thread.
 """
 
 import fcntl
+import os
+import struct
 import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +19,16 @@ import optuna
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
-from sqlalchemy import URL, Connection, create_engine, event, make_url, text
+from sqlalchemy import URL, Connection, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError
 from sqlalchemy.orm import Session
 
 from autotune.errors import BadInput, Failure
 from autotune.files import try_lock
 from autotune.search.study import IDENTITY
+from autotune_server.db import postgres
 from autotune_server.settings import Settings
 
-OPTUNA_SCHEMA = "optuna"
 _QUEUE_LOCK, _JOB_LOCKS = 0x41540000, 0x41540001
 
 
@@ -46,7 +49,7 @@ def _url(settings: Settings) -> URL:
     except (ArgumentError, ValueError):
         raise wrong from None
     if url.get_backend_name() in ("postgresql", "postgres"):
-        return url.set(drivername="postgresql+psycopg")
+        return postgres.with_defaults(url)
     if url.get_backend_name() != "sqlite" or url.database in (None, "", ":memory:"):
         raise wrong
     return url
@@ -65,15 +68,15 @@ class Database:
                 raise Failure(f"another server is using {self.url.database}; only PostgreSQL can be shared")
             self._only_server = lock
             self.engine = create_engine(self.url, connect_args={"timeout": 30}, max_overflow=-1)
-            event.listen(self.engine, "connect", _configure_sqlite)
+            event.listen(self.engine, "connect", partial(_configure_sqlite, "WAL" if settings.wal else "DELETE"))
             event.listen(self.engine, "begin", _begin_sqlite)
         else:
-            # A server that freezes inside a transaction must not hold the others' lock for good.
-            arguments = {"connect_timeout": 5, "options": "-c idle_in_transaction_session_timeout=60s"}
+            arguments = postgres.CONNECT_ARGUMENTS
             self.engine = create_engine(self.url, connect_args=arguments, pool_size=10, max_overflow=10)
+        self._migrate()
         self._writer = self.engine.execution_options(writes=True)
         self._autocommit = self.engine.execution_options(isolation_level="AUTOCOMMIT")
-        self.studies = self._migrate()
+        self.studies = self._open_studies()
 
     @contextmanager
     def read(self) -> Iterator[Session]:
@@ -84,7 +87,7 @@ class Database:
     def write(self) -> Iterator[Session]:
         with self._writing, Session(self._writer, expire_on_commit=False) as session, session.begin():
             if not self.sqlite:
-                session.connection().exec_driver_sql(f"SELECT pg_advisory_xact_lock({_QUEUE_LOCK}, 0)")
+                postgres.take_lock(session.connection(), _QUEUE_LOCK)
             yield session
         self.commits += 1
 
@@ -101,33 +104,38 @@ class Database:
     @contextmanager
     def planner_lock(self, job_id: str, *, wait: bool = False) -> Iterator[bool]:
         """Yield whether this thread is now the job's only planner. The lock dies with its holder."""
+        key = zlib.crc32(job_id.encode()) >> 1
         if self.sqlite:
-            with Path(f"{self.url.database}.planner.lock").open("a") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
+            with Path(f"{self.url.database}.planner.lock").open("a") as file:
+                # Each job has a byte of the file. Unlike lockf's, this kind of lock belongs to the open file.
+                fcntl.fcntl(file, fcntl.F_OFD_SETLKW, struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, key, 1, 0))
                 yield True
             return
-        keys = {"lock": _JOB_LOCKS, "job": zlib.crc32(job_id.encode()) >> 1}
-        take = "SELECT true FROM pg_advisory_xact_lock" if wait else "SELECT pg_try_advisory_xact_lock"
         with self.engine.begin() as connection:
-            yield bool(connection.scalar(text(f"{take}(:lock, :job)"), keys))
+            yield postgres.take_lock(connection, _JOB_LOCKS, key, wait=wait)
 
-    def _migrate(self) -> optuna.storages.RDBStorage:
-        with self.write() as session:
+    def _migrate(self) -> None:
+        with self.engine.execution_options(writes=True).begin() as connection:
+            if not self.sqlite:
+                postgres.take_lock(connection, _QUEUE_LOCK)
+                postgres.use_schema(connection, schema := postgres.prepare_schemas(connection))
+                # Every query names the schema, since the search path may reach Optuna's `trials` first.
+                self.engine.update_execution_options(schema_translate_map={None: schema})
             try:
-                command.upgrade(migration_config(session.connection()), "head")
+                command.upgrade(migration_config(connection), "head")
             except CommandError as error:
                 raise Failure(f"the database was written by a newer Autotune; upgrade this one ({error})") from None
-            if not self.sqlite:
-                session.execute(text(f"CREATE SCHEMA IF NOT EXISTS {OPTUNA_SCHEMA}"))
+
+    def _open_studies(self) -> optuna.storages.RDBStorage:
+        if self.sqlite:
+            url = self.url.set(database=str(Path(self.url.database or "").with_name("optuna.db")))
+            options: dict[str, Any] = {"connect_args": {"timeout": 30}}
+        else:
+            url, options = self.url, {"connect_args": postgres.CONNECT_ARGUMENTS}
+            options["execution_options"] = {"search_path": postgres.OPTUNA_SCHEMA}
         # Optuna has its own `trials` and `alembic_version` tables. It creates them under our lock, on its connection.
         with self.write():
-            if self.sqlite:
-                url = self.url.set(database=str(Path(self.url.database or "").with_name("optuna.db")))
-                arguments: dict[str, Any] = {"timeout": 30}
-            else:
-                url, arguments = self.url, {"connect_timeout": 5, "options": f"-c search_path={OPTUNA_SCHEMA}"}
-            address = url.render_as_string(hide_password=False)
-            storage = optuna.storages.RDBStorage(address, {"connect_args": arguments})
+            storage = optuna.storages.RDBStorage(url.render_as_string(hide_password=False), options)
             # A database restart takes a planner's lock away without stopping it, and Optuna retries lost commits.
             with storage.engine.begin() as connection:
                 connection.exec_driver_sql(
@@ -147,9 +155,9 @@ class Database:
             self._only_server.close()
 
 
-def _configure_sqlite(connection: Any, _: Any) -> None:
+def _configure_sqlite(journal: str, connection: Any, _: Any) -> None:
     connection.isolation_level = None
-    for pragma in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
+    for pragma in (f"journal_mode = {journal}", "synchronous = FULL", "foreign_keys = ON"):
         connection.execute(f"PRAGMA {pragma}")
 
 

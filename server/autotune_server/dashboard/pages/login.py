@@ -10,7 +10,7 @@ from autotune_server.auth.access import Gate
 from autotune_server.auth.sessions import LIFETIME_S, issue_pass, read_pass
 from autotune_server.context import Server
 from autotune_server.dashboard.context import Fields, Posted, cookie_name, page_router, person_with
-from autotune_server.dashboard.rendering import page, redirect
+from autotune_server.dashboard.rendering import page, prefix_of, redirect
 from autotune_server.refusals import Forbidden, Unauthenticated
 
 router = page_router()
@@ -23,14 +23,15 @@ _PROBLEMS = {
 
 
 def _local(path: str) -> str:
-    """A login never leads to another site."""
-    return path if re.fullmatch(r"/(?!/)[\w/.?&=%+-]*", path, re.ASCII) else "/"
+    """A login never leads to another site, nor out of a proxy's prefix."""
+    return path if re.fullmatch(r"/(?!/)[\w/-]*(\.\w+)?(\?[\w/.?&=%+-]*)?", path, re.ASCII) else "/"
 
 
 def _with_cookie(request: Request, target: str, kind: str, value: str, path: str = "/") -> Response:
     response = redirect(request, target)
     secure = request.url.scheme == "https"
-    name = cookie_name(request, kind)
+    # Other programs under the same proxy, perhaps other people's, must not be sent the cookie.
+    name, path = cookie_name(request, kind), prefix_of(request) + path
     response.set_cookie(name, value, LIFETIME_S, path=path, secure=secure, httponly=True, samesite="lax")
     return response
 
@@ -70,7 +71,7 @@ def log_in(request: Request, server: Server, fields: Fields) -> Response:
 @router.post("/logout")
 def log_out(request: Request, _: Posted) -> Response:
     response = redirect(request, "/login")
-    response.delete_cookie(cookie_name(request))
+    response.delete_cookie(cookie_name(request), f"{prefix_of(request)}/")
     return response
 
 

@@ -1,6 +1,7 @@
 // Keeps a page usable while htmx replaces parts of it, and says when a request fails.
 (() => {
   const trouble = document.getElementById("trouble");
+  const login = new URL("../login", document.currentScript.src);
   const say = (text) => {
     trouble.textContent = text;
     trouble.hidden = !text;
@@ -38,7 +39,7 @@
     }
     say(xhr.responseText);
     if (xhr.status === 401) {
-      trouble.append(" ", Object.assign(document.createElement("a"), { href: "/login", target: "_blank", text: "Log in in a new tab" }));
+      trouble.append(" ", Object.assign(document.createElement("a"), { href: login, target: "_blank", text: "Log in in a new tab" }));
     }
   });
 
