@@ -161,6 +161,8 @@ class Machine(Frozen):
     """These are versions of the libraries that only some knobs need, which therefore do not decide its pool."""
     slow_start: Annotated[str, Field(max_length=1000)] | None = omitted()
     """This says why its ranks cannot be forked with their libraries loaded, if they cannot."""
+    unusable_gpus: Annotated[str, Field(max_length=1000)] | None = omitted()
+    """This says why it leaves out some or all of the cards that it was given, if it does."""
 
     def threads(self, ranks: int) -> int:
         """Return the cores for each of this many ranks.

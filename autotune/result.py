@@ -10,7 +10,7 @@ from autotune.knobs import Config
 from autotune.links import Links
 from autotune.protocol import JobError, JobState
 from autotune.trial import Fidelity, Trial
-from autotune.values import EngineName, Frozen
+from autotune.values import EngineName, Frozen, omitted
 
 PLAIN_FOLDER = "plain/"
 NOT_COVERED = ("loading a checkpoint", "evaluation", "saving")
@@ -95,6 +95,8 @@ class Result(Frozen):
     """This is the best's throughput over the baseline's."""
     speedup_spread: float | None = None
     """This is the speed-up's relative spread, from the spreads of both configs."""
+    speedup_at_least: float | None = omitted()
+    """This is an estimated lower bound, from the steps that the baseline had begun when its time ran out."""
     keep_baseline: bool = False
     """Nothing beat the baseline by more than the noise."""
     explanation: str

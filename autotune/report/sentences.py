@@ -20,6 +20,9 @@ SENTENCES: dict[str, dict[str, str]] = {
         "keep_baseline": f"Keep your config ({_YOURS}). The search's best, {{rival}}, runs at {_RATIO} its speed.",
         "speedup": f"The recommendation runs at {_RATIO} the speed of your config. Yours is {_YOURS}.",
         "baseline_failed": "Your config ({config}) ended as {state}: {reason}. So there is no speed-up.",
+        "speedup_at_least": "The recommendation runs at an estimated {speedup:.2f}x the speed of your config "
+        "({config}), or more. Yours was cut off after {seconds:.0f} s; by the steps that it had begun, warm-up "
+        "included, one takes at least {step_s:.3g} s. Raise search.{budget} to measure it.",
         "baseline_alone": "Your config ({config}) ran at {tokens_per_s:,.0f} tokens/s ({fidelity}) in "
         "{peak_gib:.2f} GiB; a candidate may take {limit_gib:.2f}.",
     },
