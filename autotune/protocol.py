@@ -28,12 +28,17 @@ WorkerState = Literal["idle", "running", "declining", "set_aside", "lost"]
 Role = Literal["admin", "user", "worker"]
 
 
+def probe_timeout_s(job: Job) -> float:
+    """Return how long a job's model may take to probe. The user's own code gets as long as it does in a trial."""
+    return job.search.trial_timeout_s if job.model.own_code else PROBE_TIMEOUT_S
+
+
 class JobError(Frozen):
     kind: Literal["bad_input", "machine", "trials", "internal"]
     field: str | None = None
     message: str
     log_tail: Annotated[str, Field(max_length=4000)] | None = omitted()
-    """This is the end of what the probe printed, with the traceback of its failure."""
+    """This is the end of what the probe or the last trial printed, with its traceback or each rank's stack."""
 
 
 class JobStatus(Frozen):
@@ -69,6 +74,7 @@ class Registration(Frozen):
         wanted, machine = job.hardware, self.machine
         if wanted.device != machine.device:
             field, problem = "hardware.device", f"is {wanted.device}, but {self.name} has only {machine.device}"
+            problem += f" ({machine.unusable_gpus})" * bool(machine.unusable_gpus)
             fix = f"use {machine.device}"
         elif wanted.gpu and not names_card(wanted.gpu, machine.name):
             field, problem = "hardware.gpu", f"is {wanted.gpu}, but {self.name} has {machine.name}"
@@ -76,6 +82,7 @@ class Registration(Frozen):
         elif wanted.needed[1] > machine.devices:
             field = "hardware.devices_per_node"
             problem = f"is {wanted.devices_per_node}, but {self.name} has {machine.devices}"
+            problem += f" ({machine.unusable_gpus})" * bool(machine.unusable_gpus)
             fix = f"use at most {machine.devices}, or add hardware.emulate to let one device play a rank"
         elif job.precision not in machine.precisions:
             field, problem = "training.precision", f"is {job.precision}, which {machine.name} lacks"
@@ -161,6 +168,8 @@ class Finding(Frozen):
     handed_back: bool = False
     log: Annotated[str, Field(max_length=MAX_LOG_CHARS)] = ""
     seconds: Number = 0
+    elsewhere: bool = omitted(False)
+    """The fault lies outside the worker's machine, as a hub's outage does, and does not count against it."""
     links: LinkProfile | None = None
     """These come with `model`, for a real job of several ranks."""
 

@@ -125,6 +125,8 @@ class Outcome(Frozen):
     """This is the part of `seconds` spent in training steps, warm-up included."""
     compile_s: Number | None = omitted()
     """torch.compile took this long, which is not part of `seconds`."""
+    least_step_s: Positive | None = omitted()
+    """A baseline that was cut off had shown by then that a whole step takes at least this long."""
     driver: Label | None = None
     """This is the GPU driver of the worker that ran it."""
     log_tail: Annotated[str, Field(max_length=4000)] | None = None

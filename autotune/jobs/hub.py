@@ -1,10 +1,19 @@
 """Reads a model's config.json from a folder or from the Hugging Face hub. No weights are fetched."""
 
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from autotune.errors import BadInput
+from autotune.errors import BadInput, Failure
 from autotune.spec import read_document
+
+
+class HubUnavailable(Failure):
+    """The hub was busy, down or out of reach, through all of its client's retries. A later try may succeed."""
+
+
+class HubForbidden(BadInput):
+    """The hub has the model, but not for this login."""
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -25,10 +34,28 @@ def fetch_config(hub_id: str) -> dict[str, Any]:
     try:
         path = hf_hub_download(hub_id, "config.json")
     except Exception as error:  # the hub client's errors share no base class
-        cause = " ".join(str(error).split())[:200]
-        raise BadInput(
-            "model.hf",
-            f"model.hf is {hub_id}, whose config.json could not be fetched ({cause}); "
-            "check the name and your login, or give model.config",
-        ) from None
+        raise _explained(hub_id, error) from None
     return read_config(Path(path))
+
+
+def _explained(hub_id: str, error: BaseException) -> Exception:
+    from huggingface_hub import errors
+
+    # The client words most failures as a bad connection, and keeps the real one as their cause.
+    error = (isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__) or error
+    cause, status = " ".join(str(error).split())[:300] or type(error).__name__, 0
+    if isinstance(error, errors.HfHubHTTPError):
+        status, said = error.response.status_code, " ".join((error.server_message or "").split())[:300]
+        cause = f"the hub answered {status} {error.response.reason_phrase}{f': {said}' * bool(said)}"
+    problem = f"model.hf is {hub_id}, whose config.json could not be fetched ({cause})"
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return BadInput("model.hf", f"{problem}; name a folder, or give model.config")
+    if isinstance(error, errors.GatedRepoError) or status == HTTPStatus.FORBIDDEN:
+        return HubForbidden("model.hf", f"{problem}; set HF_TOKEN to a token that may read it, or give model.config")
+    if status == HTTPStatus.TOO_MANY_REQUESTS:
+        return HubUnavailable(f"{problem}; try again later, set HF_TOKEN for a higher limit, or give model.config")
+    if status >= HTTPStatus.INTERNAL_SERVER_ERROR or status == HTTPStatus.REQUEST_TIMEOUT:
+        return HubUnavailable(f"{problem}; try again later, or give model.config")
+    if status or isinstance(error, errors.HFValidationError):
+        return BadInput("model.hf", f"{problem}; check the name and your login, or give model.config")
+    return HubUnavailable(f"{problem}; check the connection and the hub's cache, or give model.config")

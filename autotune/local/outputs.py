@@ -12,6 +12,7 @@ from autotune.client import Client
 from autotune.engines.registry import ENGINES
 from autotune.errors import BadInput
 from autotune.files import try_lock, write_atomically
+from autotune.local.disks import raise_if_full, require_room
 from autotune.local.progress import say
 from autotune.result import PLAIN_FOLDER, Result
 from autotune.trainers.exports import file_names
@@ -76,13 +77,21 @@ class OutputFolder:
     def write_result(self, client: Client, job_id: str, prefix: str = "") -> Result:
         """Write the job's files under this prefix, and remove those of an earlier result."""
         result = fetch_result(client, job_id)
-        files = result.files | {"report.html": client.of_job("GET", job_id, "/report").text}
-        # It comes last, so that whoever sees it finds the files that it names.
-        files["result.json"] = result.model_dump_json(indent=2) + "\n"
-        for name in (each for each in FILE_NAMES if each not in files):
+        # It follows the files that it names. The report comes after it, being large enough to fill a disk.
+        files = result.files | {"result.json": result.model_dump_json(indent=2) + "\n"}
+        for name in (each for each in FILE_NAMES if each not in files and each != "report.html"):
             self.remove(prefix + name)
-        for name, text in files.items():
-            self.write(prefix + name, text)
+        if self._is_ours(prefix + "report.html"):
+            self.remove(prefix + "report.html")
+        then = f"; job {job_id} has lost nothing"
+        try:
+            for name, text in files.items():
+                self.write(prefix + name, text)
+            then = "; result.json and the config files are written, and only report.html is missing"
+            self.write(prefix + "report.html", client.of_job("GET", job_id, "/report").text)
+        except OSError as error:
+            raise_if_full(error, self.root, then)
+            raise
         return result
 
     @contextmanager
@@ -99,6 +108,7 @@ class OutputFolder:
             state.mkdir(mode=0o700, exist_ok=True)
             lock = try_lock(state / "run.lock")
         except OSError as error:
+            raise_if_full(error, self.root)
             raise BadInput(
                 "--out", f"--out is {self.root}, which cannot be used as a folder: {error.strerror}"
             ) from None
@@ -109,5 +119,6 @@ class OutputFolder:
                 shutil.rmtree(self.data, ignore_errors=True)
                 for name in filter(self._is_ours, outputs):
                     self.remove(name)
+            require_room([self.root])
             self.data.mkdir(exist_ok=True)
             yield

@@ -44,6 +44,9 @@ def prepare(source: JobSource, ranks_per_device: int, *, any_size: bool = False)
     data, inputs = load_inputs(source, default_device)
     local = LocalJob(data, tuple(inputs), default_device, ranks_per_device)
     job = local.parsed(local.data)
+    if cause := workers[default_device].machine.unusable_gpus:
+        device = job.hardware.device
+        say(f"Warning: not every GPU here can be used: {cause}. This job's device is {device}.", "yellow", error=True)
     if any_size:
         job = job.changed("hardware", nodes=1, devices_per_node=1)
     _check_machine(job, workers.get(job.hardware.device) or workers[default_device])

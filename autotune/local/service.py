@@ -5,6 +5,7 @@ import secrets
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,11 +15,13 @@ from pathlib import Path
 from autotune.client import Client, Unreachable
 from autotune.errors import Failure
 from autotune.knobs import SEPARATE_INSTALLS
+from autotune.local.disks import require_room
 from autotune.processes import die_with_parent
 from autotune.spec import Job
 from autotune.values import Device
 
 _STOP_S = 10
+_DISK_CHECK_S = 3
 
 
 @dataclass
@@ -26,10 +29,20 @@ class LocalService:
     client: Client
     folder: Path
     children: dict[str, subprocess.Popen[bytes]] = field(default_factory=dict)
+    disks_checked_at: float = 0
+
+    def check_disks(self) -> None:
+        """A full disk stalls the server and the worker, which cannot even log why."""
+        # Python's own choice would pass over a TMPDIR that is full, while the libraries use it.
+        require_room([self.folder, Path(os.environ.get("TMPDIR") or tempfile.gettempdir())])
+        self.disks_checked_at = time.monotonic()
 
     def check(self) -> None:
+        if time.monotonic() > self.disks_checked_at + _DISK_CHECK_S:
+            self.check_disks()
         for name, child in self.children.items():
             if child.poll() is not None:
+                self.check_disks()
                 lines = (self.folder / f"{name}.log").read_text(errors="replace").splitlines()
                 tail = "\n".join(line for line in lines[-20:] if not line.startswith('{"time"'))
                 raise Failure(f"the {name} exited with status {child.returncode}. {tail}")
@@ -53,6 +66,8 @@ def local_service(folder: Path, job: Job, default_device: Device, ranks_per_devi
     token = secrets.token_urlsafe(32)
     env = {name: value for name, value in os.environ.items() if not name.startswith("AUTOTUNE_")}
     env |= {"AUTOTUNE_TOKEN": token, "AUTOTUNE_DEFAULT_DEVICE": default_device}
+    # On a cluster the folder is often on a network file system.
+    env["AUTOTUNE_WAL"] = "false"
     device, nvme_path = job.hardware.device, job.hardware.nvme_path
     allowed = ["--allow-user-code", *([f"--allow-nvme={nvme_path}"] if nvme_path else [])]
     for engine, install in SEPARATE_INSTALLS.items():
@@ -66,6 +81,7 @@ def local_service(folder: Path, job: Job, default_device: Device, ranks_per_devi
         with socket.create_server(("127.0.0.1", 0)) as listener:
             url = f"http://127.0.0.1:{listener.getsockname()[1]}"
             service = LocalService(Client(url, token), folder)
+            service.check_disks()
             options = {
                 "server": {"fd": listener.fileno(), "data-dir": folder},
                 # The fixed id tells the server that a killed run's worker is gone for good.
@@ -91,5 +107,6 @@ def local_service(folder: Path, job: Job, default_device: Device, ranks_per_devi
         except Unreachable:
             # If the server has died, its own words say more.
             time.sleep(0.5)
+            service.check_disks()
             service.check()
             raise

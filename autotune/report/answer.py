@@ -67,6 +67,12 @@ def _of_baseline(trial: Trial, comparison: baseline.Comparison | None, candidate
         yield found("baseline_failed", config=trial.config.label, state=trial.state, reason=trial.reason)
 
 
+def _of_cut_off_baseline(trial: Trial, speedup: float) -> ResultFinding:
+    budget = "trial_timeout_s" if trial.state == "timeout" else "max_minutes"
+    figures = {"seconds": trial.seconds or 0, "step_s": trial.least_step_s, "budget": budget}
+    return found("speedup_at_least", speedup=speedup, config=trial.config.label, **figures)
+
+
 def build_result(
     status: JobStatus, assumed: dict[str, Any], candidates: Candidates | None, trials: Sequence[Trial]
 ) -> Result:
@@ -141,7 +147,9 @@ def build_result(
             "keep_baseline": comparison.keep,
         }
     own_findings = list(_of_baseline(own_trial, comparison, candidates)) if own_trial else []
+    if own_trial and best and (bound := baseline.speedup_at_least(own_trial, best, candidates)):
+        update["speedup_at_least"], own_findings = bound, [_of_cut_off_baseline(own_trial, bound)]
     # A comparison is the headline. Without one, the baseline is an aside.
-    findings = own_findings + findings if comparison else findings + own_findings
+    findings = own_findings + findings if comparison or "speedup_at_least" in update else findings + own_findings
     findings += (*diagnoses(best.trial if best else None, own_trial, candidates), *warnings(best, trials, candidates))
     return _with_findings(result.model_copy(update=update), findings)

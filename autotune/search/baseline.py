@@ -64,7 +64,16 @@ def shown_trial(trials: Sequence[Trial]) -> Trial | None:
     """Return the run that stands for it in the result: its typical one, or the one that failed."""
     if standing := standing_of(trials):
         return standing.trial
-    return min(runs_of(trials), key=lambda run: run.state in ("ok", "cancelled", *PENDING), default=None)
+    # Of several that were cut off, the last had the largest budget.
+    return min(runs_of(trials)[::-1], key=lambda run: run.state in ("ok", "cancelled", *PENDING), default=None)
+
+
+def speedup_at_least(cut_off: Trial, best: Standing, candidates: Candidates) -> float | None:
+    """Return a lower bound on the speed-up over a baseline that ran out of time, if its steps show any gain."""
+    job = candidates.job
+    tokens = job.samples_per_step(cut_off.config) * job.sample_tokens(candidates.facts.model.kind == "encoder_decoder")
+    ratio = math.floor(100 * best.trial.speed * (cut_off.least_step_s or 0) / tokens) / 100
+    return ratio if ratio > 1 else None
 
 
 def may_win(baseline: Standing, candidates: Candidates) -> bool:

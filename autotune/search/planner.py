@@ -2,34 +2,26 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import optuna
 
 from autotune.engines.registry import ENGINES
 from autotune.knobs import Config
-from autotune.protocol import JobError
 from autotune.search import baseline, finals
 from autotune.search.candidates import Candidates
 from autotune.search.proposals import Proposal, Proposer
 from autotune.search.standings import Standing, standings, winner
-from autotune.trial import BROKEN, PENDING, Plan, Trial
+from autotune.search.verdict import Done, StopReason, when_memory_is_short, without_winner
+from autotune.trial import PENDING, Plan, Trial
 
-StopReason = Literal["converged", "max_trials", "max_minutes", "no_candidates"]
+__all__ = ["Done", "busy_seconds", "plan_next"]
 
 # A trial that runs this much slower than its engine's best is cut off.
 _CUTOFF = 0.8
 # Ending a trial and planning the next take a moment too.
 _MARGIN_S = 1.0
 _RERUN: dict[str, Any] = {"whole_steps": True, "min_seconds": finals.FINAL_SECONDS}
-
-
-@dataclass(frozen=True)
-class Done:
-    state: Literal["finished", "infeasible", "failed"]
-    stop_reason: StopReason
-    error: JobError | None = None
 
 
 def busy_seconds(trials: Sequence[Trial]) -> float:
@@ -56,7 +48,7 @@ def plan_next(
         return _baseline_plan(candidates, candidates.baseline, baseline.FIRST, left_s / 3)
     search_left_s = left_s - _kept_for_finals(trials, search.max_minutes * 60, screened)
     durations = [trial.seconds for trial in searched if trial.state == "ok" and trial.seconds]
-    proposal = Proposer(candidates, trials, study).propose()
+    proposal = when_memory_is_short(candidates, trials, Proposer(candidates, trials, study).propose())
 
     stop: StopReason
     if not proposal:
@@ -81,7 +73,7 @@ def plan_next(
         # With no winner yet, even an unlikely re-run is better than none.
         if left_s > (finals.rerun_seconds(finalist) if has_winner else 0):
             return _checked(_final_plan(candidates, finalist, left_s), candidates, trials)
-    return Done("finished", stop) if has_winner else _without_winner(trials, stop)
+    return Done("finished", stop) if has_winner else without_winner(candidates, trials, stop)
 
 
 def _baseline_is_due(trials: Sequence[Trial], left_s: float, screened: bool) -> bool:
@@ -155,20 +147,3 @@ def _final_plan(candidates: Candidates, finalist: Standing, left_s: float) -> Pl
 def _baseline_plan(candidates: Candidates, config: Config, origin: str, left_s: float, **settings: Any) -> Plan:
     whole_gib = candidates.limit_gib / (1 - candidates.job.search.headroom)
     return _plan(candidates, config, origin, left_s, purpose="baseline", limit_gib=whole_gib, **settings)
-
-
-def _without_winner(trials: Sequence[Trial], stop: StopReason) -> Done:
-    trials = [trial for trial in trials if trial.purpose != "baseline"]
-    cut_short = [trial for trial in trials if trial.state == "cancelled"]
-    if broken := [trial for trial in trials if trial.state in BROKEN]:
-        last = broken[-1]
-        message = f"no config ran to its end; trial {last.number} ended as {last.state}: {last.reason}"
-    elif stop in ("max_trials", "max_minutes") or standings(trials):
-        # A config that ran, yet is no winner, lacked the time for its re-run.
-        stop = stop if stop == "max_trials" else "max_minutes"
-        message = f"search.{stop} ran out before any config had run whole steps; raise it"
-    elif cut_short:
-        message = f"no config ran whole steps; trial {cut_short[-1].number} was cut short: {cut_short[-1].reason}"
-    else:
-        return Done("infeasible", stop)
-    return Done("failed", stop, JobError(kind="trials", message=message))

@@ -1,6 +1,7 @@
 """Each way in which a trial can end, in real rank processes."""
 
 import dataclasses
+import itertools
 import os
 from pathlib import Path
 
@@ -9,9 +10,12 @@ import pytest
 
 from autotune.jobs.parse import parse_job
 from autotune.protocol import Assignment
-from autotune_worker.agent import work
+from autotune_worker.agent import collectives, work
+from autotune_worker.launch import monitor
+from autotune_worker.launch.spec import LaunchSpec
 from benchmarks.rig import choose
 from tests.support.jobs import tiny_job
+from tests.support.ranks import probe
 
 
 @pytest.fixture(scope="module")
@@ -31,8 +35,9 @@ def mishap(rig, tiny, tmp_path, monkeypatch):
         assignment = rig.assignment(tiny, choose(tiny, "fsdp", 0, 2), **plan)
         named = assignment.job.model_copy(update={"name": f"{name}:{tmp_path}"})
         finding = work.perform(rig.launcher, assignment.model_copy(update={"job": named}), should_stop)
-        pids = [int(path.read_text()) for path in tmp_path.glob("pid-*")]
-        assert len(pids) == 2 and not any(map(psutil.pid_exists, pids))
+        pids = [int(path.read_text()) for kind in ("pid", "child") for path in tmp_path.glob(f"{kind}-*")]
+        assert len(pids) == 4 and not any(map(psutil.pid_exists, pids))
+        assert [Path(path.read_text()).exists() for path in tmp_path.glob("temporary-*")] == [False] * 2
         return finding
 
     return run
@@ -43,7 +48,6 @@ def mishap(rig, tiny, tmp_path, monkeypatch):
     [
         ("raise", "crashed", "ZeroDivisionError"),
         ("segfault", "crashed", "rank 1 died of signal 11"),
-        ("killed", "host_out_of_memory", "SIGKILL"),
     ],
 )
 def test_a_rank_fails(mishap, name, state, reason):
@@ -56,6 +60,8 @@ def test_a_rank_fails(mishap, name, state, reason):
 def test_a_hang_ends_at_the_deadline_though_the_ranks_ignore_sigterm(mishap):
     outcome = mishap("hang", timeout_s=3).outcome
     assert (outcome.state, outcome.seconds >= 3) == ("timeout", True)
+    assert "stack of rank 0" in outcome.log_tail and "stack of rank 1" in outcome.log_tail
+    assert "training.py" in outcome.log_tail.partition("stack of rank 1")[2]
 
 
 def test_the_end_of_the_budget_is_no_verdict(mishap):
@@ -63,14 +69,64 @@ def test_the_end_of_the_budget_is_no_verdict(mishap):
 
 
 def test_a_stopped_trial_is_handed_back(mishap, tmp_path):
-    assert mishap("hang", lambda: [bool(path.read_text()) for path in tmp_path.glob("pid-*")] == [True] * 2).handed_back
+    assert mishap(
+        "hang", lambda: [bool(path.read_text()) for path in tmp_path.glob("temporary-*")] == [True] * 2
+    ).handed_back
 
 
-@pytest.mark.parametrize(("name", "words"), [("preempted", "preemption"), ("full_disk", "No space left")])
+@pytest.mark.parametrize(
+    ("name", "words"), [("preempted", "preemption"), ("full_disk", "No space left"), ("killed", "SIGKILL from outside")]
+)
 def test_a_machine_fault_is_no_verdict(mishap, name, words):
     finding = mishap(name)
     assert finding.outcome is None
     assert words in finding.fault
+
+
+def test_sigkill_is_a_lack_of_memory_if_the_kernel_counted_a_kill(mishap, monkeypatch):
+    monkeypatch.setattr(monitor, "oom_kills", itertools.count().__next__)
+    outcome = mishap("killed").outcome
+    assert (outcome.state, "SIGKILL" in outcome.reason) == ("host_out_of_memory", True)
+
+
+@pytest.fixture
+def broken_links(rig, monkeypatch):
+    def make(kind):
+        def spec(_, test, **place):
+            named = dataclasses.replace(test, name=kind, longest_s=0)
+            return LaunchSpec("tests.support.tasks.training:links_with_mishap", named, **place | {"stall_s": 3})
+
+        monkeypatch.setattr(collectives, "LaunchSpec", spec)
+
+    return make
+
+
+def test_collectives_that_hang_end_the_job_before_any_trial(rig, tiny, broken_links):
+    broken_links("hang")
+    error = work.perform(rig.launcher, Assignment(lease="", job_id="", job=tiny.job)).error
+    assert (error.kind, "gloo hangs" in error.message, "reduce-scatter" in error.message) == ("machine", True, True)
+    assert "stack of rank 1" in error.log_tail
+
+
+def test_collectives_that_fail_are_the_machine_s_fault(rig, tiny, broken_links):
+    broken_links("fail")
+    fault = work.perform(rig.launcher, Assignment(lease="", job_id="", job=tiny.job)).fault
+    assert "unhandled system error" in fault and collectives.advice("cpu", 1) in fault
+
+
+def test_a_timeout_is_no_verdict_if_the_collectives_hang_by_themselves(mishap, broken_links):
+    broken_links("hang")
+    assert "no config is at fault" in mishap("hang", timeout_s=3).fault
+
+
+def test_a_baseline_that_is_cut_off_bounds_its_step(rig, monkeypatch):
+    candidates, usual = probe(rig, training={"global_batch": 64}), work._trial_spec
+    task = "tests.support.tasks.training:slow_trial"
+    monkeypatch.setattr(work, "_trial_spec", lambda *given: dataclasses.replace(usual(*given), task=task))
+    plan = {"purpose": "baseline", "whole_steps": True, "timeout_s": 6, "ends_budget": True}
+    outcome = rig.run(candidates, choose(candidates, "fsdp", 0, 1), **plan)
+    # It has taken fewer than the 32 micro-steps of one step, and extrapolates from them.
+    assert (outcome.state, outcome.least_step_s >= 32 * 0.3) == ("cancelled", True)
 
 
 def test_memory_caps(rig, tiny):

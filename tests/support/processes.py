@@ -25,11 +25,12 @@ def _children(pid):
 
 
 def ranks_of(worker, count=2):
-    """The fork server's children, once a trial has started them."""
+    """The children of the keepers, which are the fork server's, once a trial has started them."""
 
     def find():
         try:
-            ranks = [psutil.Process(rank) for child in _children(worker.pid) for rank in _children(child)]
+            keepers = [keeper for child in _children(worker.pid) for keeper in _children(child)]
+            ranks = [psutil.Process(rank) for keeper in keepers for rank in _children(keeper)[:1]]
             return ranks if len(ranks) == count and all(rank.name() == "autotune-trial" for rank in ranks) else None
         except (psutil.Error, ProcessLookupError, FileNotFoundError):
             return None

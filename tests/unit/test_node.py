@@ -1,14 +1,12 @@
 """What a worker takes of its node: cards, swap folders and Colossal-AI's folder."""
 
-import subprocess
-import sys
 
 import pytest
 
 from autotune.errors import BadInput, Failure
-from autotune_worker.node import cards, swap
+from autotune_worker.node import cards
 from autotune_worker.node.colossalai import install_colossalai
-from autotune_worker.node.machine import Gpu, choose_gpus
+from autotune_worker.node.gpus import Gpu, choose_gpus
 from tests.support.planning import H100
 
 GPUS = [Gpu(f"GPU-{letter * 8}", "NVIDIA H100", 79, 9) for letter in "abc"]
@@ -35,17 +33,6 @@ def test_a_desktop_is_subtracted_and_a_busy_card_is_declined(monkeypatch, used_g
     reason = cards.busy(GPUS, by_load=True)
     assert words in reason if words else reason is None
     assert cards.free_gib(GPUS, ranks_per_device=1) == 79 - used_gib
-
-
-def test_what_a_killed_worker_left_is_swept_and_nothing_else(ssd):
-    code = "import os, sys, pathlib; from autotune_worker.node.swap import swap_folder as s\n"
-    code += "with s(pathlib.Path(sys.argv[1])) as folder: (folder / 'a.swp').touch(); os._exit(0)"
-    subprocess.run([sys.executable, "-c", code, ssd], check=True)
-    [left] = ssd.iterdir()
-    (ssd / "data").mkdir()
-    with swap.swap_folder(ssd) as one, swap.swap_folder(ssd) as two:
-        assert set(ssd.iterdir()) == {one, two, ssd / "data"} and not left.exists()
-    assert list(ssd.iterdir()) == [ssd / "data"]
 
 
 @pytest.mark.parametrize(("folder", "words"), [("", "turns Colossal-AI off"), (".", "exists already")])

@@ -9,12 +9,14 @@ import torch.distributed as dist
 
 from autotune.errors import BadInput
 from autotune.facts import ModelFacts
+from autotune.jobs.hub import HubForbidden, HubUnavailable, fetch_config
 from autotune.knobs import SEPARATE_INSTALLS
-from autotune.protocol import Assignment, JobError
+from autotune.protocol import Assignment, Finding, JobError
 from autotune.spec import Job
 from autotune.trial import Outcome, Plan
 from autotune.values import EngineName
 from autotune_worker.emulation import Peers, emulated_peers
+from autotune_worker.launch.progress import Progress, note
 from autotune_worker.launch.rank import MachineFault, Rank
 from autotune_worker.probe import probe_model
 from autotune_worker.runners import RUNNERS, runner_class
@@ -52,9 +54,18 @@ def load_engine(rank: Rank, engine: EngineName) -> None:
     runner_class(engine)
 
 
-def probe(rank: Rank, job: Job) -> ModelFacts | JobError:
+def probe(rank: Rank, job: Job) -> ModelFacts | JobError | Finding:
     try:
+        if job.model.hf and not job.model.known_config:
+            # The hub's client may wait out a rate limit for longer than the probe has.
+            note(Progress(f"waiting for the hub's config.json of {job.model.hf}"))
+            job = job.changed("model", config=fetch_config(job.model.hf))
+            note(Progress())
         return probe_model(job)
+    except HubUnavailable as error:
+        return Finding(fault=str(error), elsewhere=True)
+    except HubForbidden as error:
+        return JobError(kind="machine", field=error.field, message=f"with the worker's login, {error}")
     except BadInput as error:
         if error.__cause__:
             traceback.print_exception(error.__cause__)

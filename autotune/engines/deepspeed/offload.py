@@ -26,6 +26,8 @@ class SubGroups:
 
     elements: float
     """A typical sub-group has this many elements."""
+    largest: float
+    """None has more elements than this."""
     shard: float
     on_device: float
     """These are elements whose optimizer state stays on the device."""
@@ -39,7 +41,9 @@ class SubGroups:
         elements = min((size or DEFAULT_SUB_GROUP) + squares / trainable / ranks / 2, shard)
         # Biases and norms, which Trainer does not decay, make one more.
         kept = int((1 - (1 if ratio is None else ratio)) * (math.ceil(shard / elements) + 1))
-        return cls(elements, shard, min(kept * elements, shard))
+        tensor = max(group.elements for group in model.tensors if group.trainable) / ranks
+        largest = min((size or DEFAULT_SUB_GROUP) + tensor, shard)
+        return cls(elements, largest, shard, min(kept * elements, shard))
 
     @property
     def offloaded(self) -> float:
@@ -124,6 +128,8 @@ def offloaded_sub_groups(config: Config, job: Job, model: ModelFacts) -> Offload
     if config.nvme_param:
         buffers = parameter_buffers(config, job, model)
         host["weights"] = low * buffers["buffer_size"] * buffers["buffer_count"]
+        # Updated weights go back to the drive through one more, which DeepSpeed sizes by whole tensors, not shards.
+        host["weights"] += low * groups.largest * ranks
         drive += weights
     elif config.offload_param:
         host["weights"] = weights

@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session, joinedload
 
 from autotune.cost.network import links_for
 from autotune.facts import Architecture
-from autotune.protocol import PROBE_TIMEOUT_S, Assignment
+from autotune.protocol import PROBE_TIMEOUT_S, Assignment, probe_timeout_s
 from autotune.trainers.exports import trial_file
 from autotune.trial import Plan
 from autotune_server.db.records import facts_of, parse_spec, registration_of
@@ -150,7 +150,8 @@ def _lease(
 ) -> list[LeaseRow]:
     now = time.time()
     # The worker enforces the timeout. This is for a worker that hangs, yet still sends heartbeats.
-    allowed_s = (trial.plan["timeout_s"] if trial.plan else 2 * PROBE_TIMEOUT_S) + 2 * settings.lease_s
+    probe_s = PROBE_TIMEOUT_S + max(probe_timeout_s(parse_spec(trial.job.spec)), PROBE_TIMEOUT_S)
+    allowed_s = (trial.plan["timeout_s"] if trial.plan else probe_s) + 2 * settings.lease_s
     made = [
         LeaseRow(
             token=secrets.token_urlsafe(24),

@@ -52,11 +52,11 @@ def _report_one(session: Session, settings: Settings, message: Report, worker: W
         return
     if finding.outcome if lease.trial.number == PROBE else finding.model or finding.error:
         raise Refusal("a probe ends with a model or an error, and a trial with an outcome")
-    if finding.fault:
+    if finding.fault and not finding.elsewhere:
         worker.faults, worker.last_fault = worker.faults + 1, finding.fault.replace("\0", "")
         if worker.faults >= FAULTS_TO_SET_ASIDE:
             worker.set_aside_until = time.time() + settings.set_aside_s
-    elif worker.faults and not finding.handed_back:
+    elif worker.faults and not (finding.handed_back or finding.elsewhere):
         worker.faults, worker.last_fault = 0, None
     if finding.outcome:
         stamped = finding.outcome.model_copy(update={"driver": registration_of(worker).machine.driver})

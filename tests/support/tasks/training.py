@@ -2,7 +2,9 @@
 
 import os
 import signal
+import subprocess
 import sys
+import tempfile
 import time
 import weakref
 from pathlib import Path
@@ -16,6 +18,7 @@ from torch.utils._pytree import tree_map_only
 
 from autotune.engines.registry import ENGINES
 from autotune_worker import tasks
+from autotune_worker.probe.links import measure_links
 from autotune_worker.probe.meta import tensors_in
 from autotune_worker.runners import runner_class
 from autotune_worker.training.data import make_batch
@@ -153,6 +156,9 @@ def trial_with_mishap(rank, assignment):
     mishap, folder = assignment.job.name.split(":")
     Path(folder, f"pid-{rank.index}").write_text(str(os.getpid()))
     signal.signal(signal.SIGTERM, signal.SIG_DFL if mishap == "preempted" else signal.SIG_IGN)
+    # One child that has left the session and lost its parent, and a temporary file.
+    subprocess.run(f"setsid sleep 1000 & echo $! > {folder}/child-{rank.index}", shell=True, check=True)
+    Path(folder, f"temporary-{rank.index}").write_text(tempfile.mkdtemp())
     mishaps = {
         "hang": lambda: time.sleep(1000),
         "raise": lambda: 1 / 0,
@@ -164,6 +170,32 @@ def trial_with_mishap(rank, assignment):
     if rank.index == 1:
         torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: mishaps[mishap]())
     return tasks.trial(rank, assignment)
+
+
+def links_with_mishap(rank, test):
+    """Real collectives, in whose second rank the reduce-scatter hangs or fails. The test's name says which."""
+
+    def fail(*_, **__):
+        raise torch.distributed.DistBackendError("NCCL error: unhandled system error")
+
+    if rank.index == 1:
+        torch.distributed.reduce_scatter_tensor = fail if test.name == "fail" else lambda *_, **__: time.sleep(1000)
+    return measure_links(rank, test)
+
+
+def slow_trial(rank, assignment):
+    """A real trial, each of whose micro-steps takes 0.3 s longer."""
+    backward = torch.Tensor.backward
+    torch.Tensor.backward = lambda *given, **more: (time.sleep(0.3), backward(*given, **more))[1]
+    return tasks.trial(rank, assignment)
+
+
+def zero3_swap_buffers(rank, argument):
+    """The bytes that DeepSpeed has locked in host memory for parameters on a drive."""
+    runner_type, setup = runner_class("deepspeed"), _setup(rank, *argument)
+    runner_type.prepare(setup.config, rank, setup.engine_file)
+    swapper = runner_type(setup).engine.optimizer.fp16_groups[0][0].nvme_swapper
+    return swapper.buffers.nbytes + swapper.partitioned_swap_buffer.nbytes
 
 
 def zero3_settings(rank, argument):

@@ -4,6 +4,7 @@ import signal
 
 from autotune.protocol import Finding
 from autotune.trial import MEMORY_FAILURES, Outcome, Plan, TrialState, merge
+from autotune_worker.launch.output import users_line
 from autotune_worker.launch.rank import CANNOT_WRITE, Raised
 from autotune_worker.launch.spec import LaunchResult, LaunchSpec
 
@@ -15,7 +16,7 @@ _PREEMPTED = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, 255)
 
 
 def trial_finding(ended: LaunchResult, spec: LaunchSpec, plan: Plan) -> Finding:
-    return no_verdict(ended) or Finding(outcome=_outcome(ended, spec, plan), log=ended.log, seconds=ended.seconds)
+    return no_verdict(ended) or Finding(outcome=_outcome(ended, spec, plan), log=ended.whole_log, seconds=ended.seconds)
 
 
 def trouble(ended: LaunchResult) -> str | None:
@@ -34,9 +35,13 @@ def _machine_fault(ended: LaunchResult) -> str | None:
     if ended.cut == "node_taken":
         return "other programs took the node's memory"
     if CANNOT_WRITE in ended.exit_codes.values():
-        return "a rank could not write to the work folder; is its disk full?"
+        return "a rank could not write to the work folder (--work-dir, or else TMPDIR); is its disk full?"
     if any(code in _PREEMPTED for code in ended.exit_codes.values()):
         return "a rank was ended from outside, as by a preemption"
+    if -signal.SIGKILL in ended.exit_codes.values() and not ended.short_of_memory:
+        return (
+            "a rank got SIGKILL from outside, as by a preemption: memory was not short, and the kernel killed nothing"
+        )
     return next((result.summary for result in ended.results if isinstance(result, Raised) and result.machine), None)
 
 
@@ -71,9 +76,10 @@ def _failures(ended: LaunchResult, spec: LaunchSpec, plan: Plan) -> list[tuple[T
     if ended.cut == "deadline" and plan.ends_budget:
         found.append(("cancelled", "the job's time ran out"))
     elif ended.cut == "deadline":
-        found.append(("timeout", f"it did not finish in {plan.timeout_s:g} s; see search.trial_timeout_s"))
+        reason = f"it did not finish in {plan.timeout_s:g} s; see search.trial_timeout_s"
+        found.append(("timeout", reason + users_line(ended.stacks)))
     if -signal.SIGKILL in ended.exit_codes.values():
-        found.append(("host_out_of_memory", "a rank got SIGKILL, as the kernel sends when host memory runs out"))
+        found.append(("host_out_of_memory", f"a rank got SIGKILL as host memory ran out, at {ended.host_gib:.1f} GiB"))
     if cause := crash(ended):
         found.append(("crashed", cause))
     return found
@@ -90,5 +96,10 @@ def _outcome(ended: LaunchResult, spec: LaunchSpec, plan: Plan) -> Outcome:
         outcome = Outcome(state="host_out_of_memory", reason=reason)
     if outcome.state in MEMORY_FAILURES and ended.phase:
         outcome = outcome.model_copy(update={"reason": f"{outcome.reason} {_LATER[ended.phase]}"})
-    tail = None if outcome.state in ("ok", "pruned") else ended.log[-4000:]
-    return outcome.model_copy(update={**update, "log_tail": tail})
+    tail = None if outcome.state in ("ok", "pruned") else ended.log_tail or ""
+    least_step_s = _least_step_s(ended) if outcome.state in ("timeout", "cancelled") else None
+    return outcome.model_copy(update={**update, "log_tail": tail, "least_step_s": least_step_s})
+
+
+def _least_step_s(ended: LaunchResult) -> float | None:
+    return round(max(ended.progress.step_s, ended.progress.step_share * ended.stalled_s), 4) or None

@@ -9,6 +9,7 @@ from autotune.errors import BadInput, Failure
 from autotune.files import write_atomically
 from autotune.links import LinkProfile, Links
 from autotune_worker.agent import work
+from autotune_worker.agent.collectives import advice
 from autotune_worker.launch.launcher import Launcher
 from autotune_worker.launch.spec import LinkTest
 from autotune_worker.node import cards, machine, network
@@ -50,7 +51,8 @@ def links(
     work.self_test(launcher := Launcher(here), machine.registration(here).model_copy(update={"engines": ()}))
     ended = work.measure_links(launcher, test, **place)  # type: ignore[arg-type]
     if problem := work.trouble(ended):
-        raise Failure(f"measuring the links failed: {problem}\n{ended.log[-2000:]}")
+        problem = f"the ranks hung while {ended.progress.doing or 'starting'}" if ended.cut == "stalled" else problem
+        raise Failure(f"measuring the links failed: {problem}. {advice(here.device, nodes)}\n{ended.log_tail or ''}")
     profile: LinkProfile = ended.results[0]
     write_atomically(out, profile.model_dump_json(indent=2) + "\n")
     typer.echo(f"{Links(nodes=nodes, devices_per_node=ranks, profile=profile).summary}. Wrote {out}")

@@ -5,7 +5,6 @@ import logging
 import math
 import shutil
 import signal
-import tempfile
 import threading
 import time
 from pathlib import Path
@@ -18,7 +17,7 @@ from autotune.trial import Outcome
 from autotune_worker.agent import work
 from autotune_worker.launch.launcher import Launcher
 from autotune_worker.node import cards, swap
-from autotune_worker.node.machine import visible_gpus
+from autotune_worker.node.gpus import CardLost, visible_gpus
 
 log = logging.getLogger(__name__)
 
@@ -94,15 +93,18 @@ class Agent:
             self.heartbeat_s = Pulse.model_validate(response.json()).heartbeat_s
             log.info("registered", extra={"server": self.client.server, "pool": self.registration.machine.pool})
 
-    def _declining(self, settled: bool) -> str | None:
-        folder = self.launcher.work_dir or tempfile.gettempdir()
+    def _condition(self, settled: bool) -> Heartbeat:
+        folder = self.launcher.work_dir
         if shutil.disk_usage(folder).free < _MIN_DISK_BYTES:
-            return f"the disk that holds {folder} is full"[:200]
-        return cards.busy(self.gpus, by_load=settled)
+            return Heartbeat(declining=f"the disk that holds {folder} is full"[:200])
+        try:
+            free_gib = cards.free_gib(self.gpus, self.registration.machine.ranks_per_device)
+            return Heartbeat(declining=cards.busy(self.gpus, by_load=settled), free_gib=free_gib)
+        except CardLost as error:
+            return Heartbeat(declining=str(error)[:200])
 
     def _claim(self, *, settled: bool) -> Assignment | None:
-        free_gib = cards.free_gib(self.gpus, self.registration.machine.ranks_per_device)
-        before, self.beat = self.beat, Heartbeat(declining=self._declining(settled), free_gib=free_gib)
+        before, self.beat = self.beat, self._condition(settled)
         if self.beat.declining:
             if not before.declining:
                 log.warning("declining work", extra={"cause": self.beat.declining})

@@ -1,25 +1,27 @@
 """Starts fresh rank processes from a preloaded fork server, watches them, and ends them all."""
 
 import multiprocessing.forkserver
+import multiprocessing.util
 import os
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from autotune.facts import Machine
-from autotune.protocol import MAX_LOG_CHARS
+from autotune.scratch import scratch_folder, start_remover
 from autotune_worker.launch import rank as rank_process
 from autotune_worker.launch.fork_server import SeparateForkServer
 from autotune_worker.launch.monitor import Monitor
+from autotune_worker.launch.output import read_logs
 from autotune_worker.launch.rank import Rank
 from autotune_worker.launch.spec import LaunchResult, LaunchSpec
 from autotune_worker.node import colossalai
-from autotune_worker.node.machine import visible_gpus
-from autotune_worker.node.swap import swap_folder
+from autotune_worker.node.gpus import visible_gpus
 
 _POLL_S = 0.02
 _PRELOAD = ["autotune_worker.launch.preload"]
@@ -32,7 +34,7 @@ class Launcher:
 
     def __init__(self, machine: Machine, work_dir: Path | None = None) -> None:
         self.machine = machine
-        self.work_dir = work_dir
+        self.work_dir = work_dir or Path(tempfile.gettempdir())
         self._running: list[Monitor] = []
         os.environ.pop("AUTOTUNE_TOKEN", None)
         os.environ.update(
@@ -49,6 +51,7 @@ class Launcher:
         os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(_operator_cache(machine)))
         # Inductor's own default is under /tmp, which a reboot or a new container empties.
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(_operator_cache(machine) / "inductor"))
+        _remove_sockets_at_death()
         multiprocessing.set_forkserver_preload(_PRELOAD)
         multiprocessing.forkserver.ensure_running()
         folder = colossalai.installed_folder()
@@ -58,7 +61,9 @@ class Launcher:
 
     @property
     def compiling(self) -> bool:
-        return any(monitor.compiling for monitor in self._running)
+        """Return whether the trial's clock stands still, as it also does while the ranks' links are tested."""
+        going = [monitor for monitor in self._running if not monitor.killed]
+        return any(monitor.compiling or monitor.spec.stall_s < float("inf") for monitor in going)
 
     def run(self, spec: LaunchSpec, should_stop: Callable[[], bool] = lambda: False) -> LaunchResult:
         return self.run_side_by_side([spec], should_stop)[0]
@@ -78,10 +83,9 @@ class Launcher:
         # Imported here so that torch loads in this process while the fork server loads its own.
         from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std, start_processes
 
-        scratch = tempfile.TemporaryDirectory(prefix="autotune-", dir=self.work_dir, ignore_cleanup_errors=True)
-        folder = stack.enter_context(scratch)
-        swap = stack.enter_context(swap_folder(Path(spec.nvme_path))) if spec.nvme_path else None
-        ranks = self._ranks(spec, slot, Path(folder), swap)
+        folder = stack.enter_context(scratch_folder(self.work_dir))
+        swap = stack.enter_context(scratch_folder(Path(spec.nvme_path))) if spec.nvme_path else None
+        ranks = self._ranks(spec, slot, folder, swap)
         for rank in () if self.forks else ranks:
             # The trial's clock stands still until the rank has loaded its libraries.
             rank.compiling_file.touch()
@@ -91,7 +95,7 @@ class Launcher:
                 entrypoint=rank_process.main,
                 args={rank.local_index: (spec.task, rank, spec.argument) for rank in ranks},
                 envs={rank.local_index: rank.env | spec.env for rank in ranks},
-                logs_specs=DefaultLogsSpecs(log_dir=folder, redirects=Std.ALL),
+                logs_specs=DefaultLogsSpecs(log_dir=str(folder), redirects=Std.ALL),
                 start_method="forkserver" if self.forks else "spawn",
             )
         # Elastic's own wait() gives one exit code, after a grace period for ranks that ignore SIGTERM.
@@ -102,7 +106,7 @@ class Launcher:
             monitor.kill()
             context.close()
             monitor.ended.phase = ranks[0].phase_file.read_text() if ranks[0].phase_file.exists() else ""
-            monitor.ended.log = _read_logs([(context.stdouts[i], context.stderrs[i]) for i in range(len(ranks))])
+            monitor.ended.log = read_logs([(context.stdouts[i], context.stderrs[i]) for i in range(len(ranks))])
 
         return monitor
 
@@ -142,23 +146,13 @@ class Launcher:
         ]
 
 
+@cache
+def _remove_sockets_at_death() -> object:
+    """multiprocessing removes its folder only at an orderly exit. The cache keeps the remover's input open."""
+    return start_remover(Path(multiprocessing.util.get_temp_dir()))
+
+
 def _operator_cache(machine: Machine) -> Path:
     """Return a cache of Autotune's own, so that clearing a stale lock cannot disturb another program's build."""
     builds = "-".join(machine.versions.get(name, "") for name in ("python", "torch", "deepspeed"))
     return Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "autotune", f"{machine.device}-{builds}")
-
-
-def _read_logs(files: list[tuple[str, str]]) -> str:
-    """Return the end of each rank's output. Ranks with errors come last, so that they are in the log's tail."""
-    share = MAX_LOG_CHARS // (2 * len(files)) - 30
-    parts = []
-    for index, paths in enumerate(files):
-        text = ""
-        for path in map(Path, paths):
-            if path.exists():
-                with path.open("rb") as file:
-                    file.seek(max(path.stat().st_size - share, 0))
-                    text += file.read().decode(errors="replace")
-        if text.strip():
-            parts.append(f"--- rank {index} ---\n{text.rstrip()}")
-    return "\n".join(sorted(parts, key=lambda part: "Traceback" in part))[-MAX_LOG_CHARS:]

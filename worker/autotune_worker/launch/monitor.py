@@ -10,12 +10,17 @@ import psutil
 
 from autotune.trial import Outcome
 from autotune.values import GIB
-from autotune_worker.launch.rank import Raised, Rank
+from autotune_worker.launch import progress
+from autotune_worker.launch.rank import DUMP_STACKS, Raised, Rank
 from autotune_worker.launch.spec import Cut, LaunchResult, LaunchSpec
+from autotune_worker.node.host import oom_kills
 
 _COMPILE_LIMIT_S = 1800
 # The share of what was free at the start that the node must keep.
 _NODE_FLOOR = 0.03
+# Killers outside the kernel, such as earlyoom, act from about here, and leave no count.
+_NEARLY_FULL = 0.85
+_STACK_WAIT_S = 2
 
 
 def _failed(result: Any) -> bool:
@@ -23,8 +28,10 @@ def _failed(result: Any) -> bool:
 
 
 class Monitor:
-    def __init__(self, spec: LaunchSpec, ranks: list[Rank], processes: Sequence[Any]) -> None:
-        self.spec, self.ranks, self.processes = spec, ranks, processes
+    def __init__(self, spec: LaunchSpec, ranks: list[Rank], keepers: Sequence[Any]) -> None:
+        self.spec, self.ranks, self.keepers = spec, ranks, keepers
+        self._processes: dict[int, psutil.Process] = {}
+        self._oom_kills, self._nearly_full = oom_kills(), False
         self.ended = LaunchResult()
         self._results: dict[int, Any] = {}
         self._compiling_s, self._last = 0.0, time.monotonic()
@@ -43,6 +50,9 @@ class Monitor:
             self._compiling_s += passed
         else:
             ended.seconds += passed
+            ended.stalled_s += passed
+        if (noted := progress.read(self.ranks[0].progress_file)) != ended.progress:
+            ended.progress, ended.stalled_s = noted, 0
         for index, rank in enumerate(self.ranks):
             if index not in results and rank.result_file.exists():
                 results[index] = pickle.loads(rank.result_file.read_bytes())
@@ -50,11 +60,14 @@ class Monitor:
         if any(isinstance(result, Raised) for result in ended.results):
             # The error may only echo a peer's death; give that death time to show.
             time.sleep(0.2)
-        ended.exit_codes = {i: code for i, each in enumerate(self.processes) if (code := each.exitcode) is not None}
-        resident = [_resident_gib(process.pid) for process in self.processes]
+        ended.exit_codes = {i: code for i, each in enumerate(self.keepers) if (code := each.exitcode) is not None}
+        resident = [_resident_gib(self._process(index)) for index in range(len(self.ranks))]
         ended.host_gib = max(ended.host_gib, sum(resident))
         # Other programs grow too, and a script's data loaders are not among the ranks.
-        node_short = _node_free_gib() < _NODE_FLOOR * self._node_free_gib
+        left = _node_free_gib() / self._node_free_gib
+        node_short = left < _NODE_FLOOR
+        if all(resident):
+            self._nearly_full = max(1 - left, sum(resident) / spec.host_limit_gib) > _NEARLY_FULL
         cuts: dict[Cut, bool] = {
             "stopped": should_stop(),
             "rank_memory": max(resident) > spec.rank_limit_gib,
@@ -62,6 +75,7 @@ class Monitor:
             "node_memory": node_short and sum(resident) > self._node_free_gib / 2,
             "node_taken": node_short,
             "deadline": ended.seconds > spec.timeout_s,
+            "stalled": ended.stalled_s > spec.stall_s,
             "compiling": self._compiling_s > _COMPILE_LIMIT_S,
         }
         if len(results) == len(self.ranks):
@@ -69,20 +83,40 @@ class Monitor:
         ended.cut = next((cut for cut, reached in cuts.items() if reached), None)
         return bool(ended.cut or ended.exit_codes or any(map(_failed, ended.results)))
 
+    def _process(self, index: int) -> psutil.Process | None:
+        """Return the rank itself, which is its keeper's first child, once it exists."""
+        if index not in self._processes and self.keepers[index].exitcode is None:
+            with contextlib.suppress(psutil.Error, ValueError):
+                children = psutil.Process(self.keepers[index].pid).children()
+                self._processes[index] = min(children, key=psutil.Process.create_time)
+        return self._processes.get(index)
+
+    def _ask_for_stacks(self) -> None:
+        files = {rank.index: rank.stack_file for rank in self.ranks}
+        for index, process in self._processes.items():
+            # Until its file exists, the signal would kill it.
+            if self.ranks[index].stack_file.exists():
+                with contextlib.suppress(psutil.Error):
+                    process.send_signal(DUMP_STACKS)
+        give_up_at, before = time.monotonic() + _STACK_WAIT_S, None
+        while time.monotonic() < give_up_at and not (before == self.ended.stacks and all(self.ended.stacks.values())):
+            time.sleep(0.05)
+            before = self.ended.stacks
+            self.ended.stacks = {index: file.read_text() if file.exists() else "" for index, file in files.items()}
+
     def kill(self) -> None:
-        """Send SIGKILL, since a rank has nothing to save. Its children, such as a compiler, go with it."""
+        """Have each keeper send SIGKILL to its rank, which has nothing to save, and to all that the rank started."""
         if self.killed:
             return
-        self.killed, started, doomed = True, time.monotonic(), []
-        for process in self.processes:
-            if process.exitcode in (None, 255):  # 255: the fork server died, and cannot tell
-                with contextlib.suppress(psutil.Error):
-                    doomed += [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
-        for victim in doomed:
-            with contextlib.suppress(psutil.Error):
-                victim.kill()
-        for process in self.processes:
-            process.join(60)
+        if self.ended.cut in ("deadline", "stalled"):
+            self._ask_for_stacks()
+        self.killed, started = True, time.monotonic()
+        self.ended.short_of_memory = self._nearly_full or oom_kills() != self._oom_kills
+        for keeper in self.keepers:
+            keeper.terminate()
+        for keeper in self.keepers:
+            keeper.join(max(started + 60 - time.monotonic(), 0))
+            keeper.kill()
         self.ended.seconds += time.monotonic() - started
 
 
@@ -90,8 +124,8 @@ def _node_free_gib() -> float:
     return psutil.virtual_memory().available / GIB
 
 
-def _resident_gib(pid: int) -> float:
+def _resident_gib(process: psutil.Process | None) -> float:
     try:
-        return psutil.Process(pid).memory_info().rss / GIB
+        return process.memory_info().rss / GIB if process else 0
     except psutil.Error:
         return 0

@@ -16,7 +16,7 @@ from torch.utils import _triton
 
 from autotune.processes import die_with_parent
 from autotune_worker.launch.rank import CUDA_STARTED_BY
-from autotune_worker.node.machine import visible_gpus
+from autotune_worker.node.gpus import visible_gpus
 
 _MODULES = (
     "autotune_worker.tasks",

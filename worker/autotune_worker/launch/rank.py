@@ -2,12 +2,14 @@
 
 import contextlib
 import errno
+import faulthandler
 import importlib
 import os
 import pickle
 import pkgutil
 import signal
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,10 +17,14 @@ from pathlib import Path
 from typing import Any
 
 from autotune.links import Links
-from autotune.processes import die_with_parent, set_process_name
+from autotune.processes import set_process_name
 from autotune.values import Device
+from autotune_worker.launch import progress
+from autotune_worker.launch.keeper import fork_rank
 
 CANNOT_WRITE = 75
+DUMP_STACKS = signal.SIGRTMIN + 5
+"""Scripts have their own uses for SIGUSR1 and SIGUSR2."""
 CUDA_STARTED_BY = "AUTOTUNE_CUDA_STARTED_BY"
 """The fork server sets this variable to the name of a module whose import has started CUDA."""
 
@@ -70,6 +76,14 @@ class Rank:
         return self.folder / "phase"
 
     @property
+    def progress_file(self) -> Path:
+        return self.folder / f"progress-{self.local_index}"
+
+    @property
+    def stack_file(self) -> Path:
+        return self.folder / f"stack-{self.local_index}"
+
+    @property
     def env(self) -> dict[str, str]:
         env = {
             "RANK": self.index,
@@ -83,6 +97,8 @@ class Rank:
             # DeepSpeed looks for MPI unless these are set. The ranks meet through a store.
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": 0,
+            # A killed rank removes none of its temporary files.
+            "TMPDIR": self.folder,
         }
         if self.world == self.local_world:
             env |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
@@ -100,10 +116,11 @@ def _is_machine_fault(error: BaseException) -> bool:
 
 
 def main(task: str, rank: Rank, argument: Any) -> None:
-    die_with_parent()
-    # Out of reach of the terminal's Ctrl-C, which asks the worker to drain.
-    os.setsid()
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    fork_rank()
+    tempfile.tempdir = None
+    progress.keep_in(rank.progress_file)
+    with contextlib.suppress(OSError):
+        faulthandler.register(DUMP_STACKS, rank.stack_file.open("w"))
     # So that `top` tells a trial's ranks from a probe's.
     set_process_name(f"autotune-{task.partition(':')[2]}")
     # Should host memory run out faster than the launcher can look, the kernel ends this process before any other.

@@ -5,8 +5,10 @@ from typing import Any, Literal
 
 from autotune.links import Links
 from autotune.values import Precision
+from autotune_worker.launch import output
+from autotune_worker.launch.progress import Progress
 
-Cut = Literal["deadline", "compiling", "stopped", "host_memory", "node_memory", "node_taken", "rank_memory"]
+Cut = Literal["deadline", "stalled", "compiling", "stopped", "host_memory", "node_memory", "node_taken", "rank_memory"]
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class LaunchSpec:
     rendezvous: str | None = None
     attempt: str = ""
     timeout_s: float = 600
+    stall_s: float = float("inf")
+    """The ranks are ended when they have noted no new progress for this long."""
     host_limit_gib: float = float("inf")
     rank_limit_gib: float = float("inf")
     """This caps the resident memory of one CPU rank."""
@@ -50,6 +54,21 @@ class LaunchResult:
     log: str = ""
     phase: str = ""
     """This is the phase after training that a trial had reached."""
+    progress: Progress = field(default_factory=Progress)
+    stalled_s: float = 0
+    """The first rank noted its progress this long before the end, compiling aside."""
+    stacks: dict[int, str] = field(default_factory=dict)
+    """Ranks that ran out of time stood here, as faulthandler writes it."""
+    short_of_memory: bool = False
+    """The kernel killed a process for memory meanwhile, or the last look found hardly any left."""
+
+    @property
+    def whole_log(self) -> str:
+        return output.whole(self.log, self.stacks)
+
+    @property
+    def log_tail(self) -> str | None:
+        return output.tail(self.log, self.stacks) or None
 
 
 @dataclass(frozen=True)

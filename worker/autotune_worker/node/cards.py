@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from autotune.errors import Failure
-from autotune_worker.node.machine import Gpu
+from autotune_worker.node.gpus import Gpu
 
 # Not TMPDIR, which differs between the users and Slurm jobs that share a node.
 LOCKS = Path("/dev/shm")

@@ -25,6 +25,16 @@ def available_host_gib() -> float:
     return min([psutil.virtual_memory().available, *(int(each) for each in limits if each.isdigit())]) / GIB
 
 
+def oom_kills() -> int | None:
+    """Return how many processes the kernel has killed for lack of memory, in this control group or else on the node."""
+    own = _cgroup_files("memory", "memory.oom_control", "memory.events")
+    whole = Path("/proc/vmstat")
+    for words in (*own, whole.read_text().split() if whole.exists() else []):
+        if "oom_kill" in words:
+            return int(words[words.index("oom_kill") + 1])
+    return None
+
+
 def numa_nodes() -> int:
     return len(list(Path("/sys/devices/system/node").glob("node[0-9]*"))) or 1
 

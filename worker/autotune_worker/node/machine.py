@@ -3,8 +3,6 @@
 import os
 import platform
 import socket
-from dataclasses import dataclass
-from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
@@ -16,85 +14,18 @@ from autotune.facts import Machine
 from autotune.knobs import NEWER_KNOBS
 from autotune.protocol import Registration
 from autotune.switches.fused_layers import LIGER
-from autotune.values import GIB, Device, Precision
+from autotune.values import Device, Precision
 from autotune_worker.node.colossalai import installed_versions
+from autotune_worker.node.gpus import unusable_gpus, visible_gpus
 from autotune_worker.node.host import adapter_gb_per_s, available_host_gib, numa_nodes
+
+__all__ = ["default_device", "describe", "registration", "visible_gpus"]
 
 _LIBRARIES = ("torch", "transformers", "deepspeed", "peft", "sharding-autotune")
 _PACKAGES = ("accelerate", LIGER)
 _SETTINGS = ("NCCL_", "TORCH_NCCL_", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 # These differ between alike nodes, or change only logging.
 _LOCAL_SETTINGS = ("NCCL_HOSTID", "NCCL_DEBUG", "NCCL_SOCKET_IFNAME", "NCCL_VERSION")
-
-
-@dataclass(frozen=True)
-class Gpu:
-    uuid: str
-    name: str
-    memory_gib: float
-    capability: int
-    minor_capability: int = 0
-
-    @property
-    def desktop_gib(self) -> float:
-        """Return the most that a desktop or the like would hold. More means that someone is computing."""
-        return max(0.1 * self.memory_gib, 2)
-
-    def load_percent(self) -> int:
-        try:
-            return int(pynvml.nvmlDeviceGetUtilizationRates(pynvml.nvmlDeviceGetHandleByUUID(self.uuid)).gpu)
-        except pynvml.NVMLError_NotSupported:
-            return 0
-
-    def nearest_cores(self) -> set[int]:
-        handle = pynvml.nvmlDeviceGetHandleByUUID(self.uuid)
-        try:
-            masks = pynvml.nvmlDeviceGetCpuAffinity(handle, -(-(os.cpu_count() or 1) // 64))
-        except pynvml.NVMLError:
-            # A virtual machine may not say.
-            return set()
-        return {64 * word + bit for word, mask in enumerate(masks) for bit in range(64) if mask >> bit & 1}
-
-    def used_gib(self) -> float:
-        handle = pynvml.nvmlDeviceGetHandleByUUID(self.uuid)
-        return float(pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2).used / GIB)
-
-
-@cache
-def visible_gpus() -> tuple[Gpu, ...]:
-    """Return the cards that CUDA_VISIBLE_DEVICES allows, in its order."""
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return ()
-    gpus = []
-    for index in range(pynvml.nvmlDeviceGetCount()):
-        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        memory = pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
-        major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
-        gpus.append(
-            Gpu(
-                uuid=pynvml.nvmlDeviceGetUUID(handle),
-                name=pynvml.nvmlDeviceGetName(handle),
-                memory_gib=(memory.total - memory.reserved) / GIB,
-                capability=major,
-                minor_capability=minor,
-            )
-        )
-    return choose_gpus(gpus, os.environ.get("CUDA_VISIBLE_DEVICES"))
-
-
-def choose_gpus(gpus: list[Gpu], visible: str | None) -> tuple[Gpu, ...]:
-    if visible is None:
-        return tuple(gpus)
-    chosen = []
-    for word in map(str.strip, visible.split(",")):
-        named = [gpu for i, gpu in enumerate(gpus) if word == str(i) or (word[:4] == "GPU-" and word in gpu.uuid)]
-        if not named:
-            # As CUDA does, ignore everything from the first entry that names no card.
-            break
-        chosen.append(named[0])
-    return tuple(chosen)
 
 
 def default_device() -> Device:
@@ -125,7 +56,8 @@ def describe(device: Device, ranks_per_device: int = 1) -> Machine:
     else:
         gpus = visible_gpus()
         if not gpus:
-            raise BadInput("hardware.device", "hardware.device is cuda, but this machine shows no GPU; use cpu")
+            why = f" that it can use ({unusable_gpus()})" if unusable_gpus() else ""
+            raise BadInput("hardware.device", f"hardware.device is cuda, but this machine shows no GPU{why}; use cpu")
         if len({gpu.name for gpu in gpus}) > 1:
             raise BadInput("hardware.gpu", "this machine's cards differ; choose alike ones with CUDA_VISIBLE_DEVICES")
         name, count, memory = gpus[0].name, len(gpus), gpus[0].memory_gib / ranks_per_device
@@ -146,6 +78,7 @@ def describe(device: Device, ranks_per_device: int = 1) -> Machine:
         numa_nodes=numa_nodes(),
         adapter_gb_per_s=adapter_gb_per_s(),
         driver=driver,
+        unusable_gpus=unusable_gpus(),
         versions={"python": ".".join(platform.python_version_tuple()[:2])}
         | _versions(_LIBRARIES)
         | (installed_versions() if device == "cuda" else {}),

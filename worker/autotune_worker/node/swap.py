@@ -1,16 +1,12 @@
-"""Gives a trial its own folder on an NVMe drive, which goes when the trial does."""
+"""Guards the folders under which trials may offload to an NVMe drive."""
 
-import fcntl
-import os
 import shutil
-import socket
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 from autotune.errors import BadInput
 from autotune.files import is_writable_folder
+from autotune.scratch import sweep
 from autotune.values import GIB
 
 
@@ -35,41 +31,3 @@ def refusal(path: str, allowed: Sequence[str]) -> str | None:
 
 def free_gib(path: Path) -> float:
     return shutil.disk_usage(path).free / GIB
-
-
-def _prefix() -> str:
-    # A lock on a folder is not seen by other hosts that mount it.
-    return f"autotune-swap-{socket.gethostname()}+"
-
-
-@contextmanager
-def _locked(folder: Path, mode: int = fcntl.LOCK_EX) -> Iterator[None]:
-    handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(handle, mode)
-        yield
-    finally:
-        os.close(handle)
-
-
-def sweep(parent: Path) -> None:
-    """Remove what a killed worker left. A folder in use is locked, and the kernel frees a lock with its holder."""
-    with _locked(parent):
-        for folder in (each for each in parent.iterdir() if each.name.startswith(_prefix())):
-            try:
-                with _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                    shutil.rmtree(folder, ignore_errors=True)
-            except OSError:
-                continue
-
-
-@contextmanager
-def swap_folder(parent: Path) -> Iterator[Path]:
-    sweep(parent)
-    with ExitStack() as stack:
-        # No sweep may come between making it and locking it.
-        with _locked(parent):
-            folder = Path(tempfile.mkdtemp(prefix=_prefix(), dir=parent))
-            stack.enter_context(_locked(folder))
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        yield folder

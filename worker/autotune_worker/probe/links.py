@@ -3,14 +3,16 @@
 import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from autotune.links import MEASURED_KINDS, CollectiveKind, Curve, LinkProfile, Span
-from autotune_worker.launch.rank import Rank
+from autotune_worker.launch.progress import Progress, note
+from autotune_worker.launch.rank import MachineFault, Rank
 from autotune_worker.launch.spec import LinkTest
 from autotune_worker.training.group import join, worst
 from autotune_worker.training.meters import Meter, meter_for
@@ -51,6 +53,7 @@ def _curve(kind: CollectiveKind, span: Span, group: Any, test: LinkTest, pool: t
     while size <= _LARGEST_BYTES[device.type]:
         elements = math.ceil(size / dtype.itemsize / span.ranks) * span.ranks
         call = _collective(kind, pool, elements, group)
+        note(Progress(f"in one {kind.replace('_', '-')} of {size:,} bytes among {span.ranks} ranks"))
         # The first call may connect, or touch fresh memory.
         once_s = min(_time(call, 1, meter)[0] for _ in range(2))
         points[elements * dtype.itemsize] = _time(call, min(math.ceil(test.point_s / once_s), 500), meter)
@@ -66,25 +69,38 @@ def _curve(kind: CollectiveKind, span: Span, group: Any, test: LinkTest, pool: t
     )
 
 
+@contextmanager
+def _blaming_the_machine() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        cause = " ".join(str(error).split())
+        raise MachineFault(f"the ranks' collectives fail with no model loaded: {cause}") from error
+
+
 def measure_links(rank: Rank, test: LinkTest) -> LinkProfile:
+    note(Progress("connecting to one another"))
     device = join(rank, connect=False)
     meter, one = meter_for(device, rank), torch.zeros(1, device=device)
-    # A node's own group, or where that is one rank, a second group of all: either shows what a communicator takes.
-    further = dist.new_subgroups(rank.local_world)[0] if rank.local_world > 1 else dist.new_group()
-    outside_gib = [meter.outside_gib()]
-    for group in (dist.group.WORLD, further):
-        dist.all_reduce(one, group=group)
-        meter.wait()
-        outside_gib.append(meter.outside_gib())
+    with _blaming_the_machine():
+        # A node's own group, or where that is one rank, a second group of all: either shows what a communicator takes.
+        further = dist.new_subgroups(rank.local_world)[0] if rank.local_world > 1 else dist.new_group()
+        outside_gib = [meter.outside_gib()]
+        for group in (dist.group.WORLD, further):
+            note(Progress(f"in a first all-reduce among {dist.get_world_size(group)} ranks"))
+            dist.all_reduce(one, group=group)
+            meter.wait()
+            outside_gib.append(meter.outside_gib())
     groups = {Span(rank.local_world, 1): further, Span(rank.world, rank.world // rank.local_world): dist.group.WORLD}
     dtype = DTYPES[test.precision]
     pool = torch.zeros(2 * _LARGEST_BYTES[device.type] // dtype.itemsize, dtype=dtype, device=device)
-    curves = tuple(
-        _curve(kind, span, group, test, pool, meter)
-        for span, group in groups.items()
-        for kind in MEASURED_KINDS
-        if span.ranks > 1
-    )
+    with _blaming_the_machine():
+        curves = tuple(
+            _curve(kind, span, group, test, pool, meter)
+            for span, group in groups.items()
+            for kind in MEASURED_KINDS
+            if span.ranks > 1
+        )
     worst([0])
     grown = tuple(round(after - before, 3) for before, after in itertools.pairwise(outside_gib))
-    return LinkProfile(device=rank.device, name=test.name, curves=curves, nccl_gib=grown if one.is_cuda else None)
+    return LinkProfile(device=rank.device, name=test.name, curves=curves, nccl_gib=grown if pool.is_cuda else None)

@@ -83,7 +83,7 @@ class TrialLoop(Loop):
         spans = [meter.between(start, end) for start, end in itertools.pairwise(marks)]
         forward, backward = spans[:-1:2], spans[1::2]
         # Each micro-step left out would cost, and send, what an ordinary one did.
-        missing = [left_out * statistics.mean(part[1:-1] or part) for part in (forward, backward)]
+        missing = [left_out * statistics.mean(part[1:-1] or [min(part)]) for part in (forward, backward)]
         ordinary = Counter(log[logged[0] : logged[1]] if micro_steps > 2 else ())
         sent = Counter(log) + Counter({each: count * left_out for each, count in ordinary.items()})
         split = Split(forward_s=sum(forward) + missing[0], backward_s=sum(backward) + missing[1], optimizer_s=spans[-1])

@@ -18,6 +18,7 @@ from autotune.values import LaterPhase
 from autotune_worker.emulation import Peers
 from autotune_worker.emulation.peers import Sent
 from autotune_worker.emulation.traffic import summarise
+from autotune_worker.launch.progress import Progress, note
 from autotune_worker.node.host import core_wait_s
 from autotune_worker.training import phases
 from autotune_worker.training.compile_clock import CLOCK
@@ -70,6 +71,9 @@ class Loop(ABC):
         self.core_wait: float | None = None
         self.training_s = 0.0
         self._compiled_before_s = 0.0
+        self._begun = 0
+        self._whole_s: list[float] = []
+        self._at_least_s = 0.0
 
     @abstractmethod
     def _warm_up(self) -> None: ...
@@ -189,10 +193,29 @@ class Loop(ABC):
 
     def _unskipped_step(self, micro_steps: int, data: int, typical: bool) -> Step:
         """Return the next step that fp16 overflow does not skip. A skipped step leaves out the optimizer's cost."""
-        while (step := self._step(micro_steps, data, typical)) is None:
+        while (step := self._noted_step(micro_steps, data, typical)) is None:
             self.skipped += 1
             if self.skipped > _MAX_SKIPPED_STEPS:
                 raise Ended("diverged", f"gradients still overflow after {_MAX_SKIPPED_STEPS} steps; try bf16")
+        return step
+
+    def _noted_step(self, micro_steps: int, data: int, typical: bool) -> Step | None:
+        """Take a step. A baseline first notes what its steps so far show, in case its time runs out in this one."""
+        if self.plan.purpose != "baseline":
+            return self._step(micro_steps, data, typical)
+        job, first = self.setup.job, not self._begun
+        # Time grows at most with the square of the length. A script's first step holds all of its set-up.
+        share = (job.lengths(typical=True)[0] / job.lengths(typical=typical)[0]) ** 2
+        share *= not (first and self.setup.architecture.script)
+        self._begun += 1
+        steady_s = min(self._whole_s, default=0)
+        note(Progress(f"in step {self._begun}", steady_s or self._at_least_s, 0 if steady_s else share))
+        if (step := self._step(micro_steps, data, typical)) and not step.compiled:
+            if first or micro_steps < min(self.accum, 2):
+                # Extrapolating would multiply what is done only once.
+                self._at_least_s = share * step.spent_s
+            else:
+                self._whole_s.append(share * step.seconds)
         return step
 
     def _begin_step(self) -> list[Sent]:

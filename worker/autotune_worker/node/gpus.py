@@ -1,0 +1,135 @@
+"""Finds the cards that this process was given, without starting CUDA, and says why any cannot be used."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import TypeVar
+
+import pynvml
+
+from autotune.values import GIB
+
+AMD_DRIVER = Path("/dev/kfd")
+_NO_MIG = "Autotune does not support MIG, since NCCL cannot join its slices; use a whole card, with hardware.memory_gib"
+
+
+@dataclass(frozen=True)
+class Gpu:
+    uuid: str
+    name: str
+    memory_gib: float
+    capability: int
+    minor_capability: int = 0
+
+    @property
+    def desktop_gib(self) -> float:
+        """Return the most that a desktop or the like would hold. More means that someone is computing."""
+        return max(0.1 * self.memory_gib, 2)
+
+    def load_percent(self) -> int:
+        try:
+            return int(pynvml.nvmlDeviceGetUtilizationRates(pynvml.nvmlDeviceGetHandleByUUID(self.uuid)).gpu)
+        except pynvml.NVMLError:
+            # Not every card says. A lost one is noticed by its memory.
+            return 0
+
+    def nearest_cores(self) -> set[int]:
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByUUID(self.uuid)
+            masks = pynvml.nvmlDeviceGetCpuAffinity(handle, -(-(os.cpu_count() or 1) // 64))
+        except pynvml.NVMLError:
+            # A virtual machine may not say.
+            return set()
+        return {64 * word + bit for word, mask in enumerate(masks) for bit in range(64) if mask >> bit & 1}
+
+    def used_gib(self) -> float:
+        """Raise CardLost if the card no longer answers."""
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByUUID(self.uuid)
+            return float(pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2).used / GIB)
+        except pynvml.NVMLError as error:
+            raise CardLost(f"{self.uuid} does not answer ({error}); see nvidia-smi, or restart without it") from None
+
+
+class CardLost(OSError):
+    pass
+
+
+@dataclass(frozen=True)
+class Unusable:
+    """This card keeps its place in the numbering, and takes no trials."""
+
+    reason: str
+    uuid: str = ""
+
+
+Card = TypeVar("Card", bound=Gpu | Unusable)
+
+
+def _in_mig_mode(handle: object) -> bool:
+    try:
+        return bool(pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE)
+    except pynvml.NVMLError_NotSupported:
+        return False
+
+
+def _card(index: int) -> Gpu | Unusable:
+    uuid = ""
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+        if _in_mig_mode(handle):
+            return Unusable(f"card {index} is in MIG mode. {_NO_MIG}", uuid)
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
+        major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+    except pynvml.NVMLError as error:
+        return Unusable(f"card {index} does not answer ({error}); see nvidia-smi", uuid)
+    return Gpu(uuid, name, (memory.total - memory.reserved) / GIB, major, minor)
+
+
+def choose_gpus(cards: Sequence[Card], visible: str | None) -> tuple[Card | Unusable, ...]:
+    if visible is None:
+        return tuple(cards)
+    chosen: list[Card | Unusable] = []
+    for word in map(str.strip, visible.split(",")):
+        named = [card for i, card in enumerate(cards) if word == str(i) or (word[:4] == "GPU-" and word in card.uuid)]
+        if word.startswith("MIG-"):
+            chosen.append(Unusable(f"CUDA_VISIBLE_DEVICES names a MIG slice. {_NO_MIG}"))
+        elif named:
+            chosen.append(named[0])
+        elif word.startswith("GPU-"):
+            # A lost card does not even tell its UUID.
+            return (*chosen, Unusable(f"CUDA_VISIBLE_DEVICES names {word[:50]}, and no such card answers"))
+        else:
+            # As CUDA does, ignore everything from the first entry that names no card.
+            break
+    return tuple(chosen)
+
+
+@cache
+def _given() -> tuple[Gpu | Unusable, ...]:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) == "":
+        return ()
+    try:
+        pynvml.nvmlInit()
+        count = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError_LibraryNotFound:
+        amd = AMD_DRIVER.exists() or "rocm" in version("torch")
+        return (Unusable("Autotune does not support AMD's cards (ROCm), only NVIDIA's"),) * amd
+    except pynvml.NVMLError as error:
+        return (Unusable(f"NVIDIA's driver does not work ({error}); see nvidia-smi"),)
+    return choose_gpus([_card(index) for index in range(count)], visible)
+
+
+def visible_gpus() -> tuple[Gpu, ...]:
+    """Return the working cards that CUDA_VISIBLE_DEVICES allows, in its order."""
+    return tuple(card for card in _given() if isinstance(card, Gpu))
+
+
+def unusable_gpus() -> str | None:
+    """Return why this process cannot use some of the cards that it was given, if that is so."""
+    reasons = list(dict.fromkeys(card.reason for card in _given() if isinstance(card, Unusable)))
+    return reasons[0] + f" (and {len(reasons) - 1} more)" * (len(reasons) > 1) if reasons else None
