@@ -38,9 +38,13 @@ class Settings:
     unsupported: tuple[str, ...] = ()
     """These are settings that a trial cannot reproduce, each as the start of a sentence."""
     findings: tuple[Finding, ...] = ()
+    launcher: str | None = None
+    """It is a training file of this framework."""
+    caveats: tuple[str, ...] = ()
+    """These say in what trials differ from it."""
 
 
-Kind = Literal["deepspeed", "accelerate", "trainer_fsdp"]
+Kind = Literal["deepspeed", "accelerate", "trainer_fsdp", "training"]
 
 
 @dataclass(frozen=True)

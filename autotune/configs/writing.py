@@ -95,7 +95,10 @@ def _yaml_block(lines: list[str], node: Any, old: Data, new: Data, start: int, e
         elif all(each and isinstance(each, dict) for each in (old.get(key), new.get(key))) and not inner.flow_style:
             yield from _yaml_block(lines, inner, old[key], new[key], first, last)
         else:
-            yield _dumped({key: new[key]}, margin) if key in new else ""
+            text = _dumped({key: new[key]}, margin) if key in new else ""
+            ends_here = inner.end_mark.line == first and text.count("\n") == 1
+            # What follows a value on its line is its comment.
+            yield text[:-1] + lines[first][inner.end_mark.column :] if ends_here else text
             yield from (line for line in lines[first + 1 : last] if line.lstrip()[:1] in ("", "#"))
     if added := {key: value for key, value in new.items() if key not in old}:
         yield _dumped(added, margin)
@@ -114,4 +117,4 @@ class Export:
 
     @property
     def text(self) -> str:
-        return (yaml_text if self.name.endswith(".yaml") else json_text)(self.data, self.original)
+        return (yaml_text if self.name.endswith((".yaml", ".yml")) else json_text)(self.data, self.original)

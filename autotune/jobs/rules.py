@@ -8,7 +8,7 @@ from autotune.engines.registry import ENGINES
 from autotune.errors import BadInput, suggest
 from autotune.links import Span
 from autotune.search.space import check_space
-from autotune.spec.job import Job
+from autotune.spec.job import PLAIN_LAUNCHERS, Job
 from autotune.spec.presets import PRESETS
 from autotune.spec.quantization import DEQUANTISED, stored_quantization
 
@@ -112,6 +112,20 @@ def _check_method(job: Job) -> None:
     model, training = job.model, job.training
     if model.quantization and not model.lora:
         raise BadInput("model.lora", f"model.lora is missing, and a {model.quantization} base cannot train; add lora")
+    for field, texts in (
+        ("model.freeze", model.freeze),
+        ("model.lora.targets", model.lora.targets if model.lora else ()),
+    ):
+        for text in texts:
+            try:
+                re.compile(text)
+            except re.error as error:
+                raise BadInput(
+                    field, f"{field} holds {text}, which is no name or regular expression: {error}"
+                ) from None
+    if job.search.edits and job.search.launcher not in PLAIN_LAUNCHERS:
+        problem = f"search.edits is true, but {job.search.launcher} has no script of yours to edit"
+        raise BadInput("search.edits", f"{problem}; remove it")
     if training.master_weights == "none" and job.precision == "fp16":
         field = "training.master_weights"
         raise BadInput(field, f"{field} is none, but fp16's loss scaling needs fp32 weights; use bf16, or fp32 here")

@@ -13,6 +13,7 @@ from autotune.facts import Machine, ModelFacts
 from autotune.knobs import KNOBS, NEWER_KNOBS, NO_KERNELS, Config, KnobValue, knobs_of, show
 from autotune.spec.batch import accumulations
 from autotune.spec.job import Job, Listed
+from autotune.trainers.frameworks.registry import FRAMEWORKS
 from autotune.values import EngineName
 
 Family = tuple[EngineName, int]
@@ -220,6 +221,10 @@ def _choices(engine: EngineName, context: Context) -> Choices:
 def _lacks(knob: Knob, value: KnobValue, context: Context) -> str | None:
     if value == knob.default:
         return None
+    if (framework := FRAMEWORKS.get(context.job.search.launcher)) and knob.name in framework.lacks:
+        return f"a key that {framework.title} does not have"
+    if knob.name == "fused_loss" and context.model.chunked_head:
+        return knob.obstacle(value, context)
     if knob.edits(value) and context.job.model.own_code:
         return "a model that Autotune builds itself, since it does not edit your code"
     if knob.edits(value) and not context.job.allows_edits:

@@ -62,6 +62,8 @@ class Lora(Section):
     """This is the adapters' rank."""
     targets: Annotated[tuple[Label, ...], _ONE_OR_MANY, Field(min_length=1, max_length=100)] = ("all-linear",)
     """These are names of the layers to adapt, or `all-linear`, or one regular expression for their whole paths."""
+    target_parameters: Annotated[tuple[Label, ...], _ONE_OR_MANY, Field(max_length=100)] = omitted(())
+    """These parameters are adapted too, though they are in no layer, as fused experts are not."""
     dropout: Annotated[Number, Field(lt=1)] = omitted(0.0)
     """This is the dropout before each adapter, which keeps a mask and a copy of its input."""
     train_also: Annotated[tuple[Label, ...], _ONE_OR_MANY, Field(max_length=100)] = omitted(())
@@ -100,7 +102,10 @@ class Model(Section):
     double_quant: bool = omitted(True)
     """Quantise the scales of an `nf4` base too."""
     freeze: Annotated[tuple[Label, ...], _ONE_OR_MANY, Field(max_length=100)] = omitted(())
-    """These modules do not train, and get no adapter. `vision` stands for all but the language model."""
+    """These modules do not train, and get no adapter.
+
+    `vision` stands for all but the language model. A regular expression is matched with each parameter's whole name.
+    """
     images: Images | None = omitted()
     """This is the input of a vision-language model. Without it, only text is run."""
 
@@ -147,6 +152,8 @@ class Training(Section):
     """With `dpo`, a sample is a chosen and a rejected sequence, and there is a reference model unless LoRA serves."""
     packing: bool = omitted(False)
     """Samples are packed to `seq_len`, so there is no padding."""
+    chunked_loss: bool = omitted(False)
+    """The trainer's own loss never holds the whole logits, as with Cut Cross Entropy. `launcher: trl` implies it."""
     reentrant_checkpointing: bool = omitted(False)
     """Checkpoint as `use_reentrant=True` does, which is LLaMA-Factory's default."""
     gradient_clipping: Number = 1.0
@@ -329,8 +336,9 @@ def _as_baseline(value: Any) -> Any:
 
 _NEWER_FIELDS = (
     *(f"model.{name}" for name in ("quantization", "double_quant", "freeze", "images")),
-    *("model.lora.dropout", "model.lora.train_also"),
+    *("model.lora.dropout", "model.lora.train_also", "model.lora.target_parameters"),
     *(f"training.{name}" for name in ("master_weights", "task", "packing", "reentrant_checkpointing", "allow_float8")),
+    "training.chunked_loss",
 )
 
 
@@ -387,9 +395,8 @@ class Job(Section):
     def needs_apply(self, config: Config) -> bool:
         """Return whether the user's script has to call `autotune.apply` for this config."""
         changed = (KNOBS[name] for name, value in config.knobs.items() if value != KNOBS[name].default)
-        return config.needs_edits or any(
-            each.by_edit and self.search.launcher not in each.launchers for each in changed
-        )
+        edited = config.needs_edits and not self.has_own_loss
+        return edited or any(each.by_edit and self.search.launcher not in each.launchers for each in changed)
 
     @property
     def screened(self) -> bool:
@@ -414,6 +421,10 @@ class Job(Section):
     @property
     def sequences_per_sample(self) -> int:
         return 2 if self.training.task == "dpo" else 1
+
+    @property
+    def has_own_loss(self) -> bool:
+        return self.training.chunked_loss or self.search.launcher == "trl"
 
     @property
     def has_reference_model(self) -> bool:

@@ -9,7 +9,8 @@ def _values(context: Context) -> tuple[str, ...]:
     if not (context.tries_kernels and context.model.blocks):
         return ()
     # Compiling all of the model takes far longer, and gains only in the loss, which a fused loss does better.
-    fuses_loss = context.model.switches.liger_loss or (context.job.allows_edits and context.model.switches.chunked_loss)
+    chunks = context.model.chunked_head or (context.job.allows_edits and context.model.switches.chunked_loss)
+    fuses_loss = chunks or context.model.switches.liger_loss
     return ("blocks", "none") if fuses_loss else ("blocks", "model", "none")
 
 

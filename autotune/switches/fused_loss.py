@@ -10,6 +10,8 @@ CHUNK_TOKENS = 4096
 
 
 def _values(context: Context) -> tuple[str, ...]:
+    if context.job.has_own_loss:
+        return ()
     # Both take their gradients in forward, before fp16's loss scale can keep them from underflowing.
     return ("chunked", "liger", "none") if context.tries_kernels and context.job.precision != "fp16" else ()
 
@@ -17,6 +19,8 @@ def _values(context: Context) -> tuple[str, ...]:
 def _obstacle(loss: str, context: Context) -> str | None:
     if context.job.training.task == "dpo" and not (loss == "chunked" and context.model.chunked_head):
         return "training.task: sft, since DPO takes its own loss"
+    if loss == "liger" and context.job.has_own_loss:
+        return "a trainer whose own loss is not chunked already"
     if loss == "liger":
         return liger_obstacle(context.model.switches.liger_loss, context)
     if context.model.switches.chunked_loss:

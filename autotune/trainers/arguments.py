@@ -6,6 +6,7 @@ import os
 import warnings
 from typing import Any
 
+from autotune.engines.registry import ENGINES
 from autotune.errors import Failure
 from autotune.processes import free_port
 from autotune.result import Result
@@ -17,8 +18,8 @@ def training_arguments(result: Result, own: dict[str, Any]) -> Any:
         raise Failure(f"job {result.id} is {result.state}, and has no winner: {result.explanation}")
     if not launch.trainer_arguments:
         raise Failure(f"Trainer cannot run {result.best.config.method}; train with result.launch.python")
-    if launch.file not in result.files:
-        raise Failure(f"this result does not hold {launch.file}; run the job again in its folder to add the files")
+    if (file := ENGINES[launch.engine].file_name) not in result.files:
+        raise Failure(f"this result does not hold {file}; run the job again in its folder to add the files")
     ranks, launched = result.environment.nodes * result.environment.devices_per_node, os.environ.get("WORLD_SIZE", "1")
     if launched != str(ranks):
         problem = f"the config was tuned for {ranks} ranks, and this process is one of {launched}"
@@ -27,8 +28,8 @@ def training_arguments(result: Result, own: dict[str, Any]) -> Any:
         warnings.warn(f"Trainer cannot set this part of the config, so call it yourself: {call}", stacklevel=3)
     os.environ.update(launch.env)
     # The contents take the place of the file's name, so that no file has to be on disk.
-    contents = json.loads(result.files[launch.file])
-    tuned = {name: contents if value == launch.file else value for name, value in launch.trainer_arguments.items()}
+    contents = json.loads(result.files[file])
+    tuned = {name: contents if value == file else value for name, value in launch.trainer_arguments.items()}
     if ranks == 1 and contents and "RANK" not in os.environ:
         # A sharding engine needs a process group, and in a notebook no launcher has described one.
         alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}

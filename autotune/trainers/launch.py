@@ -1,7 +1,6 @@
 """Works out what must be set outside a downloaded file, for each way of launching it."""
 
 import json
-import shlex
 from typing import Any
 
 from autotune.configs.paths import Data
@@ -14,6 +13,7 @@ from autotune.result import Launch
 from autotune.spec.job import Job
 from autotune.trainers.changes import changes
 from autotune.trainers.exports import exports, file_names, file_request
+from autotune.trainers.launchers import FIRST_NODE, NODE_RANK, command, is_before, torchrun
 from autotune.trainers.methods import method_calls
 from autotune.trainers.plain_python import apply_call, plain_python
 
@@ -29,7 +29,7 @@ def launch_for(
     request = file_request(config, job, model, baseline) if model else None
     files = exports(request) if request else ()
     own_file, accelerate_file = (files[0].data, files[-1].data) if files else ({}, {})
-    arguments = _arguments(config, job, own_file) if engine.has_trainer else {}
+    arguments = _arguments(config, job, machine, own_file) if engine.has_trainer else {}
     env = engine.torchrun_environment(config, job) | _environment(config, job, machine)
     return Launch(
         engine=config.engine,
@@ -60,27 +60,33 @@ def launch_for(
 def _accelerate_command(config: Config, job: Job, machine: Machine, file: Data) -> str:
     words = ["accelerate", "launch", "--config_file", file_names(config.engine)[1]]
     if job.hardware.nodes > 1:
-        words += ["--main_process_ip", "FIRST_NODE", "--machine_rank", "NODE_RANK"]
+        words += ["--main_process_ip", FIRST_NODE, "--machine_rank", NODE_RANK]
     words += ENGINES[config.engine].accelerate_flags(job)
     words += [flag for name, value in config.knobs.items() for flag in KNOBS[name].accelerate_flags(value)]
     # Its file holds these, and the mesh.
-    remaining = {key: value for key, value in _arguments(config, job, file).items() if key not in FILE_ARGUMENTS}
+    remaining = {
+        key: value for key, value in _arguments(config, job, machine, file).items() if key not in FILE_ARGUMENTS
+    }
     return command(_environment(config, job, machine), words, ["train.py", *as_flags(remaining)])
 
 
-def decided_arguments(config: Config, job: Job) -> dict[str, Any]:
-    """Return the TrainingArguments that a config decides."""
-    return {
+def decided_arguments(config: Config, job: Job, machine: Machine | None = None) -> dict[str, Any]:
+    """Return the TrainingArguments that a config decides, as the machine's transformers spells them."""
+    decided = {
         **({job.precision: True} if job.precision != "fp32" else {}),
         **ENGINES[config.engine].trainer_arguments(config, job),
         **{key: each for name in config.knobs for key, each in KNOBS[name].arguments(config.knobs).items()},
         **({"use_cpu": True} if job.hardware.device == "cpu" else {}),
     }
+    if machine and decided.get("fsdp") and is_before(machine, "transformers", "5.16"):
+        # These releases wrap and offload only what the argument's words ask for.
+        decided["fsdp"] = "full_shard auto_wrap" + " offload" * config.offload_param
+    return decided
 
 
-def _arguments(config: Config, job: Job, file: Data) -> dict[str, Any]:
+def _arguments(config: Config, job: Job, machine: Machine, file: Data) -> dict[str, Any]:
     in_file = ENGINES[config.engine].checkpoints_in_file(config, file)
-    decided = decided_arguments(config, job)
+    decided = decided_arguments(config, job, machine)
     return decided | {
         "gradient_checkpointing": decided["gradient_checkpointing"] and not in_file,
         "max_grad_norm": job.training.gradient_clipping,
@@ -89,7 +95,8 @@ def _arguments(config: Config, job: Job, file: Data) -> dict[str, Any]:
 
 
 def _environment(config: Config, job: Job, machine: Machine) -> dict[str, str]:
-    hardware, env = job.hardware, knob_environment(config, machine)
+    # Trials ran under the worker's settings of NCCL and the allocator.
+    hardware, env = job.hardware, machine.settings | knob_environment(config, machine)
     if hardware.device == "cpu" or config.offload_optimizer:
         # Both launchers would give each rank one thread.
         env["OMP_NUM_THREADS"] = str(config.cpu_threads or machine.threads(hardware.devices_per_node))
@@ -128,13 +135,3 @@ def as_flags(arguments: dict[str, Any]) -> list[str]:
         # A true flag stands alone: Trainer would read `--fsdp true` as the name of a strategy.
         words += [f"--{name}", *([] if value is True else [value if isinstance(value, str) else json.dumps(value)])]
     return words
-
-
-def torchrun(job: Job) -> list[str]:
-    hardware = job.hardware
-    nodes = ["--nnodes", str(hardware.nodes), "--rdzv_backend", "c10d", "--rdzv_endpoint", "FIRST_NODE:29400"]
-    return ["torchrun", "--nproc_per_node", str(hardware.devices_per_node), *nodes * (hardware.nodes > 1)]
-
-
-def command(env: dict[str, str], launcher: list[str], script: list[str]) -> str:
-    return shlex.join([*(f"{name}={value}" for name, value in env.items()), *launcher, *script])

@@ -10,7 +10,8 @@ from autotune.knobs import Config, show
 from autotune.result import Launch
 from autotune.spec.command import CHECKPOINTING_FLAGS, PLACEHOLDER, flag_value, is_on
 from autotune.spec.job import Job
-from autotune.trainers.launch import as_flags, command, decided_arguments, torchrun
+from autotune.trainers.launch import as_flags, decided_arguments
+from autotune.trainers.launchers import command, torchrun
 
 _ESCAPED = re.compile(r"\{(\{\w+\})\}")
 

@@ -33,7 +33,7 @@ class SparingRig(Rig):
         if links:
             return super().probe(job)
         key = job.model.model_dump_json(), job.training.model_dump_json(exclude=_UNREAD), job.hardware.device
-        key += (job.search.launcher == "trl",)
+        key += (job.has_own_loss,)
         if job.model.own_code or key not in self._models:
             ending = self.launcher.run(LaunchSpec("autotune_worker.tasks:probe", job))
             assert [type(each) for each in ending.results] == [ModelFacts], (ending.results, ending.log)

@@ -68,7 +68,7 @@ def probe_model(job: Job) -> ModelFacts:
     switches = supported(model, job, architecture, parts["blocks"], direct)
     return ModelFacts(
         **architecture.model_dump(include={"config", "kind", "script", "image"}),
-        chunked_head=architecture.chunked_head or (job.search.launcher == "trl" and switches.chunked_loss),
+        chunked_head=architecture.chunked_head or (job.has_own_loss and switches.chunked_loss),
         **parts,
         traced=traced,
         plain=plain,

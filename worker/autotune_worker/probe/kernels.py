@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from autotune.spec import Job
 from autotune_worker.probe.meta import with_value
@@ -83,7 +84,8 @@ class TargetKernels(TorchFunctionMode):
             return torch.nn.functional.nll_loss(args[0].log_softmax(1).float(), args[1])
         if func is torch.tensor and str(kwargs.get("device")) == "meta":
             # No operator sees these values, so they have to be remembered here.
-            return with_value(func(*args, **kwargs | {"device": "cpu"}))
+            values = tree_map_only(torch.Tensor, lambda each: getattr(each, "known", 0), args)
+            return with_value(func(*values, **kwargs | {"device": "cpu"}))
         if name == _ATTENTION:
             return self._attention(*args, **kwargs)
         if name == "dropout" and self.device == "cuda" and kwargs.get("training") and 0 < kwargs["p"] < 1:

@@ -1,5 +1,6 @@
 """Freezes the modules that a job names, and a vision tower that gets no images."""
 
+import re
 from typing import Any
 
 from autotune.errors import BadInput, suggest
@@ -29,7 +30,11 @@ def frozen_paths(model: Any, job: Job) -> list[str]:
     paths = _outside_language_model(model) if sees and (VISION in job.model.freeze or not job.model.images) else []
     names = [name for name, _ in model.named_modules()]
     for wanted in (each for each in job.model.freeze if each != VISION):
-        if not (found := [name for name in names if f".{name}".endswith(f".{wanted}")]):
+        if re.fullmatch(r"[\w.]+", wanted):
+            found = [name for name in names if f".{name}".endswith(f".{wanted}")]
+        else:
+            found = [name for name, _ in model.named_parameters() if re.fullmatch(wanted, name)]
+        if not found:
             fix = suggest(wanted, {name.rpartition(".")[2] for name in names if name.count(".") < 3 and name})
             raise BadInput("model.freeze", f"model.freeze holds {wanted}, which this model does not have; {fix}")
         paths += found

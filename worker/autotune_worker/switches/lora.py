@@ -24,6 +24,7 @@ def apply(model: Any, inputs: StepInputs) -> Any:
         lora_dropout=lora.dropout,
         target_modules=targets,
         exclude_modules=[name for name, _ in model.named_modules() if within(name, frozen)] or None,
+        target_parameters=list(lora.target_parameters) or None,
         modules_to_save=list(lora.train_also) or None,
     )
     with warnings.catch_warnings(action="ignore"):

@@ -1,0 +1,151 @@
+"""Reads and revises the YAML of `axolotl train`."""
+
+from autotune.configs.paths import Data, get
+from autotune.engines.fsdp.settings import BY_CLASS, CLASSES
+from autotune.trainers.frameworks.arguments import read_fsdp, read_shared, revise_shared
+from autotune.trainers.frameworks.base import Framework, Tuned, assign
+from autotune.trainers.frameworks.reading import Reading
+from autotune.trainers.launchers import rendezvous
+
+_LIGER = "axolotl.integrations.liger.LigerPlugin"
+_LIGER_LOSS = "liger_fused_linear_cross_entropy"
+_LIGER_LAYERS = ("liger_rope", "liger_rms_norm", "liger_glu_activation", "liger_layer_norm")
+_REFUSED = {
+    **{f"{kind}_parallel_size": f"{kind} parallelism" for kind in ("tensor", "context", "expert")},
+    "sequence_parallel_degree": "context parallelism",
+    **dict.fromkeys(("reward_model", "process_reward_model", "num_labels"), "a reward or classification head"),
+    "gptq": "a GPTQ base",
+    "qat": "quantisation-aware training",
+    "diffusion": "a diffusion loss",
+    "kd_trainer": "distillation",
+    "lisa_n_layers": "LISA, which changes the layers that train",
+    "peft_use_dora": "DoRA",
+    "use_onebitllms": "one-bit layers",
+}
+
+
+class Axolotl(Framework):
+    title, package = "Axolotl", "axolotl"
+    lacks = ("checkpoint_every",)
+
+    def recognises(self, data: Data) -> bool:
+        return "base_model" in data
+
+    def read(self, file: Reading) -> None:
+        file.refuse(_REFUSED)
+        if (task := file.take("rl", str)) not in (None, "dpo", "ipo"):
+            file.refused.append(("rl", f"{task}, which is neither SFT nor DPO"))
+        file.set("training.task", task and "dpo")
+        file.set("model.hf", file.take("base_model_config", str, file.take("base_model", str)))
+        file.raw("base_model", "model_type", "pad_to_sequence_len")
+        older = {"flash_attention": "flash_attention_2", "sdp_attention": "sdpa", "eager_attention": "eager"}
+        flagged = [name for key, name in older.items() if file.take(key, bool)]
+        file.attention("attn_implementation", file.take("attn_implementation", str, next(iter(flagged), None)))
+        file.set("training.seq_len", file.count("sequence_len", 512))
+        file.set("training.packing", file.take("sample_packing", bool) or None)
+        file.optimizer("optimizer")
+        bf16, fp16 = file.raw("bfloat16", "bf16"), file.raw("fp16") or file.raw("float16")
+        # `auto` is the card's best, as a job's default is.
+        file.set(
+            "training.precision", "bf16" if bf16 is True else "fp16" if fp16 else "fp32" if bf16 is False else None
+        )
+        file.knobs["micro_batch"] = file.count("micro_batch_size", 1)
+        read_shared(file)
+        self._read_switches(file)
+        self._read_weights(file)
+        if file.raw("fsdp_config", "fsdp"):
+            read_fsdp(file, version=file.raw("fsdp_version") or 1)
+        if file.count("dp_replicate_size", 1) > 1:
+            file.knobs["shard_group_size"] = file.count("dp_shard_size", 1)
+        file.gpus = file.count("dp_shard_size", 1) * file.count("dp_replicate_size", 1)
+        file.gpus = file.gpus if file.gpus > 1 else None
+
+    def _read_switches(self, file: Reading) -> None:
+        checkpointing, offloading = file.raw("gradient_checkpointing"), file.raw("activation_offloading")
+        file.knobs["activation_checkpointing"] = bool(checkpointing or offloading)
+        if offloading or str(checkpointing).startswith("offload"):
+            file.knobs["offload_activations"] = True
+        file.set("training.reentrant_checkpointing", file.raw("gradient_checkpointing_kwargs.use_reentrant") or None)
+        plugins = {name.rpartition(".")[2] for name in file.names("plugins")}
+        layers, loss = [key for key in _LIGER_LAYERS if file.take(key, bool)], file.take(_LIGER_LOSS, bool)
+        if "LigerPlugin" in plugins:
+            file.knobs |= {"fused_layers": bool(layers), "fused_loss": "liger" if loss else "none"}
+        if file.take("cut_cross_entropy", bool, True) and "CutCrossEntropyPlugin" in plugins:
+            file.set("training.chunked_loss", True)
+        if others := sorted(plugins - {"LigerPlugin", "CutCrossEntropyPlugin", "SwanLabPlugin"}):
+            file.note("plugins", f"holds {', '.join(others)}, which trials run without; the download keeps it")
+        if file.take("fp8", bool):
+            file.knobs["float8"] = True
+            file.set("training.allow_float8", True)
+
+    def _read_weights(self, file: Reading) -> None:
+        adapter, in_4, in_8 = (
+            file.take("adapter", str),
+            file.take("load_in_4bit", bool),
+            file.take("load_in_8bit", bool),
+        )
+        file.half_weights = not adapter
+        lora = {
+            "rank": file.count("lora_r", 8),
+            "dropout": file.take("lora_dropout", float),
+            "target_parameters": file.names("lora_target_parameters"),
+            "train_also": file.names("lora_modules_to_save"),
+            "targets": file.names("lora_target_modules"),
+        } | ({"targets": None} if file.take("lora_target_linear", bool) else {})
+        if adapter in ("lora", "qlora"):
+            for name, value in lora.items():
+                file.set(f"model.lora.{name}", value)
+            file.set("model.quantization", "nf4" if in_4 else "int8" if in_8 else None)
+            file.set("model.double_quant", file.raw("bnb_config_kwargs.bnb_4bit_use_double_quant"))
+            if file.take("quantize_moe_experts", bool):
+                file.note("quantize_moe_experts", "is not applied in trials, which so need more memory than you do")
+        elif adapter:
+            file.refused.append(("adapter", f"{adapter}, which is neither lora nor qlora"))
+        frozen = ["vision"] if file.take("freeze_mm_modules", bool) else []
+        if trained := file.names("unfrozen_parameters"):
+            frozen.append(f"(?!{'|'.join(trained)}).*")
+        file.set("model.freeze", frozen)
+        if file.take("processor_type", str):
+            file.set("model.images", {"size": size} if isinstance(size := file.raw("image_size"), int) else {})
+            file.note("processor_type", "is taken as one image in each sample")
+
+    def revise(self, file: Data, tuned: Tuned) -> None:
+        config = tuned.config
+        assign(file, "micro_batch_size", config.micro_batch, 1)
+        revise_shared(file, tuned)
+        assign(file, "gradient_checkpointing", config.activation_checkpointing, False)
+        if bool(file.get("activation_offloading")) != bool(config.offload_activations):
+            file["activation_offloading"] = "hidden_states" if config.offload_activations else False
+        assign(file, "fp8", bool(config.float8), False)
+        self._revise_liger(file, tuned)
+        self._revise_fsdp(file, tuned)
+
+    def _revise_liger(self, file: Data, tuned: Tuned) -> None:
+        loss, layers = tuned.config.fused_loss == "liger", bool(tuned.config.fused_layers)
+        plugins = file.get("plugins") or []
+        if (loss or layers) and not any(str(each).endswith("LigerPlugin") for each in plugins):
+            file["plugins"] = [*plugins, _LIGER]
+        assign(file, _LIGER_LOSS, loss, False)
+        for key in _LIGER_LAYERS:
+            assign(file, key, layers, False)
+
+    def _revise_fsdp(self, file: Data, tuned: Tuned) -> None:
+        sharded, own, dims = "fsdp" in tuned.arguments, tuned.engine_file, tuned.job.dims(tuned.config)
+        hybrid = sharded and dims.replicate > 1
+        assign(file, "fsdp", None)
+        assign(file, "fsdp_version", 2 if sharded else None)
+        assign(file, "dp_replicate_size", dims.replicate if hybrid else None)
+        assign(file, "dp_shard_size", dims.shard if hybrid else None)
+        if not sharded:
+            assign(file, "fsdp_config", None)
+            return
+        block = {key: own[key] for key in ("reshard_after_forward", "cpu_ram_efficient_loading") if key in own}
+        block |= {"offload_params": own["cpu_offload"], "auto_wrap_policy": BY_CLASS}
+        # It takes the classes as one text.
+        block |= {CLASSES: ",".join(own[CLASSES])} if CLASSES in own else {}
+        for key in ("state_dict_type", "final_state_dict_type"):
+            block |= {key: value} if (value := own.get(key) or get(file, f"fsdp_config.{key}")) else {}
+        assign(file, "fsdp_config", block)
+
+    def command(self, name: str, tuned: Tuned) -> tuple[dict[str, str], list[str]]:
+        return {}, ["axolotl", "train", name, "--launcher", "torchrun", "--", *rendezvous(tuned.job)]

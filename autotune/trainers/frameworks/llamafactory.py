@@ -1,0 +1,128 @@
+"""Reads and revises the YAML of `llamafactory-cli train`."""
+
+import math
+
+from autotune.configs.paths import Data
+from autotune.spec.command import CHECKPOINTING_FLAGS
+from autotune.trainers.frameworks.arguments import read_arguments, revise_arguments
+from autotune.trainers.frameworks.base import Framework, Tuned, assign
+from autotune.trainers.frameworks.reading import Reading
+from autotune.trainers.launchers import FIRST_NODE, NODE_RANK
+
+_OWN_KEYS = {"stage", "finetuning_type", "template", "cutoff_len", "dataset", "lora_target", "lora_rank"}
+_MEGATRON = "training with Megatron"
+_REFUSED = {
+    **{f"use_{name.lower()}": f"the optimizer {name}" for name in ("GaLore", "APOLLO", "BAdam", "Adam_mini")},
+    **dict.fromkeys(("use_mca", "use_distributed_optimizer", "recompute_granularity"), _MEGATRON),
+    **{f"{kind}_model_parallel_size": f"{kind} parallelism" for kind in ("tensor", "pipeline", "expert")},
+    "context_parallel_size": "context parallelism",
+    "use_hyper_parallel": "HyperParallel",
+    "use_kt": "experts on the host, by KTransformers",
+    "use_unsloth": "Unsloth's own model",
+    "use_dora": "DoRA",
+    "mixture_of_depths": "a mixture of depths",
+    "use_asft_loss": "a second model for its loss",
+    "ref_model": "a reference model other than the one that trains",
+    "train_dataset": "the trainer of its v1 format",
+    "do_predict": "generation",
+    "export_dir": "an export, which trains nothing",
+    "infer_backend": "inference",
+}
+_ATTENTION = {"auto": None, "disabled": "eager", "fa2": "flash_attention_2", "fa3": "flash_attention_3"}
+
+
+class LlamaFactory(Framework):
+    title, package = "LLaMA-Factory", "llamafactory"
+    # It puts its own checkpointing function in place of the model's.
+    lacks = ("checkpoint_every", "offload_activations")
+
+    def recognises(self, data: Data) -> bool:
+        v1 = isinstance(data.get("model"), str) and "train_dataset" in data
+        return v1 or ("model_name_or_path" in data and bool(_OWN_KEYS & data.keys()))
+
+    def read(self, file: Reading) -> None:
+        file.refuse(_REFUSED)
+        if (stage := file.take("stage", str, "sft")) not in ("sft", "pt", "dpo"):
+            file.refused.append(("stage", f"{stage}, which is neither SFT nor DPO"))
+        file.set("model.hf", file.take("model_name_or_path", str))
+        attention = file.take("flash_attn", str, "auto")
+        file.attention("flash_attn", _ATTENTION.get(attention, attention))
+        read_arguments(file)
+        file.set("training.seq_len", file.count("cutoff_len", 2048))
+        packing = file.take("packing", bool, stage == "pt") | file.take("neat_packing", bool, False)
+        file.set("training.packing", packing or None)
+        file.set("training.optimizer", "muon" if file.take("use_muon", bool) else None)
+        file.half_weights = file.take("pure_bf16", bool, False)
+        file.set("training.precision", "bf16" if file.half_weights else None)
+        if stage == "dpo":
+            file.set("training.task", "dpo")
+            if (loss := file.take("pref_loss", str)) in ("orpo", "simpo"):
+                file.note("pref_loss", f"is {loss}, which needs no reference model, but trials run one")
+        self._read_switches(file, stage)
+        self._read_weights(file)
+        file.gpus = file.take("ray_num_workers", int)
+
+    def _read_switches(self, file: Reading, stage: str) -> None:
+        by_trainer = file.knobs["activation_checkpointing"]
+        file.knobs["activation_checkpointing"] = by_trainer or not file.take("disable_gradient_checkpointing", bool)
+        if file.take("use_reentrant_gc", bool, True) and not by_trainer:
+            file.set("training.reentrant_checkpointing", True)
+        if file.take("enable_liger_kernel", bool):
+            file.knobs |= {"fused_layers": True, "fused_loss": "none" if stage == "dpo" else "liger"}
+        if file.take("fp8", bool):
+            file.knobs["float8"] = True
+            file.set("training.allow_float8", True)
+            file.raw("fp8_backend")
+        # Its launcher sets this for every rank.
+        file.knobs["expandable_segments"] = True
+
+    def _read_weights(self, file: Reading) -> None:
+        if (kind := file.take("finetuning_type", str, "lora")) == "lora":
+            targets = file.names("lora_target", ",")
+            file.set("model.lora.rank", file.count("lora_rank", 8))
+            file.set("model.lora.targets", None if targets == ["all"] else targets)
+            file.set("model.lora.dropout", file.take("lora_dropout", float))
+            file.set("model.lora.train_also", file.names("additional_target", ","))
+            file.raw("pissa_init", "pissa_iter", "pissa_convert", "create_new_adapter")
+        elif kind != "full":
+            file.refused.append(("finetuning_type", f"{kind}, which is neither full nor lora"))
+        if bits := file.take("quantization_bit", int):
+            if file.take("quantization_method", str, "bnb") not in ("bnb", "bitsandbytes") or bits not in (4, 8):
+                file.refused.append(("quantization_method", "a base that bitsandbytes does not quantise"))
+            file.set("model.quantization", "int8" if bits == 8 else "nf4")
+            file.set("model.double_quant", file.take("double_quantization", bool))
+            file.raw("quantization_type")
+        tower, projector = (
+            file.take(f"freeze_{part}", bool, True) for part in ("vision_tower", "multi_modal_projector")
+        )
+        file.refuse({"freeze_language_model": "a frozen language model; write a job, with model.freeze"})
+        if pixels := file.take("image_max_pixels", int):
+            file.set("model.images.size", math.isqrt(max(pixels, 1)))
+            file.note("image_max_pixels", "is taken as one image of that size in each sample")
+            file.set("model.freeze", ["vision"] if tower and projector else None)
+            if tower != projector:
+                file.note("freeze_vision_tower", "differs from the projector's switch, so trials train both")
+
+    def revise(self, file: Data, tuned: Tuned) -> None:
+        config, on = tuned.config, tuned.config.activation_checkpointing
+        # Its own switch turns on all of Liger's kernels that the stage can use. Trainer's can pick some.
+        everything = bool(config.fused_layers and (config.fused_loss or tuned.job.training.task == "dpo"))
+        assign(file, "enable_liger_kernel", everything, False)
+        revise_arguments(
+            file, tuned._replace(arguments=tuned.arguments | {"use_liger_kernel": False}) if everything else tuned
+        )
+        assign(file, "disable_gradient_checkpointing", not on, False)
+        for flag in (each for each in CHECKPOINTING_FLAGS if file.get(each)):
+            file[flag] = on
+        assign(file, "fp8", bool(config.float8), False)
+        if config.float8:
+            assign(file, "fp8_backend", "torchao")
+
+    def command(self, name: str, tuned: Tuned) -> tuple[dict[str, str], list[str]]:
+        hardware = tuned.job.hardware
+        env = {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": str(hardware.devices_per_node)}
+        if hardware.nodes > 1:
+            env |= {"NNODES": str(hardware.nodes), "NODE_RANK": NODE_RANK, "MASTER_ADDR": FIRST_NODE}
+            env["MASTER_PORT"] = "29500"
+        # Otherwise its launcher replaces the allocator's settings.
+        return env | {"OPTIM_TORCH": "0"}, ["llamafactory-cli", "train", name]

@@ -1,0 +1,15 @@
+"""Lists the frameworks, by their names in `search.launcher`."""
+
+from autotune.configs.paths import Data
+from autotune.trainers.frameworks.axolotl import Axolotl
+from autotune.trainers.frameworks.base import Framework
+from autotune.trainers.frameworks.llamafactory import LlamaFactory
+from autotune.trainers.frameworks.trl import Trl
+
+# TRL has no key of its own that every file must have, so it comes last.
+FRAMEWORKS: dict[str, Framework] = {each.package: each for each in (Axolotl(), LlamaFactory(), Trl())}
+
+
+def framework_of(data: object) -> Framework | None:
+    file: Data = data if isinstance(data, dict) else {}
+    return next((each for each in FRAMEWORKS.values() if each.recognises(file)), None)

@@ -1,0 +1,115 @@
+"""Reads and revises the YAML of `trl sft` and `trl dpo`."""
+
+from autotune.configs.paths import Data
+from autotune.spec.command import CHECKPOINTING_FLAGS
+from autotune.trainers.frameworks.arguments import read_arguments, revise_arguments
+from autotune.trainers.frameworks.base import Framework, Tuned, assign
+from autotune.trainers.frameworks.reading import Reading
+from autotune.trainers.launchers import is_before, rendezvous, torchrun
+
+_DPO_KEYS = ("beta", "max_prompt_length", "precompute_ref_log_probs", "f_divergence_type", "loss_weights")
+_SFT_LOSSES = (None, "nll", "chunked_nll", "dft")
+_GENERATION = "a generation phase, as in GRPO"
+_REFUSED = {
+    **dict.fromkeys(("num_generations", "reward_funcs", "use_vllm", "reward_model_name_or_path"), _GENERATION),
+    "desirable_weight": "KTO",
+    "teacher_model_name_or_path": "distillation",
+    "use_dora": "DoRA",
+}
+_NAMED_LAYOUTS: dict[str, Data] = {
+    "single_gpu": {},
+    "multi_gpu": {},
+    **{f"zero{stage}": {"deepspeed": {"zero_optimization": {"stage": stage}}} for stage in (1, 2, 3)},
+    **{f"fsdp{version}": {"fsdp": {"reshard_after_forward": True}} for version in (1, 2)},
+}
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+
+
+class Trl(Framework):
+    title, package = "TRL", "trl"
+
+    def recognises(self, data: Data) -> bool:
+        return "model_name_or_path" in data
+
+    def read(self, file: Reading) -> None:
+        file.refuse(_REFUSED)
+        file.set("model.hf", file.take("model_name_or_path", str))
+        file.attention("attn_implementation", file.take("attn_implementation", str))
+        read_arguments(file, bf16=True, checkpointing=True)
+        # Its own loss takes the place of Liger's.
+        file.knobs.pop("fused_loss", None)
+        if "max_length" in file.data and file.data["max_length"] is None:
+            file.refused.append(("max_length", "samples of any length; give the longest"))
+        file.set("training.seq_len", file.count("max_length", file.count("max_seq_length", 1024)))
+        file.set("training.packing", file.take("packing", bool) or None)
+        file.raw("packing_strategy", "padding_free", "pad_to_multiple_of", "truncation_mode", "lora_task_type")
+        # Only the command says which trainer a file is for.
+        named = "dpo" in f"{file.data.get('output_dir')} {file.data.get('run_name')}".lower()
+        if file.raw("loss_type") not in _SFT_LOSSES or file.raw(*_DPO_KEYS) is not None or named:
+            file.set("training.task", "dpo")
+        if file.raw("precompute_ref_log_probs"):
+            file.note("precompute_ref_log_probs", "spares the reference model's passes, but trials run them")
+        self._read_weights(file)
+        self._read_launch(file)
+
+    def _read_weights(self, file: Reading) -> None:
+        dtype = file.raw("dtype", "torch_dtype") or "float32"
+        bits = {"load_in_4bit": "nf4", "load_in_8bit": "int8"}
+        quantization = next((name for key, name in bits.items() if file.take(key, bool)), None)
+        file.set("model.quantization", quantization)
+        if quantization == "nf4":
+            file.set("model.double_quant", file.take("use_bnb_nested_quant", bool, False))
+            file.raw("bnb_4bit_quant_type", "bnb_4bit_quant_storage")
+        lora = {
+            "rank": file.count("lora_r", 16),
+            "dropout": file.take("lora_dropout", float, 0.05),
+            # With none named, PEFT adapts these two in nearly every family.
+            "targets": file.names("lora_target_modules") or ["q_proj", "v_proj"],
+            "target_parameters": file.names("lora_target_parameters"),
+            "train_also": file.names("lora_modules_to_save"),
+        }
+        if not file.take("use_peft", bool):
+            file.half_weights = dtype != "float32"
+            return
+        for name, value in lora.items():
+            file.set(f"model.lora.{name}", value)
+        # It lowers the adapters of a quantised base.
+        file.half_weights = bool(quantization)
+        if dtype == "float32" and file.job["training"]["precision"] != "fp32":
+            file.note(
+                "dtype", "is float32, but trials hold the frozen base in the compute type; the download sets that"
+            )
+
+    def _read_launch(self, file: Reading) -> None:
+        file.gpus = file.take("nproc_per_node", int) or file.take("num_processes", int)
+        if (name := file.take("accelerate_config", str, "multi_gpu")) not in _NAMED_LAYOUTS:
+            file.refused.append(("accelerate_config", "a second file; use deepspeed or fsdp here in its place"))
+        layout = _NAMED_LAYOUTS.get(name, {})
+        file.deepspeed, file.fsdp = file.deepspeed or layout.get("deepspeed"), file.fsdp or layout.get("fsdp")
+
+    def revise(self, file: Data, tuned: Tuned) -> None:
+        config, job = tuned.config, tuned.job
+        revise_arguments(file, tuned)
+        # The file now holds the engine, and the command the ranks.
+        for key in ("accelerate_config", "num_processes", "nproc_per_node"):
+            assign(file, key, None)
+        flags = [each for each in CHECKPOINTING_FLAGS if each in file] or CHECKPOINTING_FLAGS[:1]
+        for flag in flags:
+            assign(file, flag, config.activation_checkpointing, True)
+        options = {"every_n_layers": config.checkpoint_every, "offload": config.offload_activations}
+        kept = {key: each for key, each in (file.get(f"{flags[0]}_kwargs") or {}).items() if key not in options}
+        assign(file, f"{flags[0]}_kwargs", kept | {key: each for key, each in options.items() if each} or None)
+        if config.float8:
+            file["bf16"] = False
+            assign(file, "bf16_full_eval", tuned.arguments.get("bf16_full_eval", False), False)
+        if job.model.lora and (file.get("dtype") or file.get("torch_dtype") or "float32") == "float32":
+            assign(file, "dtype", _DTYPES[job.precision], "float32")
+        if job.model.quantization == "nf4" and (config.stage == 3 or "fsdp" in tuned.arguments):
+            assign(file, "bnb_4bit_quant_storage", _DTYPES[job.precision])
+
+    def command(self, name: str, tuned: Tuned) -> tuple[dict[str, str], list[str]]:
+        job, task = tuned.job, tuned.job.training.task
+        if is_before(tuned.machine, self.package, "1.20"):
+            # Its command then starts accelerate, whose own file could overrule this one.
+            return {}, [*torchrun(job), "-m", f"trl.scripts.{task}", "--config", name]
+        return {}, ["trl", task, "--config", name, *rendezvous(job)]

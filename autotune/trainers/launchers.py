@@ -1,0 +1,54 @@
+"""Spells the start of a launch command."""
+
+import shlex
+
+from packaging.version import Version
+
+from autotune.facts import Machine
+from autotune.spec.job import Job
+
+FIRST_NODE, NODE_RANK = "FIRST_NODE", "NODE_RANK"
+"""The user, or the sbatch file, replaces these words."""
+
+
+def is_before(machine: Machine, package: str, version: str) -> bool:
+    """Return whether the worker has an earlier release. One that it lacks counts as the latest."""
+    installed = (machine.versions | machine.packages).get(package)
+    return bool(installed and Version(installed).release < Version(version).release)
+
+
+def rendezvous(job: Job) -> list[str]:
+    """Return torchrun's flags. Its elastic rendezvous would fail where a host's own name resolves to 127.0.1.1."""
+    hardware = job.hardware
+    nodes = ["--nnodes", str(hardware.nodes), "--node_rank", NODE_RANK, "--master_addr", FIRST_NODE]
+    return ["--nproc_per_node", str(hardware.devices_per_node), *nodes * (hardware.nodes > 1)]
+
+
+def torchrun(job: Job) -> list[str]:
+    return ["torchrun", *rendezvous(job)]
+
+
+def command(env: dict[str, str], launcher: list[str], script: list[str]) -> str:
+    return shlex.join([*(f"{name}={value}" for name, value in env.items()), *launcher, *script])
+
+
+def sbatch(line: str, job: Job) -> str:
+    """Return a Slurm script that runs a command once on each of the job's nodes."""
+    hardware = job.hardware
+    filled = f'{line} "$@"'
+    for before, word, variable in (
+        *(("--node_rank ", NODE_RANK, "SLURM_NODEID"), ("NODE_RANK=", NODE_RANK, "SLURM_NODEID")),
+        *(("--master_addr ", FIRST_NODE, FIRST_NODE), ("MASTER_ADDR=", FIRST_NODE, FIRST_NODE)),
+    ):
+        filled = filled.replace(before + word, f'{before}"${variable}"', 1)
+    return "\n".join(
+        (
+            "#!/bin/bash",
+            f"#SBATCH --nodes={hardware.nodes}",
+            "#SBATCH --ntasks-per-node=1",
+            *[f"#SBATCH --gpus-per-node={hardware.devices_per_node}"] * (hardware.device == "cuda"),
+            "#SBATCH --exclusive",
+            'export FIRST_NODE=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)',
+            f'srun bash -c {shlex.quote(filled)} train "$@"\n',
+        )
+    )
