@@ -3,6 +3,8 @@
 import warnings
 from typing import Any
 
+import torch
+from torch.distributed.fsdp import FSDPModule
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.trainer_utils import unwrap_peft_model
 
@@ -24,3 +26,19 @@ def edit(model: Any, knobs: KnobValues) -> None:
         # The last blocks keep their activations, since backward frees those before it recomputes any.
         for layer in checkpointing_layers(model)[count:]:
             layer.gradient_checkpointing = False
+    if ahead := knobs.get("prefetch_blocks"):
+        _prefetch_once_sharded(model, ahead)
+
+
+def _prefetch_once_sharded(model: Any, ahead: int) -> None:
+    """Trainer shards the model after the edits, so this waits for the first pass."""
+
+    def hook(*_: Any) -> None:
+        handle.remove()
+        stacks = (each for each in model.modules() if isinstance(each, torch.nn.ModuleList))
+        blocks: list[FSDPModule] = [block for stack in stacks for block in stack if isinstance(block, FSDPModule)]
+        for index, block in enumerate(blocks):
+            block.set_modules_to_forward_prefetch(blocks[index + 1 : index + 1 + ahead])
+            block.set_modules_to_backward_prefetch(blocks[max(index - ahead, 0) : index][::-1])
+
+    handle = model.register_forward_pre_hook(torch.compiler.disable(hook))

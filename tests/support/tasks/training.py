@@ -2,7 +2,9 @@
 
 import os
 import signal
+import subprocess
 import sys
+import tempfile
 import time
 import weakref
 from pathlib import Path
@@ -16,6 +18,7 @@ from torch.utils._pytree import tree_map_only
 
 from autotune.engines.registry import ENGINES
 from autotune_worker import tasks
+from autotune_worker.probe.links import measure_links
 from autotune_worker.probe.meta import tensors_in
 from autotune_worker.runners import runner_class
 from autotune_worker.training.data import make_batch
@@ -23,7 +26,8 @@ from autotune_worker.training.group import join
 from autotune_worker.training.loop import TrialLoop
 from autotune_worker.training.meters import CpuMeter
 from autotune_worker.training.models import make_optimizer
-from autotune_worker.training.recipe import build_model
+from autotune_worker.training.objective import Objective
+from autotune_worker.training.recipe import build_model, build_reference
 from autotune_worker.training.runner import Setup
 
 
@@ -52,7 +56,7 @@ def _whole(parameter):
 
 
 def _weights(model):
-    return {name: _whole(each).numpy() for name, each in model.named_parameters() if each.requires_grad}
+    return {name: _whole(each).float().numpy() for name, each in model.named_parameters() if each.requires_grad}
 
 
 def _use_large_rate():
@@ -78,9 +82,11 @@ def train_alone(rank, argument):
     job, architecture, steps = argument
     _use_large_rate()
     model = build_model(job, architecture)
+    reference = build_reference(job, architecture, fp32=False) if job.has_reference_model else None
+    objective = Objective(job, model, reference)
     before, optimizer, norms = _weights(model), make_optimizer(job, model), []
     for step in range(steps):
-        model(**make_batch(job, architecture, step, range(job.training.global_batch))).loss.backward()
+        objective(model, make_batch(job, architecture, step, range(job.training.global_batch))).backward()
         norms.append(float(torch.nn.utils.clip_grad_norm_(model.parameters(), job.training.gradient_clipping)))
         optimizer.step()
         optimizer.zero_grad()
@@ -116,15 +122,24 @@ def _optimizer_bytes(optimizer):
     return sum((each.to_local() if isinstance(each, DTensor) else each).nbytes for each in held)
 
 
-def live_gib(rank, argument):
-    """The most that tensors took during a step, and what the optimizer holds after it."""
+def _second_step(rank, argument):
     setup = _setup(rank, *argument)
     with _LiveBytes() as live:
         runner = runner_class(setup.config.engine)(setup)
         _step(runner, setup, 0)
         live.peak = 0
         _step(runner, setup, 1)
-    return live.peak / 2**30, _optimizer_bytes(runner.trained[1]) / 2**30
+    return live.peak / 2**30, runner
+
+
+def peak_gib(rank, argument):
+    return _second_step(rank, argument)[0]
+
+
+def live_gib(rank, argument):
+    """The most that tensors took during a step, and what the optimizer holds after it."""
+    peak, runner = _second_step(rank, argument)
+    return peak, _optimizer_bytes(runner.trained[1]) / 2**30
 
 
 def build_sharded(rank, argument):
@@ -153,6 +168,9 @@ def trial_with_mishap(rank, assignment):
     mishap, folder = assignment.job.name.split(":")
     Path(folder, f"pid-{rank.index}").write_text(str(os.getpid()))
     signal.signal(signal.SIGTERM, signal.SIG_DFL if mishap == "preempted" else signal.SIG_IGN)
+    # One child that has left the session and lost its parent, and a temporary file.
+    subprocess.run(f"setsid sleep 1000 & echo $! > {folder}/child-{rank.index}", shell=True, check=True)
+    Path(folder, f"temporary-{rank.index}").write_text(tempfile.mkdtemp())
     mishaps = {
         "hang": lambda: time.sleep(1000),
         "raise": lambda: 1 / 0,
@@ -164,6 +182,32 @@ def trial_with_mishap(rank, assignment):
     if rank.index == 1:
         torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: mishaps[mishap]())
     return tasks.trial(rank, assignment)
+
+
+def links_with_mishap(rank, test):
+    """Real collectives, in whose second rank the reduce-scatter hangs or fails. The test's name says which."""
+
+    def fail(*_, **__):
+        raise torch.distributed.DistBackendError("NCCL error: unhandled system error")
+
+    if rank.index == 1:
+        torch.distributed.reduce_scatter_tensor = fail if test.name == "fail" else lambda *_, **__: time.sleep(1000)
+    return measure_links(rank, test)
+
+
+def slow_trial(rank, assignment):
+    """A real trial, each of whose micro-steps takes 0.3 s longer."""
+    backward = torch.Tensor.backward
+    torch.Tensor.backward = lambda *given, **more: (time.sleep(0.3), backward(*given, **more))[1]
+    return tasks.trial(rank, assignment)
+
+
+def zero3_swap_buffers(rank, argument):
+    """The bytes that DeepSpeed has locked in host memory for parameters on a drive."""
+    runner_type, setup = runner_class("deepspeed"), _setup(rank, *argument)
+    runner_type.prepare(setup.config, rank, setup.engine_file)
+    swapper = runner_type(setup).engine.optimizer.fp16_groups[0][0].nvme_swapper
+    return swapper.buffers.nbytes + swapper.partitioned_swap_buffer.nbytes
 
 
 def zero3_settings(rank, argument):
