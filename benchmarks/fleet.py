@@ -1,6 +1,7 @@
 """200 protocol-level workers and 50 jobs on PostgreSQL, on loopback: first undisturbed, then under random kills.
 
 python -m benchmarks.fleet
+python -m benchmarks.fleet --seconds 0 --kills 1000 --partitions      # needs root and iptables
 """
 
 import argparse
@@ -14,7 +15,7 @@ import tempfile
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,16 +28,18 @@ from autotune_server.db.database import Database
 from autotune_server.db.records import candidates_of, find_job
 from autotune_server.queue.jobs import enqueue
 from autotune_server.settings import Settings
+from benchmarks.partitions import RACKS, enter_own_network, partitions
 from benchmarks.service import Postgres, ProtocolWorker, Server, gpt2_job, made_up_finding, wait_until
 
 TRIAL_S = 5
 HEARTBEAT_S = 5
-SERVER_KILL_SHARE = 0.15
+SERVER_KILL_SHARE, DATABASE_KILL_SHARE = 0.15, 0.02
+PATIENCE_S = 600
 
 
 def work(url: str, token: str, name: str, journal: Path) -> None:
     """Polls as the real agent does, and notes each request's time and each acknowledged result."""
-    client = Client(url, token, patience_s=600)
+    client = Client(url, token, patience_s=PATIENCE_S)
     time.sleep(random.Random(name).uniform(0, TRIAL_S))
     worker, beat_at, pause = ProtocolWorker(client, name, "fleet"), 0.0, 0.04
     with journal.open("a", buffering=1) as notes:
@@ -70,15 +73,17 @@ class Fleet:
     def __init__(self, server: Server, workers: int, jobs: int) -> None:
         self.server, self.job_count, self.journal = server, jobs, server.folder.with_suffix(".journal")
         self.token, self.started = server.token("fleet", "worker"), 0
-        server.client.patience_s = 60
-        self.owners = [Client(server.url, server.token(f"owner{i}", "user"), patience_s=60) for i in range(5)]
+        server.client.patience_s = PATIENCE_S
+        self.owners = [Client(server.url, server.token(f"owner{i}", "user"), patience_s=PATIENCE_S) for i in range(5)]
         self.submitted: list[str] = []
         self.top_up()
         self.workers = [self.spawn() for _ in range(workers)]
 
     def spawn(self) -> Any:
         self.started += 1
-        arguments = self.server.url, self.token, f"w{self.started}", self.journal
+        # A server that listens on every address is in a network of its own.
+        url = self.server.url.replace("0.0.0.0", RACKS[self.started % len(RACKS)])
+        arguments = url, self.token, f"w{self.started}", self.journal
         process = multiprocessing.get_context("fork").Process(target=work, args=arguments, daemon=True)
         process.start()
         return process
@@ -131,21 +136,36 @@ def undisturbed(fleet: Fleet, seconds: float) -> None:
         print(f"{kind}: {len(times[kind])} requests, median {cuts[49]:.0f} ms, 99th percentile {cuts[98]:.0f} ms")
 
 
-def under_kills(fleet: Fleet, kills: int) -> None:
-    chance, killed = random.Random(0), Counter[str]()
-    for _ in range(kills):
-        time.sleep(chance.uniform(0, 1.5))
-        if chance.random() < SERVER_KILL_SHARE:
-            fleet.server.kill()
-            fleet.server.start()
-            fleet.top_up()
-            killed["server"] += 1
-        else:
-            victim = fleet.workers.pop(chance.randrange(len(fleet.workers)))
-            victim.kill()
-            victim.join()
-            fleet.workers.append(fleet.spawn())
-            killed["worker"] += 1
+def restart(server: Server) -> None:
+    """Start it until it stays up, as its supervisor would. It exits while its database is out of reach."""
+    for _ in range(PATIENCE_S // 5):
+        server.kill()
+        with suppress(RuntimeError, TimeoutError):
+            return server.start()
+    raise RuntimeError(server.log.read_text()[-2000:])
+
+
+def under_kills(fleet: Fleet, postgres: Postgres, kills: int, *, cutting: bool) -> None:
+    chance, killed, started = random.Random(0), Counter[str](), time.monotonic()
+    with partitions(fleet.server.port, postgres.port) if cutting else nullcontext():
+        for number in range(1, kills + 1):
+            time.sleep(chance.uniform(0, 1.5))
+            if (drawn := chance.random()) < SERVER_KILL_SHARE:
+                restart(fleet.server)
+                fleet.top_up()
+                killed["server"] += 1
+            elif drawn < SERVER_KILL_SHARE + DATABASE_KILL_SHARE:
+                postgres.crash()
+                postgres.start()
+                killed["database"] += 1
+            else:
+                victim = fleet.workers.pop(chance.randrange(len(fleet.workers)))
+                victim.kill()
+                victim.join()
+                fleet.workers.append(fleet.spawn())
+                killed["worker"] += 1
+            if number % 100 == 0:
+                print(f"{number} kills in {time.monotonic() - started:.0f} s", flush=True)
     wait_until(lambda: time.sleep(2) or not fleet.unfinished(), 900)  # type: ignore[func-returns-value]
     print(f"killed: {dict(killed)}")
 
@@ -167,14 +187,16 @@ def audit(fleet: Fleet) -> bool:
     doubled = sum(len(marks) > 1 for marks in acknowledged.values())
     states = Counter(job["state"] for job in client.pages("/jobs"))
     print(f"{len(fleet.submitted)} jobs submitted, ending as {dict(states)}; {len(acknowledged)} results acknowledged")
+    refused = sum(note["kind"] == "stale" for note in fleet.notes())
+    print(f"{refused} heartbeats and reports were refused as stale")
     print(f"lost {lost}, doubled {doubled}, studies that disagree with their trials {disagreeing}")
     return not (lost or doubled or disagreeing) and states.total() == len(fleet.submitted)
 
 
 @contextmanager
-def new_fleet(postgres: Postgres, workers: int, jobs: int) -> Iterator[Fleet]:
+def new_fleet(postgres: Postgres, workers: int, jobs: int, host: str = "127.0.0.1") -> Iterator[Fleet]:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        server = Server(Path(folder, "data"), postgres.new_database())
+        server = Server(Path(folder, "data"), postgres.new_database(), host)
         stack.callback(server.kill)
         yield stack.enter_context(closing(Fleet(server, workers, jobs)))
 
@@ -183,19 +205,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in {"workers": 200, "jobs": 50, "seconds": 60, "kills": 100}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--partitions", action="store_true", help="also cut links while it kills")
     # So that the database is removed on SIGTERM too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    arguments, postgres = parser.parse_args(), Postgres()
+    if (arguments := parser.parse_args()).partitions:
+        enter_own_network()
+    postgres, host = Postgres(), "0.0.0.0" if arguments.partitions else "127.0.0.1"
     try:
-        print("With the queue filled beforehand, so that every worker is always busy:")
-        with new_fleet(postgres, arguments.workers, arguments.jobs) as fleet:
-            fleet.fill_queue(math.ceil((arguments.seconds + 40) / TRIAL_S * arguments.workers / arguments.jobs))
-            undisturbed(fleet, arguments.seconds)
+        if arguments.seconds:
+            print("With the queue filled beforehand, so that every worker is always busy:")
+            with new_fleet(postgres, arguments.workers, arguments.jobs) as fleet:
+                fleet.fill_queue(math.ceil((arguments.seconds + 40) / TRIAL_S * arguments.workers / arguments.jobs))
+                undisturbed(fleet, arguments.seconds)
         print("With the planner choosing every trial:")
-        with new_fleet(postgres, arguments.workers, arguments.jobs) as fleet:
-            undisturbed(fleet, arguments.seconds)
+        with new_fleet(postgres, arguments.workers, arguments.jobs, host) as fleet:
+            if arguments.seconds:
+                undisturbed(fleet, arguments.seconds)
             if arguments.kills:
-                under_kills(fleet, arguments.kills)
+                under_kills(fleet, postgres, arguments.kills, cutting=arguments.partitions)
                 raise SystemExit(0 if audit(fleet) else 1)
     finally:
         postgres.remove()

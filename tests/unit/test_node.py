@@ -1,6 +1,5 @@
 """What a worker takes of its node: cards, swap folders and Colossal-AI's folder."""
 
-
 import pytest
 
 from autotune.errors import BadInput, Failure
