@@ -14,6 +14,7 @@ from autotune_worker.agent import collectives, work
 from autotune_worker.launch import monitor
 from autotune_worker.launch.spec import LaunchSpec
 from benchmarks.rig import choose
+from tests.support.hub import REASON
 from tests.support.jobs import tiny_job
 from tests.support.ranks import probe
 
@@ -181,3 +182,19 @@ def test_a_config_cannot_name_code_to_run(rig):
     shape = {"model_type": "gpt2", "n_layer": 1, "auto_map": {"AutoModelForCausalLM": "someone/repo--code.Model"}}
     candidates = rig.probe(parse_job(tiny_job(model={"config": shape | {"_attn_implementation": "someone/kernel"}})))
     assert "someone" not in str(candidates.facts.model.config)
+
+
+@pytest.mark.parametrize("status", [200, 403, 503])
+def test_only_a_wrong_name_on_the_hub_is_the_job_s_fault(rig, monkeypatch, status):
+    def spec(_, job, **more):
+        return LaunchSpec("tests.support.tasks.hub:probe", (job, status), **more)
+
+    monkeypatch.setattr(work, "LaunchSpec", spec)
+    job = parse_job(tiny_job(model={"hf": "some/model"}, hardware={"devices_per_node": 1}))
+    finding = work.perform(rig.launcher, Assignment(lease="", job_id="", job=job))
+    assert (bool(finding.model), finding.error and finding.error.kind, finding.elsewhere) == {
+        200: (True, None, False),
+        403: (False, "machine", False),
+        503: (False, None, True),
+    }[status]
+    assert status == 200 or REASON in (finding.fault or finding.error.message)

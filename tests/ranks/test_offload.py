@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from autotune.engines.deepspeed.offload import sub_groups
+from autotune.engines.deepspeed.offload import offloaded_sub_groups, sub_groups
 from autotune.jobs.parse import parse_job
 from autotune_worker.agent import work
 from autotune_worker.agent.failures import trial_finding
@@ -125,3 +125,12 @@ def test_ranks_that_share_a_core_report_waiting_for_it(rig):
     core = min(os.sched_getaffinity(0))
     crowded = in_ranks(rig, "trial_on_one_core", (assignment, core))
     assert all(0.3 < outcome.core_wait < 1 for outcome in crowded)
+
+
+@pytest.mark.parametrize("sub_group_size", [10**9, 900_000])
+def test_the_estimate_has_the_buffers_that_deepspeed_locks_for_parameters_on_a_drive(rig, ssd, sub_group_size):
+    candidates = on_drive(rig, ssd, model=WIDE)
+    config = choose(candidates, "deepspeed", 3, 2, **OFFLOAD, nvme_param=True, sub_group_size=sub_group_size)
+    job, model = candidates.job, candidates.facts.model
+    locked = max(in_ranks(rig, "zero3_swap_buffers", (job, model, config)))
+    assert 0.99 < offloaded_sub_groups(config, job, model).host["weights"] / locked < 1.1

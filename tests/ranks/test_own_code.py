@@ -10,7 +10,7 @@ from autotune.trainers.launch import launch_for
 from autotune_worker.agent import work
 from benchmarks.rig import choose
 from tests.support.jobs import CHECKPOINT
-from tests.support.own_code import BARE, TRAINER, files, own_job
+from tests.support.own_code import BARE, BARE_SCRIPT, TRAINER, files, own_job
 from tests.support.ranks import in_ranks
 
 
@@ -130,3 +130,26 @@ def test_the_plain_lines_train_a_factorys_model(rig, folder, engine, stage):
         (folder / name).write_text(text)
     argument = config, launch_for(config, job, rig.machine, model).python, folder
     assert [after < before - 1 for before, after in in_ranks(rig, "lines:train_vision", argument)] == [True, True]
+
+
+HANG = "\nimport time\ndef wait_for_data():\n    print('loading the data')\n    time.sleep(1000)\n"
+
+
+@pytest.mark.parametrize("model", [{"command": ["stuck.py"]}, {"factory": "stuck:wait_for_data"}], ids=str)
+def test_code_that_hangs_in_the_probe_is_stopped_at_the_job_s_timeout(rig, folder, model):
+    (folder / "stuck.py").write_text(f"{HANG}if __name__ == '__main__':\n    wait_for_data()\n")
+    job = own_job(folder, hardware={"devices_per_node": 1}, search={"trial_timeout_s": 2}, **model)
+    error = work.perform(rig.launcher, Assignment(lease="", job_id="", job=job)).error
+    assert (error.field, "after 2 s" in error.message) == (job.model.own_code, True)
+    assert 'stuck.py", line 5 in wait_for_data' in error.message
+    assert "loading the data" in error.log_tail and "in wait_for_data" in error.log_tail
+
+
+def test_a_script_that_hangs_in_a_trial_gives_its_output_and_each_rank_s_stack(rig, folder):
+    stuck = "        step == 3 and engine.global_rank and wait_for_data()\n        engine.backward"
+    (folder / "bare.py").write_text(HANG + BARE_SCRIPT.replace("        engine.backward", stuck))
+    candidates = rig.probe(own_job(folder, search={"engines": "deepspeed"}, command=BARE))
+    outcome = rig.run(candidates, choose(candidates, "deepspeed", 2, 2), timeout_s=4)
+    output, first, second = outcome.log_tail.split("--- stack of rank ")
+    assert (outcome.state, "loading the data" in output) == ("timeout", True)
+    assert ("bare.py" in first, "wait_for_data" in first, "wait_for_data" in second) == (True, False, True)
