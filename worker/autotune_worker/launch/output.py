@@ -12,7 +12,7 @@ from autotune.protocol import MAX_LOG_CHARS
 
 TAIL_CHARS = 4000
 _FRAME = re.compile(r'  File "(.*)", line \S+ in .*')
-_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(autotune_worker.__file__).parent), "<frozen")
+_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(autotune_worker.__file__).parent), "<")
 _INNERMOST = 4
 
 
