@@ -4,7 +4,9 @@ BIN := .venv/bin
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2
 JOB ?= $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo examples/demo-gpu.yaml || echo examples/demo.yaml)
 
-.PHONY: install demo test test-quick lint
+TRAINERS := trl axolotl llamafactory
+
+.PHONY: install demo test test-quick test-trainers lint
 
 install: .venv/installed
 
@@ -26,6 +28,17 @@ test: .venv/operators
 
 test-quick: install
 	$(PYTEST) --dist loadgroup -m "not slow" tests/unit
+
+# Each framework goes in first, as it would be there before Autotune.
+.venv/trainers/%/after.txt: pyproject.toml | install
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet $*
+	$(@D)/bin/pip freeze > $(@D)/before.txt
+	$(@D)/bin/pip install --quiet --editable .
+	$(@D)/bin/pip freeze > $@
+
+test-trainers: $(TRAINERS:%=.venv/trainers/%/after.txt)
+	$(BIN)/pytest tests/trainers
 
 lint: install
 	$(BIN)/ruff check .

@@ -17,13 +17,15 @@ from autotune.cost.memory import fits
 from autotune.errors import BadInput, Failure
 from autotune.jobs.loading import JobSource, load_for_estimate, load_job, load_without_baseline, read_user_file
 from autotune.jobs.parse import parse_job
-from autotune.local.outputs import FILE_NAMES, OutputFolder, fetch_result
+from autotune.jobs.training_file import job_of_training_file
+from autotune.local.outputs import OutputFolder, fetch_result, output_names
 from autotune.local.probe import probe_facts
 from autotune.local.progress import follow
 from autotune.local.run import prepare, run_to_folder, serving
 from autotune.report.findings import explanation
 from autotune.report.fit import review_for_job
 from autotune.report.suggestions import explain_infeasible
+from autotune.report.warnings import caveats
 from autotune.result import CandidateEstimate, Estimates, Result
 from autotune.search.candidates import Candidate, Candidates
 from autotune.trainers.reading import review
@@ -64,7 +66,7 @@ def tune(
         local = prepare(job, ranks_per_device)
         with nullcontext(out) if out else tempfile.TemporaryDirectory(prefix="autotune-") as root:
             folder = OutputFolder(Path(root))
-            with serving(local, folder, FILE_NAMES, fresh) as service:
+            with serving(local, folder, output_names(local.parsed(local.data)), fresh) as service:
                 result = run_to_folder(service, local, local.data, folder)
     if raise_on_error and (error := result.error):
         raised = BadInput(error.field or "job", error.message) if error.kind == "bad_input" else Failure(error.message)
@@ -78,12 +80,19 @@ def _on_server(
     client: Client, job: JobSource, out: Path | None, key: str | None, on_submit: Callable[[str], object]
 ) -> Result:
     data = load_job(job)
-    if taken := [out / name for name in FILE_NAMES if out and (out / name).exists()]:
+    if taken := [out / name for name in output_names(parse_job(data)) if out and (out / name).exists()]:
         raise BadInput("--out", f"{taken[0]} would be overwritten; use another --out")
     on_submit(job_id := client.submit(data, key).id)
     client.patience_s = _WAIT_PATIENCE_S
     follow(client, job_id)
     return OutputFolder(out).write_result(client, job_id) if out else fetch_result(client, job_id)
+
+
+def job_of(path: PathLike, gpus: int | None = None) -> dict[str, Any]:
+    """Return the job that a TRL, Axolotl or LLaMA-Factory training file means on this many GPUs, as plain data."""
+    data = job_of_training_file(read_user_file(Path(path))[0], Path(path).name, gpus)
+    parse_job(data)
+    return data
 
 
 def estimate(job: JobSource) -> Estimates:
@@ -102,11 +111,12 @@ def estimate(job: JobSource) -> Estimates:
         parameters=facts.model.parameters + facts.model.packed_away,
         explanation=None if any(each.fits for each in entries) else explanation(explain_infeasible(candidates)),
         candidates=entries,
+        warnings=tuple(each.text for each in caveats(parsed, facts.model)),
     )
 
 
 def _entry(candidate: Candidate, fit: bool) -> CandidateEstimate:
-    names = ("allocated_gib", "peak_memory_gib", "outside_gib", "host_memory_gib", "nvme_gib")
+    names = ("allocated_gib", "peak_memory_gib", "outside_gib", "host_memory_gib", "nvme_gib", "loading_gib")
     sizes = {name: round(getattr(candidate.memory, name), 4) for name in names}
     terms = {name: round(size, 4) for name, size in candidate.memory.terms.items()}
     return CandidateEstimate(config=candidate.config, fits=fit, terms_gib=terms, **sizes)

@@ -73,9 +73,17 @@ class Script(Frozen):
     """This says how the user's script trains."""
 
     trainer: bool
-    """It trains with Hugging Face Trainer. Otherwise it calls deepspeed.initialize."""
+    """It trains with Hugging Face Trainer."""
     reads_arguments: bool
     """It takes TrainingArguments from its command line."""
+    loop: Literal["accelerate", "lightning"] | None = omitted()
+    """This runs its loop. With neither this nor `trainer`, it calls deepspeed.initialize."""
+    arguments: dict[str, Any] = omitted({})
+    """This is what it does today, as Trainer's arguments would say it."""
+    training: dict[str, Any] = omitted({})
+    """These are the job's other training fields that it shows."""
+    flags: dict[str, str] = omitted({})
+    """These flags of its own set the micro-batch and the accumulation."""
 
 
 class ImageInput(Frozen):
@@ -102,6 +110,8 @@ class Architecture(Frozen):
     image: ImageInput | None = omitted()
     expert_classes: tuple[str, ...] = omitted(())
     """These blocks route tokens to experts."""
+    lean_loading: bool = omitted(False)
+    """Under FSDP2, only the first rank should load the checkpoint."""
     chunked_head: bool = omitted(False)
     """The trainer's own loss takes the logits in chunks, whatever the config."""
 
@@ -133,6 +143,8 @@ class ModelFacts(Architecture):
     """
     fp32_buffers_checkpointed: Trace | None = None
     switches: Switches = omitted(Switches())
+    reference_model: bool = omitted(False)
+    """A frozen copy of the model is held too, as in DPO."""
     packed_away: Whole = omitted(0)
     """Every other count takes a quantised weight at its stored size. The model has this many parameters more."""
     trainable_embedding_parameters: Whole = omitted(0)
@@ -182,6 +194,8 @@ class Machine(Frozen):
     """Its worker applies these knobs, beyond those of the first release."""
     packages: dict[Label, Label] = omitted({})
     """These are versions of the libraries that only some knobs need, which therefore do not decide its pool."""
+    renumbered: bool = omitted(False)
+    """CUDA_VISIBLE_DEVICES gives its cards other numbers than the driver does."""
     slow_start: Annotated[str, Field(max_length=1000)] | None = omitted()
     """This says why its ranks cannot be forked with their libraries loaded, if they cannot."""
     unusable_gpus: Annotated[str, Field(max_length=1000)] | None = omitted()

@@ -135,6 +135,8 @@ class CandidateEstimate(Frozen):
     outside_gib: float
     host_memory_gib: float
     nvme_gib: float
+    loading_gib: float = 0
+    """This is the host memory of a node while its ranks load a checkpoint."""
     fits: bool
     terms_gib: dict[str, float]
     """These named terms add up to `allocated_gib`."""
@@ -151,3 +153,5 @@ class Estimates(Frozen):
     explanation: str | None
     """This says why nothing fits and what would, or is null if something fits."""
     candidates: tuple[CandidateEstimate, ...]
+    warnings: tuple[str, ...] = ()
+    """These say in what the estimate differs from the training that was described."""

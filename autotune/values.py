@@ -10,7 +10,7 @@ MAX_THREADS = 1024
 
 Device = Literal["cuda", "cpu"]
 Precision = Literal["bf16", "fp16", "fp32"]
-LaterPhase = Literal["evaluation", "saving"]
+LaterPhase = Literal["evaluation", "saving", "loading"]
 EngineName = Literal["deepspeed", "fsdp", "colossalai"]
 
 

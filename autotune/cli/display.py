@@ -1,6 +1,8 @@
 """Shows results on the terminal."""
 
+import shlex
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -8,6 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from autotune.command import BAD_INPUT, FAILED, NOTHING_FITS, plain
+from autotune.engines.registry import ENGINES
 from autotune.knobs import show
 from autotune.local.progress import PURPOSES, origin
 from autotune.local.progress import say as say
@@ -35,7 +38,7 @@ def _value(value: object) -> str:
     return "(absent)" if value is None else show(value)
 
 
-def show_result(result: Result) -> None:
+def show_result(result: Result, out: Path | None = None) -> None:
     best = result.best.number if result.best else None
     if result.trials:
         table(
@@ -66,7 +69,12 @@ def show_result(result: Result) -> None:
             rows = ((each.key, _value(each.before), _value(each.after), each.reason) for each in changes)
             table(("Change", "Yours", "Now", "Why"), rows)
         launch = result.launch
-        lines = [launch.command, *launch.calls]
+        lines = [launch.command]
+        if out and launch.file != ENGINES[launch.engine].file_name:
+            # A training file names its data from the folder where the user trains.
+            lines = [launch.command.replace(f" {shlex.quote(launch.file)}", f" {shlex.quote(str(out / launch.file))}")]
+        if launch.calls:
+            lines = ["# No flag can carry these, so first put them into your script:", *launch.calls, "# Then:", *lines]
         if launch.needs_own_loop:
             lines = [f"# Train {result.best.config.method} in a loop of your own:", *launch.python.splitlines()]
         say("\n  ".join(("\nLaunch:", *lines)) + "\n")

@@ -6,7 +6,7 @@ import typer
 
 from autotune import api
 from autotune.cli import display
-from autotune.cli.options import JobFile
+from autotune.cli.options import Gpus, JobFile, on_gpus
 from autotune.command import NOTHING_FITS
 from autotune.result import CandidateEstimate, Estimates
 
@@ -19,18 +19,23 @@ _TERMS = {
     "buckets": "Buckets",
     "gathered_parameters": "Gather",
     "temporaries": "Temp",
+    "reference_model": "Ref",
 }
 
 
 def estimate(
-    job_file: JobFile, as_json: Annotated[bool, typer.Option("--json", help="Every candidate.")] = False
+    job_file: JobFile,
+    gpus: Gpus = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Every candidate.")] = False,
 ) -> None:
     """Estimate each candidate's memory. Needs no GPU and runs no trial."""
-    found = api.estimate(job_file)
+    found = api.estimate(on_gpus(job_file, gpus))
     if as_json:
         print(found.model_dump_json(indent=2))
     else:
         _show(found)
+        for warning in found.warnings:
+            display.say(f"Warning: {warning}", "yellow")
     raise typer.Exit(NOTHING_FITS if found.explanation else 0)
 
 

@@ -5,8 +5,27 @@ from typing import Annotated
 
 import typer
 
-JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A job, in YAML or JSON.")]
+from autotune.errors import BadInput
+from autotune.jobs.loading import AmendedFile, JobSource, is_training_file
+
+JobFile = Annotated[
+    Path, typer.Argument(metavar="JOB", help="A job, or a TRL, Axolotl or LLaMA-Factory training file.")
+]
+Gpus = Annotated[int | None, typer.Option(min=1, max=8192, help="For a training file: how many GPUs it runs on.")]
+MaxTrials = Annotated[int | None, typer.Option(min=1, help="The search runs at most this many trials.")]
+MaxMinutes = Annotated[float | None, typer.Option(min=0.01, help="Trials take at most this long.")]
 Out = Annotated[Path, typer.Option(help="The folder for the result. Run again with it to resume.")]
 Fresh = Annotated[bool, typer.Option("--fresh", help="Discard the trials already in that folder.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Server = Annotated[str, typer.Option(envvar="AUTOTUNE_SERVER", help="The token comes from AUTOTUNE_TOKEN.")]
+
+
+def on_gpus(file: Path, gpus: int | None, **budget: float | None) -> JobSource:
+    """Return the job of a file, with the options that a training file has no keys for."""
+    budget = {name: value for name, value in budget.items() if value}
+    if not (gpus or budget):
+        return file
+    if not is_training_file(file):
+        flag = "--" + ("gpus" if gpus else next(iter(budget))).replace("_", "-")
+        raise BadInput(flag, f"{flag} is for a training file, and {file} is none; set it in the job")
+    return AmendedFile(file, gpus, budget)

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from autotune.api import connect, tune
 from autotune.cli import display
-from autotune.cli.options import AsJson, JobFile, Server
+from autotune.cli.options import AsJson, Gpus, JobFile, Server, on_gpus
 from autotune.cli.run import finish
 from autotune.client import DEFAULT_SERVER, Refused
 from autotune.errors import BadInput
@@ -26,13 +26,15 @@ def submit(
     wait: Annotated[bool, typer.Option("--wait", help="Follow the job to its end.")] = False,
     out: Annotated[Path | None, typer.Option(help="Wait, then write the result's files to this folder.")] = None,
     key: Annotated[str | None, typer.Option(help="Submitting again with the same key gives the same job.")] = None,
+    gpus: Gpus = None,
     server: Server = DEFAULT_SERVER,
 ) -> None:
     """Submit a job to a server, and print its id."""
+    source = on_gpus(job_file, gpus)
     if wait or out:
         announce = partial(print, flush=True)
-        finish(tune(job_file, out, server, key=key, on_submit=announce, raise_on_error=False), out)
-    job = connect(server).submit(load_job(job_file), key)
+        finish(tune(source, out, server, key=key, on_submit=announce, raise_on_error=False), out)
+    job = connect(server).submit(load_job(source), key)
     print(job.id)
     if job.waiting_for:
         display.say(job.waiting_for, error=True)

@@ -22,7 +22,8 @@ LINK = "\n--- # deepspeed_config_file\n"
 
 BYTE_ORDER_MARK = "\ufeff"
 
-_YAML_KEY = re.compile(r"^[ \t]*['\"]?(distributed_type|compute_environment|(deepspeed|fsdp)_config)['\"]? *:", re.M)
+_YAML_KEYS = "distributed_type|compute_environment|(deepspeed|fsdp)_config|base_model|model_name_or_path|fsdp"
+_YAML_KEY = re.compile(rf"^[ \t]*['\"]?({_YAML_KEYS})['\"]? *:", re.M)
 
 
 @dataclass(frozen=True)

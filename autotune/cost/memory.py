@@ -7,7 +7,7 @@ from autotune.cost.network import links_for
 from autotune.cost.switches import MicroStep
 from autotune.engines.footprint import Terms, optimizer_bytes
 from autotune.engines.registry import ENGINES
-from autotune.facts import Facts, Machine
+from autotune.facts import Facts, Machine, ModelFacts
 from autotune.knobs import Config
 from autotune.links import Links
 from autotune.spec import Job
@@ -37,6 +37,8 @@ class Estimate:
     """This counts all ranks of a node."""
     nvme_gib: float = 0
     """This counts all ranks of a node too."""
+    loading_gib: float = 0
+    """This is a node's host memory while its ranks load a checkpoint."""
 
     @property
     def peak_memory_gib(self) -> float:
@@ -77,6 +79,11 @@ def fits(found: Estimate, job: Job, machine: Machine) -> bool:
     return found.peak_memory_gib <= limit_gib(job, machine) and found.host_memory_gib <= host_limit_gib(job, machine)
 
 
+def _loaded_bytes(job: Job, model: ModelFacts) -> float:
+    frozen = model.parameters - model.trainable_parameters
+    return (job.master_bytes * model.trainable_parameters + job.compute_bytes * frozen) * (1 + model.reference_model)
+
+
 def estimate(config: Config, job: Job, facts: Facts, length_share: float = 1) -> Estimate:
     """Estimate the worst rank at its fullest moment.
 
@@ -113,4 +120,5 @@ def estimate(config: Config, job: Job, facts: Facts, length_share: float = 1) ->
         host_state_gib=host_state * ranks,
         host_memory_gib=host * ranks,
         nvme_gib=footprint.drive / GIB * ranks,
+        loading_gib=_HOST_BASE_GIB * ranks + engine.loading_ranks(config, job, model) * _loaded_bytes(job, model) / GIB,
     )

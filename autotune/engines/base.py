@@ -137,6 +137,10 @@ class Engine(ABC):
         """Return the share of the trainable elements that the CPU updates."""
         return config.offload_optimizer
 
+    def loading_ranks(self, config: Config, job: Job, model: Architecture) -> int:
+        """Return how many of a node's ranks hold the whole model on the host while they load a checkpoint."""
+        return job.hardware.devices_per_node
+
     def hooks_every_layer(self, config: Config) -> bool:
         return False
 
@@ -214,11 +218,15 @@ class Engine(ABC):
     def accelerate_flags(self, job: Job) -> list[str]:
         return []
 
+    def accelerate_environment(self, config: Config, file: Data, path: str) -> dict[str, str]:
+        """Return the variables through which `accelerate launch` would ask a script's Accelerator for this engine."""
+        return {}
+
     def environment(self, config: Config, job: Job) -> dict[str, str]:
         """Return the variables that every launcher needs."""
         return {}
 
-    def torchrun_environment(self, config: Config, job: Job) -> dict[str, str]:
+    def torchrun_environment(self, config: Config, job: Job, model: Architecture | None) -> dict[str, str]:
         """Return the variables that `accelerate launch` would set from its file."""
         return {}
 

@@ -1,5 +1,6 @@
 """Loads a job with every file that it names, so that the server needs none of them."""
 
+import dataclasses
 import os
 import warnings
 from pathlib import Path
@@ -12,22 +13,48 @@ from autotune.jobs.code import with_code_folder
 from autotune.jobs.hub import fetch_config, read_config
 from autotune.jobs.parse import MAX_DEPTH, parse_job, tidy
 from autotune.jobs.spellings import blank_warnings
+from autotune.jobs.training_file import is_training_text, job_of_training_file
 from autotune.spec import Job, read_document
 from autotune.spec.job import MAX_BASELINE_CHARS
 from autotune.trainers.reading import linked_path
 from autotune.values import Device
 
-JobSource = str | os.PathLike[str] | dict[str, Any] | Job
+
+@dataclasses.dataclass(frozen=True)
+class AmendedFile:
+    """This is a training file, with what it has no keys for."""
+
+    path: Path
+    gpus: int | None = None
+    search: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+JobSource = str | os.PathLike[str] | dict[str, Any] | Job | AmendedFile
 """A job is given as the path of its file, as plain data, or already typed."""
 
 
-def _document(source: JobSource) -> tuple[Any, Path, list[Path]]:
+def _document(source: JobSource, found_gpus: int = 1) -> tuple[Any, Path, list[Path]]:
     """Return the job's data, the folder beside which its paths are looked for, and its own file if it has one."""
     if isinstance(source, Job):
         return source.model_dump(mode="json", exclude_unset=True), Path(), []
     if isinstance(source, str | os.PathLike):
-        return _tidied(read_document(Path(source))), Path(source).parent, [Path(source)]
+        if not is_training_file(path := Path(source)):
+            return _tidied(read_document(path)), path.parent, [path]
+        source = AmendedFile(path)
+    if isinstance(source, AmendedFile):
+        text, read = read_user_file(source.path, "job")
+        job = job_of_training_file(text, source.path.name, source.gpus, found_gpus)
+        job["search"] |= source.search
+        return _tidied(job), source.path.parent, read
     return _tidied(_plain(source)), Path(), []
+
+
+def is_training_file(path: Path) -> bool:
+    try:
+        return is_training_text(_read_text(path, "job", "utf-8-sig"))
+    except BadInput:
+        # The job's own reader says what is wrong with it.
+        return False
 
 
 def _tidied(document: Any) -> dict[str, Any]:
@@ -52,9 +79,14 @@ def load_job(source: JobSource, default_device: Device = "cuda") -> dict[str, An
     return load_inputs(source, default_device)[0]
 
 
-def load_inputs(source: JobSource, default_device: Device = "cuda") -> tuple[dict[str, Any], list[Path]]:
-    """Return the job as `load_job` does, and the files that were read for it."""
-    document, beside, read = _document(source)
+def load_inputs(
+    source: JobSource, default_device: Device = "cuda", found_gpus: int = 1
+) -> tuple[dict[str, Any], list[Path]]:
+    """Return the job as `load_job` does, and the files that were read for it.
+
+    A training file runs on all the GPUs that it finds, which are `found_gpus`.
+    """
+    document, beside, read = _document(source, found_gpus)
     if isinstance(document, dict):
         read += _inline_baseline(document, beside) + _inline_profile(document, beside)
     data, more = resolve_job(document, beside, default_device)
@@ -104,6 +136,11 @@ def _find(name: str, beside: Path) -> Path | None:
     return next(filter(os.path.exists, places), None)
 
 
+def _find_above(name: str, file: Path) -> Path | None:
+    """A training file names paths from the folder where it is run, which is often its repository's top."""
+    return _find(name, file.parent) or next(filter(None, (_find(name, each) for each in file.resolve().parents)), None)
+
+
 def _needed(name: str, beside: Path, field: str) -> Path:
     if not (place := _find(name, beside)):
         raise BadInput(field, f"{field} is {name}, which is neither beside the job file nor in the current folder")
@@ -127,7 +164,7 @@ def read_user_file(path: Path, field: str = "file", encoding: str = "utf-8-sig")
     """Return a config's text, with that of the DeepSpeed file that an accelerate file names, and the files read."""
     text = _read_text(path, field, encoding)
     data = parse(text, path.name).data or {}
-    if (name := linked_path(data)) and (linked := _find(name, path.parent)):
+    if (name := linked_path(data)) and (linked := _find_above(name, path)):
         return text + LINK + _read_text(linked, field, encoding), [path, linked]
     return text, [path]
 

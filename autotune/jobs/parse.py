@@ -16,6 +16,7 @@ from autotune.jobs.mistakes import MOST_LISTED, together, type_mistakes
 from autotune.jobs.rules import check_job
 from autotune.jobs.spellings import respell, usual_key
 from autotune.spec.job import Job
+from autotune.spec.quantization import adopt_quantization
 from autotune.trainers.baseline import adopt_baseline
 from autotune.values import Device
 
@@ -51,7 +52,7 @@ def _attempt(data: dict[str, Any], default_device: Device, for_review: bool) -> 
     except ValidationError as error:
         return None, type_mistakes(error)
     try:
-        job = adopt_baseline(adopt_command(job))
+        job = adopt_baseline(adopt_command(adopt_quantization(job)))
         check_job(resolved := job.on_default_device(default_device))
         if not for_review:
             check_precision(resolved)

@@ -1,5 +1,6 @@
 """Turns a TRL, Axolotl or LLaMA-Factory training file into the job that it means."""
 
+import re
 from typing import Any
 
 from autotune.configs.paths import put
@@ -8,6 +9,12 @@ from autotune.trainers.frameworks.settings import read_training
 from autotune.trainers.reading import read
 
 _NODE_GPUS = 8
+_MODEL_KEY = re.compile(r"""^(\ufeff?['"]?|[{ \t]*")(base_model|model_name_or_path|train_dataset)['"]? *:""", re.M)
+
+
+def is_training_text(text: str) -> bool:
+    """A file that cannot be parsed is known by the key that names its model, so that it gets its own message."""
+    return bool(_MODEL_KEY.search(text))
 
 
 def job_of_training_file(text: str, name: str, gpus: int | None = None, found_gpus: int = 1) -> dict[str, Any]:
@@ -28,6 +35,6 @@ def job_of_training_file(text: str, name: str, gpus: int | None = None, found_gp
     nodes = ranks // _NODE_GPUS if ranks % _NODE_GPUS == 0 and ranks != found_gpus else 1
     put(job, "training.global_batch", file.knobs["micro_batch"] * file.knobs["grad_accum"] * ranks)
     put(job, "search.engines", ["deepspeed", "fsdp"])
-    hardware = {"devices_per_node": ranks // nodes} | ({"nodes": nodes} if nodes > 1 else {})
+    hardware: dict[str, Any] = {"devices_per_node": ranks // nodes} | ({"nodes": nodes} if nodes > 1 else {})
     hardware |= {"device": "cpu"} if data.get("use_cpu") is True else {}
     return job | {"hardware": hardware, "baseline": {"file": name, "text": text}}

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +16,10 @@ from autotune.files import try_lock, write_atomically
 from autotune.local.disks import raise_if_full, require_room
 from autotune.local.progress import say
 from autotune.result import PLAIN_FOLDER, Result
+from autotune.spec import Job
 from autotune.trainers.exports import file_names
+from autotune.trainers.launchers import SBATCH_FILE
+from autotune.trainers.training_file import training_file_name
 
 _REPORTS = ("result.json", "report.html", "scale.json")
 FILE_NAMES = (
@@ -24,14 +28,23 @@ FILE_NAMES = (
     *(folder + name for folder in ("", PLAIN_FOLDER) for engine in ENGINES for name in file_names(engine)),
 )
 STATE_FOLDER = ".autotune"
+_SAFE_NAME = re.compile(r"\w[\w.-]*")
+
+
+def output_names(job: Job) -> tuple[str, ...]:
+    """Return every file that this job's result may have."""
+    own = filter(None, (training_file_name(job, suffix) for suffix in ("", *(f"_{engine}" for engine in ENGINES))))
+    names = [*(name + ending for name in own for ending in ("", ".diff")), *[SBATCH_FILE] * (job.hardware.nodes > 1)]
+    return *FILE_NAMES, *(folder + name for folder in ("", PLAIN_FOLDER) for name in names)
 
 
 def fetch_result(client: Client, job_id: str) -> Result:
     """Return the result with its files, which a server of the first release sends only one by one."""
     result = client.result(job_id)
-    # Only names that this client knows can become paths.
-    names = [name for engine in result.launch_by_engine for name in file_names(engine)]
-    names += [PLAIN_FOLDER + name for name in file_names(result.launch_plain.engine)] if result.launch_plain else []
+    names = [name for engine, launch in result.launch_by_engine.items() for name in launch.files or file_names(engine)]
+    names += [PLAIN_FOLDER + name for name in result.launch_plain.files] if result.launch_plain else []
+    # Only a plain name can become a path.
+    names = [name for name in names if _SAFE_NAME.fullmatch(name.removeprefix(PLAIN_FOLDER))]
     files = {name: result.files.get(name) or client.of_job("GET", job_id, f"/files/{name}").text for name in names}
     return result.model_copy(update={"files": files})
 
@@ -79,7 +92,11 @@ class OutputFolder:
         result = fetch_result(client, job_id)
         # It follows the files that it names. The report comes after it, being large enough to fill a disk.
         files = result.files | {"result.json": result.model_dump_json(indent=2) + "\n"}
-        for name in (each for each in FILE_NAMES if each not in files and each != "report.html"):
+        earlier = [
+            each for each in self._written() if not prefix and each.rpartition("/")[0] in ("", PLAIN_FOLDER[:-1])
+        ]
+        stale = dict.fromkeys((*FILE_NAMES, *(each for each in earlier if each not in _REPORTS)))
+        for name in (each for each in stale if each not in files and each != "report.html"):
             self.remove(prefix + name)
         if self._is_ours(prefix + "report.html"):
             self.remove(prefix + "report.html")

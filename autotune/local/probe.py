@@ -16,17 +16,17 @@ from autotune.spec import Job
 _UNLIMITED_GIB = 1e6
 
 
-def _ask_worker(question: str, argument: Any) -> Any:
+def ask_worker(question: str, argument: Any, timeout_s: float | None = None) -> Any:
     """Ask in a child process, since only the worker's package knows torch and the cards."""
     child = subprocess.run(
-        [sys.executable, "-P", "-m", "autotune_worker.query", question],
+        [sys.executable, "-P", "-m", "autotune_worker.query", question, *([str(timeout_s)] if timeout_s else [])],
         input=json.dumps(argument),
         capture_output=True,
         text=True,
         preexec_fn=die_with_parent,
     )
     if child.returncode:
-        raise Failure(f"the probe failed: {child.stderr[-1500:]}")
+        raise Failure(f"the probe failed: {(child.stdout[-1500:] + child.stderr)[-4000:]}")
     reply = json.loads(child.stdout.splitlines()[-1])
     if "bad_input" in reply:
         raise BadInput(*reply["bad_input"])
@@ -35,12 +35,12 @@ def _ask_worker(question: str, argument: Any) -> Any:
 
 def local_workers(ranks_per_device: int = 1) -> dict[str, Registration]:
     """Return what a worker here would register for each kind of device, the default first."""
-    return {device: Registration(**each) for device, each in _ask_worker("machines", ranks_per_device).items()}
+    return {device: Registration(**each) for device, each in ask_worker("machines", ranks_per_device).items()}
 
 
 def probe_facts(job: Job) -> Facts:
     machine, data = assumed_machine(job), job.model_dump(mode="json", exclude_unset=True, exclude={"baseline"})
-    return Facts(model=ModelFacts.model_validate(_ask_worker("model", data)), machine=machine)
+    return Facts(model=ModelFacts.model_validate(ask_worker("model", data)), machine=machine)
 
 
 def _card_memory_gib(job: Job) -> float:

@@ -41,7 +41,8 @@ class LocalJob:
 def prepare(source: JobSource, ranks_per_device: int, *, any_size: bool = False) -> LocalJob:
     workers = local_workers(ranks_per_device)
     default_device = next(iter(workers.values())).machine.device
-    data, inputs = load_inputs(source, default_device)
+    gpus = workers["cuda"].machine.devices // ranks_per_device if default_device == "cuda" else 1
+    data, inputs = load_inputs(source, default_device, gpus)
     local = LocalJob(data, tuple(inputs), default_device, ranks_per_device)
     job = local.parsed(local.data)
     if cause := workers[default_device].machine.unusable_gpus:

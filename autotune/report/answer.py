@@ -8,33 +8,16 @@ from autotune.engines.registry import ENGINES
 from autotune.protocol import JobStatus
 from autotune.report.communication import where_it_loses
 from autotune.report.diagnoses import diagnoses
+from autotune.report.downloads import download_of
 from autotune.report.explain import explain, utilisation, where
 from autotune.report.findings import Findings, explanation, found
 from autotune.report.suggestions import explain_infeasible
 from autotune.report.warnings import warnings
-from autotune.result import NOT_COVERED, PLAIN_FOLDER, Environment, Finalist, Launch, Result, ResultFinding
+from autotune.result import NOT_COVERED, PLAIN_FOLDER, Environment, Finalist, Result, ResultFinding
 from autotune.search import baseline
 from autotune.search.candidates import Candidates
-from autotune.search.standings import Standing, standings, winner
-from autotune.trainers.exports import downloads
-from autotune.trainers.launch import launch_for
-from autotune.trainers.plain_python import apply_call
-from autotune.trainers.script import script_launch
+from autotune.search.standings import standings, winner
 from autotune.trial import PENDING, Trial
-
-
-def files_of(trial: Trial, candidates: Candidates) -> dict[str, str]:
-    return downloads(trial.config, candidates.job, candidates.facts.model, baseline=trial.purpose == "baseline")
-
-
-def _launch(best: Standing, candidates: Candidates, *, plain: bool = False) -> Launch:
-    job, facts = candidates.job, candidates.facts
-    launch = launch_for(best.config, job, facts.machine, facts.model, baseline=best.trial.purpose == "baseline")
-    if plain and job.needs_apply(best.config):
-        usual, own = apply_call(best.config), apply_call(best.config, plain=True)
-        calls = tuple(own if each == usual else each for each in launch.calls)
-        launch = launch.model_copy(update={"calls": calls, "python": launch.python.replace(usual, own)})
-    return script_launch(launch, best.config, job, facts.model.script) if facts.model.script else launch
 
 
 def _with_findings(result: Result, findings: list[ResultFinding]) -> Result:
@@ -95,7 +78,8 @@ def build_result(
         # A tie is settled among different rivals for each file; the overall winner's own file must be the winner.
         bests[best.config.engine] = best
         plain = best if best.config.plain else plain
-    launches = {engine: _launch(each, candidates) for engine, each in bests.items()}
+    made = {engine: download_of(each.trial, candidates, runner_up=each is not best) for engine, each in bests.items()}
+    launches = {engine: each.launch for engine, each in made.items()}
     update: dict[str, Any] = {
         "baseline": own_trial,
         "best_by_engine": {engine: each.trial for engine, each in bests.items()},
@@ -112,7 +96,7 @@ def build_result(
             for each in ranked
             if each.reruns
         ),
-        "files": {name: text for each in bests.values() for name, text in files_of(each.trial, candidates).items()},
+        "files": {name: text for each in made.values() for name, text in each.files.items()},
         "environment": Environment(
             **dict(machine),
             nodes=job.hardware.nodes,
@@ -125,15 +109,17 @@ def build_result(
     if best:
         update |= {
             "best": best.trial,
-            "not_covered": tuple(each for each in NOT_COVERED if not any(each in run.proved for run in best.runs)),
+            "not_covered": tuple(
+                each for each in NOT_COVERED if not any(each.split()[0] in run.proved for run in best.runs)
+            ),
             "launch": launches[best.config.engine],
             "model_flops_utilisation": utilisation(best, candidates),
         }
         if plain:
             update["best_plain"] = plain.trial
         if plain and plain is not best:
-            update["launch_plain"] = _launch(plain, candidates, plain=True)
-            update["files"] |= {PLAIN_FOLDER + name: text for name, text in files_of(plain.trial, candidates).items()}
+            update["launch_plain"], files = download_of(plain.trial, candidates, plain=True)
+            update["files"] |= {PLAIN_FOLDER + name: text for name, text in files.items()}
         findings = list(explain(best, plain, ranked, trials, candidates))
     elif status.state == "infeasible":
         searched = [trial for trial in trials if trial.purpose != "baseline"]

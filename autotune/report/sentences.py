@@ -141,6 +141,14 @@ SENTENCES: dict[str, dict[str, str]] = {
     "warning": {
         "no_flag": "Trainer's command line cannot take {argument}. Set it in your script, as the launch shows; "
         "without it, Trainer runs all of Liger's kernels, which is not the config that was measured.",
+        "file_caveat": "In your file, {message}.",
+        "text_only": "Only text was run, with the vision tower frozen. Add model.images to count images.",
+        "dequantised": "The checkpoint is stored in {method}, and is counted as training holds it, in {precision}.",
+        "whole_logits": "Trials hold this model's whole logits, which your trainer does not, so you will need less.",
+        "loading_needs_host": "Loading a checkpoint with this config takes an estimated {needed_gib:.0f} GiB of host "
+        "memory, and a node has {limit_gib:.0f}. Add loading to search.prove, to get a config that can.",
+        "unbound_cores": "Trials bound each rank to the cores nearest its card. The launch does not, since accelerate "
+        "ignores CUDA_VISIBLE_DEVICES there; torchrun's --numa-binding node does it rightly.",
         "odd_norm": "Trial {trial}'s gradient norm is {norm:.3g}, far from the others' {usual:.3g}; "
         "check its training.",
         "broken_trial": "Trial {trial} ({config}) ended as {state}: {reason}",

@@ -3,15 +3,32 @@
 import statistics
 from collections.abc import Sequence
 
+from autotune.engines.base import binds_cores
 from autotune.engines.registry import ENGINES
+from autotune.facts import ModelFacts
 from autotune.report.findings import Findings, found
 from autotune.search.candidates import Candidates
 from autotune.search.standings import Standing
-from autotune.trainers.launch import decided_arguments, without_flag
+from autotune.spec.job import PLAIN_LAUNCHERS, Job
+from autotune.spec.quantization import DEQUANTISED, stored_quantization
+from autotune.trainers.launch import decided_arguments, flagless
+from autotune.trainers.reading import baseline_file
 from autotune.trial import BROKEN, Trial
 
 _NORM_FACTOR = 2
 _NOISY = 0.05
+
+
+def caveats(job: Job, model: ModelFacts) -> Findings:
+    """Say in what trials and estimates differ from the training that the user has described."""
+    theirs = baseline_file(job)
+    yield from (found("file_caveat", message=each) for each in (theirs.settings.caveats if theirs else ()))
+    if model.kind == "vision_language" and not job.model.images and not model.script:
+        yield found("text_only")
+    if (stored := stored_quantization(job.model.known_config or {})) in DEQUANTISED:
+        yield found("dequantised", method=stored, precision=job.precision)
+    if job.has_own_loss and model.kind != "own" and not model.chunked_head:
+        yield found("whole_logits")
 
 
 def warnings(best: Standing | None, trials: Sequence[Trial], candidates: Candidates) -> Findings:
@@ -32,11 +49,18 @@ def warnings(best: Standing | None, trials: Sequence[Trial], candidates: Candida
             yield found("not_rerun")
         if (best.spread or 0) > _NOISY:
             yield found("noisy", spread=best.spread)
-        yield from (
-            found("no_flag", argument=name) for name in without_flag(decided_arguments(best.config, candidates.job))
-        )
+        if candidates.job.search.launcher in PLAIN_LAUNCHERS:
+            unspelt = flagless(decided_arguments(best.config, candidates.job))
+            yield from (found("no_flag", argument=name) for name in unspelt)
+        if (
+            loading := candidates[best.config].memory.loading_gib
+        ) > candidates.host_limit_gib and candidates.facts.machine.knobs:
+            yield found("loading_needs_host", needed_gib=loading, limit_gib=candidates.host_limit_gib)
+        if candidates.facts.machine.renumbered and binds_cores(best.config, candidates.job):
+            yield found("unbound_cores")
         if caveat := ENGINES[best.config.engine].caveat(best.config, candidates.job):
             yield found("engine_caveat", message=caveat)
+    yield from caveats(candidates.job, candidates.facts.model)
     if not candidates.facts.model.traced:
         yield found("untraced")
     if reason := candidates.facts.machine.slow_start:

@@ -9,7 +9,7 @@ from autotune.declarations import Context, Knob, Shape
 from autotune.engines.base import Choices, Knobs, Offload
 from autotune.engines.registry import ENGINES
 from autotune.errors import BadInput
-from autotune.facts import Machine, ModelFacts
+from autotune.facts import Machine, ModelFacts, Script
 from autotune.knobs import KNOBS, NEWER_KNOBS, NO_KERNELS, Config, KnobValue, knobs_of, show
 from autotune.spec.batch import accumulations
 from autotune.spec.job import Job, Listed
@@ -21,6 +21,8 @@ Family = tuple[EngineName, int]
 
 SHAPE = ("micro_batch", "activation_checkpointing", "offload_optimizer", "offload_param")
 """Only these knobs are multiplied out. Each other knob adds neighbours, and never multiplies the starting points."""
+# A loop of the user's own would have to pass these to its Accelerator.
+_ONLY_BY_TRAINER = ("ddp_bucket_cap_mb", "sync_each_batch")
 _CLASHES = [(name, knob.clashes_with) for name, knob in KNOBS.items() if knob.clashes_with]
 
 
@@ -92,7 +94,12 @@ class Space:
     def __init__(self, job: Job, model: ModelFacts, machine: Machine) -> None:
         self.job, self.model, context = job, model, Context(job, model, machine)
         _check_named(context)
-        self.families = families(job)
+        self.families = [each for each in families(job) if _script_runs(model.script, each, job)]
+        if not self.families:
+            field = "search.engines"
+            raise BadInput(
+                field, f"{field} and search.space leave out DDP, which this script needs; allow fsdp at stage 0"
+            )
         self.accumulations = accumulations(job)
         self.offloads = {family: offloads(job, family) for family in self.families}
         self.choices = {engine: _choices(engine, context) for engine, _ in self.families}
@@ -205,12 +212,22 @@ class Space:
                         yield config
 
 
+def _script_runs(script: Script | None, family: Family, job: Job) -> bool:
+    """A Lightning script has to set any other strategy up itself, and accelerate shards with FSDP only on GPUs."""
+    engine = ENGINES[family[0]]
+    if not (script and script.loop) or family[1] == engine.default_stage:
+        return True
+    return script.loop == "accelerate" and (job.hardware.device == "cuda" or engine.default_stage is None)
+
+
 def _choices(engine: EngineName, context: Context) -> Choices:
     search, choices = context.job.search, {}
     for name, knob in knobs_of(engine).items():
         known = name not in NEWER_KNOBS or name in context.machine.knobs
         listed = search.space.values(name)
         usual = tuple(value for value in (knob.values(context) if known else ()) if not _lacks(knob, value, context))
+        if (script := context.model.script) and script.loop and knob.setting in _ONLY_BY_TRAINER:
+            usual = (knob.default,)
         if name in NEWER_KNOBS and usual == (knob.default,):
             usual = ()
         if (listed or usual) and context.job.can_set(knob):

@@ -25,5 +25,16 @@ def flag_value(words: Sequence[str], name: str) -> str | None:
     return value
 
 
+def without_flag(words: Sequence[str], name: str) -> list[str]:
+    """Return the words without each use of this flag, and without its values."""
+    spellings, kept, dropping = (f"--{name}", f"--{name.replace('_', '-')}"), [], False
+    for word in words:
+        if word.startswith("-"):
+            dropping = word.partition("=")[0] in spellings
+        kept += [word] * (not dropping)
+        dropping = dropping and not (word.startswith("-") and "=" in word)
+    return kept
+
+
 def is_on(value: str | None) -> bool:
     return (value or "").lower() in ("true", "t", "yes", "y", "1")

@@ -307,7 +307,7 @@ class Search(Budget):
     screen: bool = omitted(False)
     """Emulate the candidates, one on each device, and spend the real cluster on the finalists and the baseline."""
     prove: Annotated[tuple[LaterPhase, ...], _ONE_OR_MANY] = omitted(())
-    """Each finalist must also fit in these phases: `evaluation`, `saving` or both."""
+    """Each finalist must also fit in these phases: `evaluation`, `saving` or `loading`."""
     headroom: Annotated[Number, Field(le=0.9)] = 0.05
     """This is the share of device memory to leave unused."""
     seed: Annotated[Whole, Field(lt=2**31)] = 0
@@ -437,6 +437,7 @@ class Job(Section):
         used = [path for path in _NEWER_FIELDS if _at(data, path) is not None]
         used += ["training.optimizer"] * (self.training.optimizer not in ("adamw", "adam", "sgd", "adafactor"))
         used += ["search.launcher"] * (self.search.launcher not in PLAIN_LAUNCHERS)
+        used += ["search.prove"] * ("loading" in self.search.prove)
         return next(iter(used), None)
 
     def lengths(self, *, typical: bool) -> tuple[int, int]:

@@ -16,7 +16,8 @@ def _values(context: Context) -> tuple[str, ...]:
 
 def _obstacle(_: str, context: Context) -> str | None:
     script = context.model.script
-    return "a script that trains with Trainer" if script and not script.trainer else None
+    compiles = not script or script.trainer or script.loop == "accelerate"
+    return None if compiles else "a script that trains with Trainer or accelerate"
 
 
 def _python(knobs: KnobValues) -> list[str]:

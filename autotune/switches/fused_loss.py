@@ -10,7 +10,7 @@ CHUNK_TOKENS = 4096
 
 
 def _values(context: Context) -> tuple[str, ...]:
-    if context.job.has_own_loss:
+    if context.job.has_own_loss or context.model.chunked_head:
         return ()
     # Both take their gradients in forward, before fp16's loss scale can keep them from underflowing.
     return ("chunked", "liger", "none") if context.tries_kernels and context.job.precision != "fp16" else ()

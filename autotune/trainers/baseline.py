@@ -12,8 +12,10 @@ from autotune.facts import Architecture
 from autotune.knobs import COMMON_KNOBS, KNOBS, Config, knobs_of, show
 from autotune.spec.job import Job
 from autotune.trainers.batch import split_batch
+from autotune.trainers.frameworks.settings import read_training
 from autotune.trainers.reading import baseline_file
 
+_BATCH = ("micro_batch", "grad_accum")
 OFFLOADS = ("offload_optimizer", "offload_param")
 _OPTIMIZERS = ("adamw", "adam", "sgd", "adafactor")
 _KNOBS: dict[str, TypeAdapter[object]] = {name: TypeAdapter(knob.type) for name, knob in KNOBS.items()}
@@ -25,6 +27,8 @@ def adopt_baseline(job: Job) -> Job:
         return job
     if theirs := _usable_file(job):
         job = ENGINES[theirs.settings.engine].adopt(_adopt_training(job, theirs.settings), theirs)
+        if theirs.settings.launcher and "launcher" not in job.search.model_fields_set:
+            job = job.changed("search", launcher=theirs.settings.launcher)
     low, high = job.training.batch_bounds
     if high - high % job.dims().data_parallel < low:
         # No baseline could make this batch, and the job's own rules say why.
@@ -39,7 +43,9 @@ def baseline_config(job: Job, model: Architecture) -> Config | None:
     """Return the config that the user runs today. FSDP1 is given as its FSDP2 equivalent."""
     if not job.baseline:
         return None
-    stated = _stated(job)
+    # A script may set switches that its command line does not show, as TRL turns checkpointing on.
+    todays = read_training(model.script.arguments).knobs if model.script else {}
+    stated = {knob: value for knob, value in todays.items() if knob not in _BATCH} | _stated(job)
     knobs = ENGINES[stated["engine"]].baseline_knobs(stated, job, model, baseline_file(job))
     acting = (*COMMON_KNOBS, *_acting(stated))
     return Config(**{knob: value for knob, value in knobs.items() if knob in acting})
@@ -128,7 +134,9 @@ def _stated(job: Job) -> Data:
             raise BadInput(
                 f"baseline.config.{knob}", f"baseline.config.{knob} is missing; give {fix}, or baseline.file"
             )
-    knobs["micro_batch"], knobs["grad_accum"] = split_batch(job, theirs, given)
+    knobs["micro_batch"], knobs["grad_accum"] = split_batch(
+        job, theirs, {knob: knobs[knob] for knob in _BATCH if knob in knobs}
+    )
     _check_knobs(job, knobs, given)
     return knobs
 

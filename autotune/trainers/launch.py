@@ -30,7 +30,7 @@ def launch_for(
     files = exports(request) if request else ()
     own_file, accelerate_file = (files[0].data, files[-1].data) if files else ({}, {})
     arguments = _arguments(config, job, machine, own_file) if engine.has_trainer else {}
-    env = engine.torchrun_environment(config, job) | _environment(config, job, machine)
+    env = engine.torchrun_environment(config, job, model) | shared_environment(config, job, machine)
     return Launch(
         engine=config.engine,
         file=engine.file_name,
@@ -57,22 +57,27 @@ def launch_for(
     )
 
 
-def _accelerate_command(config: Config, job: Job, machine: Machine, file: Data) -> str:
+def accelerate_launch(config: Config, job: Job) -> list[str]:
     words = ["accelerate", "launch", "--config_file", file_names(config.engine)[1]]
     if job.hardware.nodes > 1:
         words += ["--main_process_ip", FIRST_NODE, "--machine_rank", NODE_RANK]
     words += ENGINES[config.engine].accelerate_flags(job)
-    words += [flag for name, value in config.knobs.items() for flag in KNOBS[name].accelerate_flags(value)]
+    return words + [flag for name, value in config.knobs.items() for flag in KNOBS[name].accelerate_flags(value)]
+
+
+def _accelerate_command(config: Config, job: Job, machine: Machine, file: Data) -> str:
     # Its file holds these, and the mesh.
     remaining = {
         key: value for key, value in _arguments(config, job, machine, file).items() if key not in FILE_ARGUMENTS
     }
-    return command(_environment(config, job, machine), words, ["train.py", *as_flags(remaining)])
+    return command(
+        shared_environment(config, job, machine), accelerate_launch(config, job), ["train.py", *as_flags(remaining)]
+    )
 
 
 def decided_arguments(config: Config, job: Job, machine: Machine | None = None) -> dict[str, Any]:
     """Return the TrainingArguments that a config decides, as the machine's transformers spells them."""
-    decided = {
+    decided: dict[str, Any] = {
         **({job.precision: True} if job.precision != "fp32" else {}),
         **ENGINES[config.engine].trainer_arguments(config, job),
         **{key: each for name in config.knobs for key, each in KNOBS[name].arguments(config.knobs).items()},
@@ -94,13 +99,14 @@ def _arguments(config: Config, job: Job, machine: Machine, file: Data) -> dict[s
     }
 
 
-def _environment(config: Config, job: Job, machine: Machine) -> dict[str, str]:
+def shared_environment(config: Config, job: Job, machine: Machine) -> dict[str, str]:
     # Trials ran under the worker's settings of NCCL and the allocator.
     hardware, env = job.hardware, machine.settings | knob_environment(config, machine)
     if hardware.device == "cpu" or config.offload_optimizer:
         # Both launchers would give each rank one thread.
         env["OMP_NUM_THREADS"] = str(config.cpu_threads or machine.threads(hardware.devices_per_node))
-    if binds_cores(config, job):
+    # accelerate finds the card by the driver's numbers, and would bind to another card's cores if CUDA's differ.
+    if binds_cores(config, job) and not machine.renumbered:
         # Keeps each rank's host optimizer on the cores nearest its card. The launcher ignores its file's key for this.
         env["ACCELERATE_CPU_AFFINITY"] = "1"
     return env | ENGINES[config.engine].environment(config, job)
@@ -120,13 +126,13 @@ def _requires(config: Config, job: Job, machine: Machine) -> dict[str, str]:
     return {name: known[name] for name in needed if name in known}
 
 
-def without_flag(arguments: dict[str, Any]) -> list[str]:
+def flagless(arguments: dict[str, Any]) -> list[str]:
     return [name for name in _WITHOUT_FLAG if name in arguments]
 
 
 def assignments(arguments: dict[str, Any]) -> list[str]:
     """Return a line of Python for each of these TrainingArguments that has no usable flag."""
-    return [f"training_args.{name} = {arguments[name]!r}" for name in without_flag(arguments)]
+    return [f"training_args.{name} = {arguments[name]!r}" for name in flagless(arguments)]
 
 
 def as_flags(arguments: dict[str, Any]) -> list[str]:

@@ -7,6 +7,7 @@ from packaging.version import Version
 from autotune.facts import Machine
 from autotune.spec.job import Job
 
+SBATCH_FILE = "train.sbatch"
 FIRST_NODE, NODE_RANK = "FIRST_NODE", "NODE_RANK"
 """The user, or the sbatch file, replaces these words."""
 

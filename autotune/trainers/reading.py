@@ -9,12 +9,15 @@ from autotune.configs.settings import Kind, Settings, UserFile
 from autotune.configs.text import LINK, mark_findings, parse
 from autotune.engines.deepspeed import keys as deepspeed_keys
 from autotune.engines.deepspeed.accelerate import LINKED_FILE
-from autotune.engines.deepspeed.accelerate import linked_path as linked_path
+from autotune.engines.deepspeed.accelerate import linked_path as accelerate_link
 from autotune.engines.deepspeed.settings import deepspeed_settings
 from autotune.engines.fsdp.settings import TRAINER_FILE, trainer_fsdp_settings
 from autotune.errors import BadInput
 from autotune.spec.job import Job
 from autotune.trainers import accelerate_settings as accelerate
+from autotune.trainers.frameworks.arguments import is_arguments
+from autotune.trainers.frameworks.registry import framework_of
+from autotune.trainers.frameworks.settings import training_settings
 
 
 def review(text: str, source: str = "the file") -> Review:
@@ -27,6 +30,11 @@ def review(text: str, source: str = "the file") -> Review:
         alone = kind == "deepspeed" and not linked
         marks += mark_findings(named if linked else own, document, has_other_loader=alone, key=LINKED_FILE * linked)
     return theirs.review.with_findings(*marks)
+
+
+def linked_path(data: Data) -> str | None:
+    """Return the path of the DeepSpeed file that an accelerate file or a training file names."""
+    return named if isinstance(named := data.get("deepspeed"), str) else accelerate_link(data)
 
 
 def baseline_file(job: Job) -> UserFile | None:
@@ -42,13 +50,13 @@ def read(text: str, source: str) -> UserFile:
         return UserFile(Settings("deepspeed", None, findings=document.findings), {})
     kind = _kind(data, source)
     documents, findings = {kind: document}, document.findings
-    if kind == "accelerate":
+    if kind in ("accelerate", "training"):
         linked = None
         if link and linked_path(data):
             inner = documents["deepspeed"] = parse(named, "the deepspeed_config_file")
             linked = Settings("deepspeed", None) if inner.data is None else deepspeed_settings(inner.data)
             findings += inner.findings
-        settings = accelerate.accelerate_settings(data, linked)
+        settings = (training_settings if kind == "training" else accelerate.accelerate_settings)(data, linked)
     else:
         settings = deepspeed_settings(data) if kind == "deepspeed" else trainer_fsdp_settings(data)
     # Only DeepSpeed reads Hjson, and only accelerate reads YAML.
@@ -64,6 +72,8 @@ def _kind(data: Data, source: str) -> Kind:
     """Return the library that knows most of its keys."""
     if "distributed_type" in data:
         return "accelerate"
+    if framework_of(data) or is_arguments(data):
+        return "training"
     if not data:
         return "trainer_fsdp"
     blocks = {"deepspeed": deepspeed_keys.FILE, "accelerate": accelerate.FILE, "trainer_fsdp": TRAINER_FILE}
@@ -73,7 +83,8 @@ def _kind(data: Data, source: str) -> Kind:
     # DeepSpeed's is a mapping, and Trainer's a switch.
     known["deepspeed"] -= isinstance(data.get("activation_checkpointing"), bool)
     best = max(known, key=known.__getitem__)
-    if not (known[best] or any(key.lower().startswith("zero") for key in data)):
+    if not (2 * known[best] >= len(data) or any(key.lower().startswith("zero") for key in data)):
         keys = ", ".join(list(data)[:3])[:100]
-        raise BadInput("file", f"{source} has keys such as {keys}, so it is no DeepSpeed, accelerate or FSDP config")
+        kinds = "no DeepSpeed, accelerate or FSDP config, and no file of Trainer, TRL, Axolotl or LLaMA-Factory"
+        raise BadInput("file", f"{source} has keys such as {keys}, so it is of no known kind: {kinds}")
     return best

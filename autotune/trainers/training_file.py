@@ -47,8 +47,8 @@ def with_training_file(
         framework.revise(data, tuned)
     files = {name: Export(name, data, original, before).text}
     if original:
-        lines = (text.splitlines(keepends=True) for text in (original.text, files[name]))
-        files[f"{name}.diff"] = "".join(difflib.unified_diff(*lines, f"yours/{name}", f"tuned/{name}"))
+        old, new = (text.splitlines(keepends=True) for text in (original.text, files[name]))
+        files[f"{name}.diff"] = "".join(difflib.unified_diff(old, new, f"yours/{name}", f"tuned/{name}"))
     own, words = framework.command(name, tuned)
     version = machine.packages.get(framework.package)
     update = {

@@ -1,18 +1,17 @@
 """Defines the server's settings. Each can come from the environment, as AUTOTUNE_ and its name in capitals."""
 
+import os
 from pathlib import Path
+from typing import Any
 
-from pydantic import Field
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import BaseModel, Field, model_validator
 
 from autotune.values import Device
 
 PATH_PREFIX = r"(/[A-Za-z0-9_.~@%+:=,-]+)*/?"
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="AUTOTUNE_", env_ignore_empty=True)
-
+class Settings(BaseModel):
     data_dir: Path = Path("autotune-data")
     database: str | None = Field(None, repr=False)
     token: str | None = Field(None, repr=False)
@@ -27,6 +26,12 @@ class Settings(BaseSettings):
     """This says how long a worker whose machine keeps failing gets no work."""
     max_active_jobs: int = Field(200, ge=1)
     """Each owner may have this many unfinished jobs."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_environment(cls, given: dict[str, Any]) -> dict[str, Any]:
+        # pydantic-settings would do this, but would upgrade a package that Axolotl pins.
+        return {name: text for name in cls.model_fields if (text := os.environ.get(f"AUTOTUNE_{name.upper()}"))} | given
 
     @property
     def heartbeat_s(self) -> float:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from sqlalchemy.orm import Session
 
 from autotune.protocol import ENDED, JobStatus
-from autotune.report.answer import build_result, files_of
+from autotune.report.answer import build_result
+from autotune.report.downloads import download_of
 from autotune.result import Result
 from autotune.search.candidates import Candidates
 from autotune.trial import Trial
@@ -41,4 +42,4 @@ def files(result: Result, trial: Trial, candidates: Candidates | None) -> dict[s
     best = result.best_by_engine.get(engine := trial.config.engine)
     if best and best.number == trial.number and result.files:
         return {name: result.files[name] for name in result.launch_by_engine[engine].files}
-    return files_of(trial, candidates) if candidates else {}
+    return download_of(trial, candidates).files if candidates else {}

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 from safetensors.numpy import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from autotune.spec.presets import PRESETS
 
@@ -28,3 +29,18 @@ def save_checkpoint(folder):
     folder.mkdir()
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config))
+    save_tokenizer(folder)
+
+
+def save_tokenizer(folder):
+    """Writes a tokenizer of single bytes, with a chat template."""
+    special = ["<pad>", "<s>", "</s>"]
+    vocabulary = {token: index for index, token in enumerate([*special, *sorted(pre_tokenizers.ByteLevel.alphabet())])}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(special)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = dict(zip(("pad_token", "bos_token", "eos_token"), special, strict=True))
+    settings |= {"tokenizer_class": "PreTrainedTokenizerFast"}
+    settings["chat_template"] = "{% for each in messages %}{{ each.content }}</s>{% endfor %}"
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))

@@ -1,5 +1,6 @@
 """Answers the `autotune` command's questions about this machine or a model: JSON in, a line of JSON out."""
 
+import faulthandler
 import json
 import sys
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from autotune.errors import BadInput
 from autotune.spec import Job
 from autotune.values import Device
+from autotune_worker import doctor
 from autotune_worker.node import machine
 
 
@@ -22,8 +24,21 @@ def _model(job: dict[str, Any]) -> dict[str, Any]:
     return probe_model(Job.model_validate(job)).model_dump(mode="json")
 
 
+def _script(job: dict[str, Any]) -> dict[str, Any]:
+    from autotune_worker.probe.script import watch_script
+
+    for timeout_s in sys.argv[2:]:
+        # A script that hangs ends here, with its stack.
+        faulthandler.dump_traceback_later(float(timeout_s), exit=True)
+    return watch_script(Job.model_validate(job))[1].model_dump(mode="json")
+
+
+def _doctor(_: None) -> list[dict[str, Any]]:
+    return [each._asdict() for each in doctor.checks()]
+
+
 if __name__ == "__main__":
-    questions: dict[str, Any] = {"machines": _machines, "model": _model}
+    questions: dict[str, Any] = {"machines": _machines, "model": _model, "script": _script, "doctor": _doctor}
     try:
         reply = {"answer": questions[sys.argv[1]](json.load(sys.stdin))}
     except BadInput as error:

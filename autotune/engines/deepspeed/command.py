@@ -17,6 +17,10 @@ _BATCH_KEYS = {
 }
 
 
+def names_file(command: list[str]) -> bool:
+    return any(_swap(list(command), flag, "") for flag in _FILE_FLAGS)
+
+
 def job_of(
     command: list[str], seq_len: int, devices: int, global_batch: int | None, read: Callable[[Path], UserFile]
 ) -> dict[str, Any]:

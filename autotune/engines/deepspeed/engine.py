@@ -96,6 +96,9 @@ class DeepSpeed(Engine):
             "fp16": {"enabled": job.precision == "fp16"},
             "zero_optimization": zero,
         }
+        if job.model.factory and job.precision != "fp32":
+            # Trials cast a factory's buffers with its weights, which DeepSpeed does only if it is told to.
+            file["data_types"] = {"buffer_dtype": job.precision}
         if not (job.optimizer.offloads or job.optimizer.by_matrix):
             file["zero_allow_untested_optimizer"] = True
         return file
@@ -116,6 +119,10 @@ class DeepSpeed(Engine):
     def update_s(self, config: Config, model: ModelFacts, byte_s: float) -> float:
         # It checks and norms each gradient by itself.
         return 60 * byte_s + model.trainable_tensors * (80e-6 if config.stage else 160e-6)
+
+    def loading_ranks(self, config: Config, job: Job, model: Architecture) -> int:
+        # At stage 3, from_pretrained shards each tensor as it reads it.
+        return 0 if config.stage == 3 else super().loading_ranks(config, job, model)
 
     def hooks_every_layer(self, config: Config) -> bool:
         return config.stage == 3 and not config.leaf_blocks
@@ -174,6 +181,9 @@ class DeepSpeed(Engine):
     def accelerate_flags(self, job: Job) -> list[str]:
         # accelerate refuses it in its own file, beside a DeepSpeed file.
         return [] if job.precision == "fp32" else ["--mixed_precision", job.precision]
+
+    def accelerate_environment(self, config: Config, file: Data, path: str) -> dict[str, str]:
+        return {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_CONFIG_FILE": path}
 
     def environment(self, config: Config, job: Job) -> dict[str, str]:
         on_cpu = {"DS_ACCELERATOR": "cpu", "LOCAL_SIZE": str(job.hardware.devices_per_node)}

@@ -14,9 +14,7 @@ _FALLBACK_BUCKET = 5 * 10**8
 def zero_footprint(config: Config, job: Job, model: ModelFacts) -> Footprint:
     policy = {0: _replicated, 3: _parameters_sharded}.get(config.stage, _optimizer_sharded)(config, job, model)
     # TRL shards the reference model only at stage 3, and offloads it with the other parameters.
-    size = (
-        job.has_reference_model * job.compute_bytes * model.parameters / (job.dims().shard if config.stage == 3 else 1)
-    )
+    size = model.reference_model * job.compute_bytes * model.parameters / (job.dims().shard if config.stage == 3 else 1)
     if config.offload_param:
         return replace(policy, host=policy.host | {"reference_model": size})
     return replace(policy, state=policy.state | {"reference_model": size})

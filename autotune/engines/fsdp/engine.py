@@ -12,6 +12,7 @@ from autotune.engines.fsdp import revision
 from autotune.engines.fsdp.knobs import KNOBS
 from autotune.engines.fsdp.lines import bucket_cap_mb, fsdp_lines
 from autotune.engines.fsdp.memory import ddp_footprint, fsdp_footprint
+from autotune.engines.fsdp.settings import CLASSES
 from autotune.facts import Architecture, ModelFacts
 from autotune.knobs import Config
 from autotune.spec.job import PLAIN_LAUNCHERS, Job
@@ -54,7 +55,15 @@ class Fsdp(Engine):
             "reshard_after_forward": config.stage == 3,
             "cpu_offload": config.offload_param,
             **(wrap if model.block_classes else {"auto_wrap_policy": "NO_WRAP"}),
+            **({"cpu_ram_efficient_loading": True} if self._loads_lean(config, model) else {}),
         }
+
+    def _loads_lean(self, config: Config, model: Architecture) -> bool:
+        # accelerate refuses it together with torchao's recipe.
+        return model.lean_loading and config.stage > 0 and not config.float8
+
+    def loading_ranks(self, config: Config, job: Job, model: Architecture) -> int:
+        return 1 if self._loads_lean(config, model) else super().loading_ranks(config, job, model)
 
     def trainer_arguments(self, config: Config, job: Job) -> dict[str, Any]:
         if config.stage == 0:
@@ -62,8 +71,9 @@ class Fsdp(Engine):
         # With `bf16`, accelerate would widen the trained weights.
         return {"fsdp": True, "fsdp_config": self.file_name} | ({"bf16": False} if job.master_bytes < 4 else {})
 
-    def torchrun_environment(self, config: Config, job: Job) -> dict[str, str]:
-        env = {}
+    def torchrun_environment(self, config: Config, job: Job, model: Architecture | None) -> dict[str, str]:
+        # Only with this does from_pretrained leave the loading to the first rank.
+        env = {"ACCELERATE_USE_FSDP": "true"} if model and self._loads_lean(config, model) else {}
         if config.stage and (dims := job.dims(config)).replicate > 1:
             env["ACCELERATE_USE_PARALLELISM_CONFIG"] = "true"
             env["PARALLELISM_CONFIG_DP_REPLICATE_SIZE"] = str(dims.replicate)
@@ -72,6 +82,18 @@ class Fsdp(Engine):
             # The norm of offloaded gradients is reduced on the host, and only these make accelerate start gloo.
             env |= {"ACCELERATE_USE_FSDP": "true", "FSDP_OFFLOAD_PARAMS": "true"}
         return env
+
+    def accelerate_environment(self, config: Config, file: Data, path: str) -> dict[str, str]:
+        if not config.stage:
+            return {}
+        return {
+            "ACCELERATE_USE_FSDP": "true",
+            "FSDP_VERSION": "2",
+            "FSDP_RESHARD_AFTER_FORWARD": str(file["reshard_after_forward"]).lower(),
+            "FSDP_OFFLOAD_PARAMS": str(file["cpu_offload"]).lower(),
+            "FSDP_AUTO_WRAP_POLICY": file["auto_wrap_policy"],
+            "FSDP_TRANSFORMER_CLS_TO_WRAP": ",".join(file.get(CLASSES, ())),
+        }
 
     def calls(self, config: Config, job: Job) -> tuple[str, ...]:
         calls = []

@@ -28,7 +28,7 @@ def ddp_footprint(config: Config, job: Job, model: ModelFacts) -> Footprint:
     state: Terms = {
         "weights": _weight_bytes(job, model),
         "optimizer_state": whole_optimizer_bytes(job, model),
-        "reference_model": job.has_reference_model * job.master_bytes * model.parameters,
+        "reference_model": model.reference_model * job.master_bytes * model.parameters,
         # As Trainer sets DDP up, its buckets are a second copy of every gradient.
         "buckets": gradients,
     }
@@ -64,7 +64,7 @@ def fsdp_footprint(config: Config, job: Job, model: ModelFacts) -> Footprint:
             gradients = sharded_gradients * (1 if accumulates else done)
             gradients += low * share * min(root + block, done * model.parameters)
         reducing = low * share * block * (1 + 1 / ranks) if done else 0
-        if job.has_reference_model and (config.stage == 2 or moment.phase == "forward"):
+        if model.reference_model and (config.stage == 2 or moment.phase == "forward"):
             # TRL shards it as one unit, which is gathered whole, and at stage 2 is never freed.
             gathered += model.parameters * (1 + staged * (config.stage == 3))
         return {"gathered_parameters": low * gathered, "gradients": gradients, "buckets": reducing}
@@ -74,7 +74,7 @@ def fsdp_footprint(config: Config, job: Job, model: ModelFacts) -> Footprint:
     shards: Terms = {
         "weights": _weight_bytes(job, model) / ranks,
         "optimizer_state": optimizer_bytes(job) * trainable / ranks,
-        "reference_model": job.has_reference_model * job.master_bytes * model.parameters / ranks,
+        "reference_model": model.reference_model * job.master_bytes * model.parameters / ranks,
     }
     return Footprint(
         state={} if offload else shards,

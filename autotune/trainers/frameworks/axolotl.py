@@ -139,7 +139,7 @@ class Axolotl(Framework):
         if not sharded:
             assign(file, "fsdp_config", None)
             return
-        block = {key: own[key] for key in ("reshard_after_forward", "cpu_ram_efficient_loading") if key in own}
+        block: Data = {key: own[key] for key in ("reshard_after_forward", "cpu_ram_efficient_loading") if key in own}
         block |= {"offload_params": own["cpu_offload"], "auto_wrap_policy": BY_CLASS}
         # It takes the classes as one text.
         block |= {CLASSES: ",".join(own[CLASSES])} if CLASSES in own else {}

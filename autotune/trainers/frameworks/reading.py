@@ -56,7 +56,7 @@ class Reading:
         except ValidationError:
             self.findings.append(finding("error", key, f"is {quoted(given)}, but must be {_KINDS[kind]}"))
             value = None
-        return default if value is None else value  # type: ignore[no-any-return]
+        return default if value is None else value
 
     def count(self, key: str, default: int) -> int:
         if (value := self.take(key, int, default)) < 1:

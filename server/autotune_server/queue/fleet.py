@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from sqlalchemy import bindparam, select, update
 from sqlalchemy.orm import Session, aliased
 
+from autotune.cards import names_card
 from autotune.knobs import NEWER_KNOBS, SEPARATE_INSTALLS
 from autotune.protocol import Heartbeat, Pulse, Registration, WorkerStatus
 from autotune.spec import Job
@@ -109,7 +110,10 @@ def waiting_for(session: Session, row: JobRow, workers: Sequence[WorkerRow]) -> 
     outdated = any(registration_of(worker).unknown_knob(NEWER_KNOBS) for worker in workers)
     queued = select(TrialRow).filter_by(job_id=row.id, state="queued").order_by(TrialRow.number).limit(1)
     trial = session.scalar(queued) if outdated else None
-    for worker in workers:
+    # Only the first few reasons are shown, and those of workers with the right card say most.
+    for worker in sorted(
+        workers, key=lambda each: not names_card(hardware.gpu or "", registration_of(each).machine.name)
+    ):
         reason = obstacle(worker, job, row.limit_gib, trial)
         if not reason and row.pool not in (None, worker.pool):
             reason = f"{registration_of(worker).name} differs in card, versions or settings from the job's first worker"

@@ -13,7 +13,9 @@ from autotune.errors import BadInput
 from autotune.facts import Machine
 from autotune.knobs import NEWER_KNOBS
 from autotune.protocol import Registration
+from autotune.switches.float8 import TORCHAO
 from autotune.switches.fused_layers import LIGER
+from autotune.trainers.frameworks.registry import FRAMEWORKS
 from autotune.values import Device, Precision
 from autotune_worker.node.colossalai import installed_versions
 from autotune_worker.node.gpus import unusable_gpus, visible_gpus
@@ -22,7 +24,7 @@ from autotune_worker.node.host import adapter_gb_per_s, available_host_gib, numa
 __all__ = ["default_device", "describe", "registration", "visible_gpus"]
 
 _LIBRARIES = ("torch", "transformers", "deepspeed", "peft", "sharding-autotune")
-_PACKAGES = ("accelerate", LIGER)
+_PACKAGES = ("accelerate", LIGER, TORCHAO, "bitsandbytes", *FRAMEWORKS)
 _SETTINGS = ("NCCL_", "TORCH_NCCL_", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 # These differ between alike nodes, or change only logging.
 _LOCAL_SETTINGS = ("NCCL_HOSTID", "NCCL_DEBUG", "NCCL_SOCKET_IFNAME", "NCCL_VERSION")
@@ -83,6 +85,8 @@ def describe(device: Device, ranks_per_device: int = 1) -> Machine:
         | _versions(_LIBRARIES)
         | (installed_versions() if device == "cuda" else {}),
         knobs=tuple(NEWER_KNOBS),
+        renumbered=device == "cuda"
+        and not ",".join(map(str, range(count))).startswith(os.environ.get("CUDA_VISIBLE_DEVICES", "")),
         packages=_versions(_PACKAGES),
         settings={
             key: value

@@ -25,6 +25,7 @@ from autotune_worker.training.data import vocabulary
 from autotune_worker.training.models import base_model
 from autotune_worker.training.recipe import prepare_model
 
+_LEAN_LOADING_PARAMETERS = 10**9
 Traces = tuple[Trace, Trace | None]
 """One trace is without checkpointing, and the other with it."""
 
@@ -68,6 +69,8 @@ def probe_model(job: Job) -> ModelFacts:
     switches = supported(model, job, architecture, parts["blocks"], direct)
     return ModelFacts(
         **architecture.model_dump(include={"config", "kind", "script", "image"}),
+        reference_model=job.has_reference_model and not (architecture.script and hasattr(model, "peft_config")),
+        lean_loading=_loads_lean(job, parts["parameters"]),
         chunked_head=architecture.chunked_head or (job.has_own_loss and switches.chunked_loss),
         **parts,
         traced=traced,
@@ -79,6 +82,12 @@ def probe_model(job: Job) -> ModelFacts:
         fp32_buffers_checkpointed=widened[1] if widened else None,
         switches=switches,
     )
+
+
+def _loads_lean(job: Job, parameters: int) -> bool:
+    """Only a model that accelerate prepares gets the first rank's weights, which a reference model is not."""
+    plain = not (job.has_reference_model or job.model.quantization or job.model.own_code)
+    return plain and job.hardware.devices_per_node > 1 and parameters >= _LEAN_LOADING_PARAMETERS
 
 
 def _float_buffers(model: Any) -> list[str]:

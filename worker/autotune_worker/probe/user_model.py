@@ -6,13 +6,14 @@ from typing import Any, cast
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from autotune.errors import BadInput
 from autotune.facts import Architecture, ModelKind
 from autotune.spec import Job
 from autotune_worker.probe.architecture import brief
 from autotune_worker.probe.script import find_model
-from autotune_worker.training.models import AUTO_CLASSES, DTYPES
+from autotune_worker.training.models import AUTO_CLASSES, trainable_dtype
 from autotune_worker.user_code import factory
 
 
@@ -22,6 +23,8 @@ def own_model(job: Job) -> tuple[Architecture, Callable[[bool], Any]]:
         model, script = find_model(job)
     else:
         model, script = _from_factory(job), None
+    if script and script.loop == "lightning":
+        model = _inside_lightning(model)
     if not any(each.requires_grad for each in model.parameters()):
         raise BadInput("model", "model has no trainable parameter")
     for part in model.modules():
@@ -30,8 +33,23 @@ def own_model(job: Job) -> tuple[Architecture, Callable[[bool], Any]]:
             cast(Any, part).reset_kernels()
     shape = _shape(model)
     kind = _kind(model) if script and "vocab_size" in shape else "own"
-    architecture = Architecture(config=shape, kind=kind, block_classes=(), parameters=1, script=script)
+    architecture = Architecture(
+        config=shape,
+        kind=kind,
+        block_classes=(),
+        parameters=1,
+        script=script,
+        chunked_head=bool(script and script.training.get("chunked_loss")),
+    )
     return architecture, lambda fp32_trainable: _meta_twin(model, job, fp32_trainable)
+
+
+def _inside_lightning(module: Any) -> Any:
+    """Return the transformers model that holds all of a LightningModule's weights, or else the module by itself."""
+    # Its Trainer cannot be copied.
+    module.trainer, count = None, len(list(module.parameters()))
+    inner = (each for each in module.modules() if hasattr(getattr(each, "config", None), "model_type"))
+    return next((each for each in inner if len(list(each.parameters())) == count), module)
 
 
 def _from_factory(job: Job) -> nn.Module:
@@ -70,10 +88,14 @@ def _kind(model: Any) -> ModelKind:
 
 def _meta_twin(model: nn.Module, job: Job, fp32_trainable: bool) -> nn.Module:
     def empty(tensor: torch.Tensor) -> torch.Tensor:
-        dtype = torch.float32 if fp32_trainable and tensor.requires_grad else DTYPES[job.precision]
+        dtype = trainable_dtype(job, fp32_trainable and tensor.requires_grad)
         return torch.empty_like(tensor.data, device="meta", dtype=dtype if tensor.is_floating_point() else None)
 
     # Copying through the memo keeps tied weights tied.
     memo: dict[int, Any] = {id(each): nn.Parameter(empty(each), each.requires_grad) for each in model.parameters()}
     memo |= {id(each): empty(each) for each in model.buffers()}
-    return copy.deepcopy(model, memo)
+    twin = copy.deepcopy(model, memo)
+    for part in (each for each in twin.modules() if isinstance(each, PreTrainedModel)):
+        # A forward that a trainer has put in place would still call the real model.
+        vars(part).pop("forward", None)
+    return twin

@@ -44,6 +44,8 @@ class DeepSpeedRunner(Runner):
     def prepare(cls, config: Config, rank: Rank, engine_file: dict[str, Any] | None = None) -> None:
         file = engine_file or {}
         _skip_cpu_collectives()
+        if rank.device == "cuda":
+            around(deepspeed.get_accelerator(), "available_memory")(_within_cap)
         for builder in _operators(config, file, rank):
             _load_operator(builder(), rank)
 
@@ -187,3 +189,10 @@ def _skip_cpu_collectives() -> None:
     """Spare DeepSpeed the minute that it would spend compiling collectives which only inference uses."""
     if deepspeed.get_accelerator().device_name() == "cpu":
         deepspeed.ops.__compatible_ops__ = defaultdict(bool)
+
+
+def _within_cap(original: Callable[..., int], device_index: int | None = None) -> int:
+    """ZeRO-1 and ZeRO-2 flatten their weights where they see room, and must see the card that the job names."""
+    total = torch.cuda.get_device_properties(device_index).total_memory
+    allowed = torch.cuda.get_per_process_memory_fraction(device_index) * total
+    return min(original(device_index), int(allowed) - torch.cuda.memory_reserved(device_index))

@@ -13,7 +13,8 @@ def before_sharding(model: Any, config: Config) -> Any:
     if config.compile == "blocks":
         torch._dynamo.config.capture_scalar_outputs = True
         torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
-        return other.compile_regions_fsdp2(model)
+        # Earlier releases of accelerate treat FSDP2 as they do DDP.
+        return getattr(other, "compile_regions_fsdp2", other.compile_regions)(model)
     return torch.compile(model) if config.compile else model
 
 

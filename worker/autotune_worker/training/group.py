@@ -69,3 +69,12 @@ def worst(values: list[float]) -> list[float]:
     tensor = torch.tensor(values, dtype=torch.float64)
     dist.all_reduce(tensor, op=dist.ReduceOp.MAX)
     return list(tensor.tolist())
+
+
+def total(value: float) -> float:
+    """Return the sum over all ranks. Emulated peers count as this rank does."""
+    if dist.get_world_size() == 1 or emulated_peers():
+        return value * dist.get_world_size()
+    tensor = torch.tensor(value, dtype=torch.float64)
+    dist.all_reduce(tensor)
+    return tensor.item()

@@ -7,6 +7,7 @@ another thread and lets it take one step at a time. When the loop has its result
 import copy
 import math
 import os
+import statistics
 import threading
 import time
 from collections import Counter
@@ -14,6 +15,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import accelerate
 import torch
 import transformers
 
@@ -22,20 +24,26 @@ from autotune.engines.registry import ENGINES
 from autotune.facts import Architecture
 from autotune.spec import Job
 from autotune.trainers.exports import file_request
+from autotune.trainers.loops import lightning_arguments, loop_environment
 from autotune.trainers.script import trainer_settings
 from autotune.trial import Outcome, Plan, Split
 from autotune_worker.emulation import Peers
 from autotune_worker.launch import rank as rank_process
 from autotune_worker.launch.rank import Rank
+from autotune_worker.node.machine import describe
+from autotune_worker.training.group import total, worst
 from autotune_worker.training.meters import Meter
 from autotune_worker.training.runner import Runner, Setup
+from autotune_worker.training.script_batches import stretch_first
 from autotune_worker.training.stepper import Stepper
 from autotune_worker.training.timing import Ended, Loop, Step
+from autotune_worker.user_code import lightning
 from autotune_worker.user_code.script import around, run_script, set_training_arguments
 
 _WARM_UP_STEPS, _LEAST_TIMED_STEPS = 2, 2
 # An epoch's last step may be short of samples. This many in a row mean that the script ignores the config.
 _ODD_STEPS = 3
+_SPARSE, _WORTH_PACKING = 0.7, 1.2
 
 
 class ScriptLoop(Loop):
@@ -45,13 +53,15 @@ class ScriptLoop(Loop):
         super().__init__(setup, plan, meter, peers)
         self.runner_type = runner_type
         self.stepper, self.taken, self.script_ended = stepper, 0, False
+        self.counted: dict[float, float] = {}
+        """These are the real tokens of each step, on all ranks, by its seconds."""
         script = setup.architecture.script
         # Trainer surely takes the micro-batch, but may put two sequences in a sample, or pack its samples into one.
         self.rows = None if script and script.trainer else setup.config.micro_batch
 
     def _warm_up(self) -> None:
         for _ in range(_WARM_UP_STEPS):
-            self._applied_step(self.accum, 0)
+            self.at_full_length = self._applied_step(self.accum, 0)
             self.meter.cap(self.plan.limit_gib)
 
     def _time(self) -> None:
@@ -71,11 +81,28 @@ class ScriptLoop(Loop):
     def _evaluation_inputs(self) -> tuple[Any, Any]:
         return self.stepper.inputs
 
+    def _rate(self, step: Step) -> float:
+        return (self.counted.get(step.seconds) or super()._tokens()) / step.seconds
+
+    def _tokens(self) -> float:
+        """Steps differ in their tokens, so this is what a step of the median time has at the median rate."""
+        return statistics.median(map(self._rate, self.timed)) * statistics.median(each.seconds for each in self.timed)
+
     def _notes(self) -> tuple[str, ...]:
-        longest, stated = self.stepper.longest, self.setup.job.training.seq_len
-        if longest in (0, stated):
-            return ()
-        return (f"The script's longest batch had {longest} tokens a sample, but tokens/s counts seq_len, {stated}.",)
+        training, longest = self.setup.job.training, self.stepper.longest
+        if 0 < longest < training.seq_len:
+            return (f"No batch could be stretched, so the fit was proved on {longest} tokens, not {training.seq_len}.",)
+        filled, rate = self._tokens() / super()._tokens(), statistics.median(map(self._rate, self.timed))
+        if (
+            filled < _SPARSE
+            and not training.packing
+            and (gain := self._rate(self.at_full_length) / rate) > _WORTH_PACKING
+        ):
+            return (
+                f"Your samples fill {filled:.0%} of seq_len, and full rows ran {gain:.1f} times as many tokens a "
+                "second. Packing would gain about that, but it changes what a batch holds, so it is left to you.",
+            )
+        return ()
 
     def _step(self, micro_steps: int, data: int, typical: bool) -> Step | None:
         stepper, config = self.stepper, self.setup.config
@@ -114,7 +141,10 @@ class ScriptLoop(Loop):
         for (_, start), (phase, stop) in zip(stepper.marks, stepper.marks[1:], strict=False):
             split[phase] += meter.between(start, stop)
         loss = torch.stack(stepper.losses).float().mean().item() if stepper.losses else math.nan
-        return self._settle(spent_s, spent_s, Split(**split), loss, *end, meter.retries() > retries, Counter(log))
+        step = self._settle(spent_s, spent_s, Split(**split), loss, *end, meter.retries() > retries, Counter(log))
+        if step and self.agree is worst:
+            self.counted[step.seconds] = total(float(sum(stepper.tokens)))
+        return step
 
 
 def trainer_file(trial_file: Data, plan: Plan, job: Job, architecture: Architecture) -> Data:
@@ -132,6 +162,29 @@ def trainer_file(trial_file: Data, plan: Plan, job: Job, architecture: Architect
     return file
 
 
+def _take_over(runner_type: type[Runner], stepper: Stepper, setup: Setup, rank: Rank, file: str) -> None:
+    """Give the script this config, as its launch would. It then trains from no checkpoint, and without end."""
+    job, config, script = setup.job, setup.config, setup.architecture.script
+    assert script
+    os.environ.update(ENGINES[config.engine].torchrun_environment(config, job, setup.architecture))
+    if script.loop == "lightning":
+        for package in lightning.used_by(job):
+            stepper.hook_lightning(package)
+            lightning.set_arguments(package, lightning_arguments(config, job), rank.folder)
+        return
+    runner_type.hook_script(stepper)
+    if script.loop:
+        os.environ.update(loop_environment(config, job, setup.engine_file, file))
+        around(accelerate.Accelerator, "__init__")(
+            lambda made, *args, **given: made(*args, **given | {"log_with": None})
+        )
+        return
+    endless = {"max_steps": 10**6, "resume_from_checkpoint": None}
+    settings = trainer_settings(config, job, file, script, describe("cpu"))
+    set_training_arguments(lambda _: settings | endless, rank.folder)
+    around(transformers.Trainer, "train")(lambda original, trainer, *_, **__: original(trainer))
+
+
 def time_script(
     runner_type: type[Runner],
     rank: Rank,
@@ -147,12 +200,13 @@ def time_script(
     """
     job, config, engine = setup.job, setup.config, ENGINES[setup.config.engine]
     stepper, path = Stepper(meter), rank.folder / f"{rank.local_index}-{engine.file_name}"
-    runner_type.hook_script(stepper)
-    os.environ.update(engine.torchrun_environment(config, job))
-    # The trial decides when training ends, and starts from no checkpoint.
-    endless = {"max_steps": 10**6, "resume_from_checkpoint": None}
-    set_training_arguments(lambda _: trainer_settings(config, job, str(path)) | endless, rank.folder)
-    around(transformers.Trainer, "train")(lambda original, trainer, *_, **__: original(trainer))
+    _take_over(runner_type, stepper, setup, rank, str(path))
+    stretch_first(
+        _WARM_UP_STEPS * config.grad_accum,
+        job.training.seq_len,
+        config.micro_batch,
+        lambda: stepper.ended < _WARM_UP_STEPS,
+    )
 
     def measure() -> Outcome:
         if setup.device.type == "cuda":

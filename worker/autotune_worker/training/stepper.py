@@ -2,12 +2,11 @@
 
 import queue
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeGuard
 
 import accelerate
 import torch
-import transformers
 from torch.utils._pytree import tree_leaves
 
 from autotune_worker.training.meters import Meter
@@ -23,13 +22,14 @@ class Stepper:
         self.model: Any = None
         self.optimizer: Any = None
         self.inputs: tuple[Any, Any] = ((), {})
-        self.longest = 0
+        self.longest = self.ended = 0
         self.begin()
 
     def begin(self) -> None:
         self.marks: list[tuple[str, Any]] = [("", self.meter.mark())]
         self.losses: list[torch.Tensor] = []
         self.sizes: list[int] = []
+        self.tokens: list[torch.Tensor | int] = []
 
     def watch(self, model: torch.nn.Module, optimizer: Any) -> None:
         self.model, self.optimizer = model, optimizer
@@ -37,12 +37,18 @@ class Stepper:
         stop_saving()
 
     def _note_batch(self, _: Any, args: Any, kwargs: Any) -> None:
-        first = next((x for x in (kwargs.get("input_ids"), *tree_leaves((args, kwargs))) if _is_batched(x)), None)
+        named = next((each for each in (kwargs, *args) if isinstance(each, Mapping) and "input_ids" in each), {})
+        first = next((x for x in (named.get("input_ids"), *tree_leaves((args, kwargs))) if _is_batched(x)), None)
         if torch.is_grad_enabled() and first is not None:
             self.inputs = args, kwargs
             self.sizes.append(len(first))
             if first.dim() == 2 and not first.is_floating_point():
                 self.longest = max(self.longest, first.shape[1])
+                mask = named.get("attention_mask")
+                # The sum stays on the device until the step has ended.
+                self.tokens.append(
+                    mask.count_nonzero() if _is_batched(mask) and mask.shape == first.shape else first.numel()
+                )
 
     def backward(self, original: Callable[..., Any], owner: Any, loss: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         self.marks.append(("forward_s", self.meter.mark()))
@@ -53,25 +59,47 @@ class Stepper:
 
     def end_step(self, applied: bool, norm: Any) -> None:
         self.marks.append(("optimizer_s", self.meter.mark()))
+        self.ended += 1
         self.ends.put((applied, norm))
         self.go.acquire()
 
     def hook_trainer(self) -> None:
-        """Hook a Trainer whose engine accelerate drives."""
+        """Hook a Trainer, or a loop, whose engine accelerate drives."""
         around(accelerate.Accelerator, "backward")(self.backward)
 
-        @around(transformers.Trainer, "training_step")
-        def _first(original: Callable[..., Any], trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-            if self.model is None:
-                self.watch(model, trainer.optimizer.optimizer)
-            return original(trainer, model, *args, **kwargs)
+        @around(accelerate.Accelerator, "prepare")
+        def _prepared(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            made = original(*args, **kwargs)
+            for each in made if isinstance(made, tuple) else (made,):
+                if isinstance(each, accelerate.optimizer.AcceleratedOptimizer):
+                    self.optimizer = each.optimizer
+                elif isinstance(each, torch.nn.Module) and self.model is None:
+                    self.watch(each, self.optimizer)
+            return made
 
         @around(accelerate.optimizer.AcceleratedOptimizer, "step")
         def _stepped(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> None:
             original(optimizer, *args, **kwargs)
-            if self.losses:
+            if self.losses and optimizer.gradient_state.sync_gradients:
                 self.end_step(not optimizer.step_was_skipped, None)
 
+    def hook_lightning(self, package: Any) -> None:
+        around(package.strategies.Strategy, "backward")(self.backward)
 
-def _is_batched(value: Any) -> bool:
+        @around(package.strategies.Strategy, "training_step")
+        def _batch(original: Callable[..., Any], strategy: Any, *args: Any, **kwargs: Any) -> Any:
+            if self.model is None:
+                self.model, self.optimizer = strategy.lightning_module, strategy.optimizers[0]
+                stop_saving()
+            self._note_batch(None, args, kwargs)
+            return original(strategy, *args, **kwargs)
+
+        @around(package.core.optimizer.LightningOptimizer, "step")
+        def _stepped(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            returned = original(*args, **kwargs)
+            self.end_step(True, None)
+            return returned
+
+
+def _is_batched(value: Any) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and value.dim() > 0

@@ -155,7 +155,9 @@ class Loop(ABC):
         for phase in self.plan.prove:
             announce(phase)
             if phase == "evaluation":
-                phases.evaluate(self._trained()[0], *self._evaluation_inputs())
+                phases.evaluate(self.setup, self._trained()[0], *self._evaluation_inputs())
+            elif phase == "loading":
+                phases.load(self.setup)
             else:
                 phases.save(self.runner_type.checkpoint_state(*self._trained()))
 
@@ -252,7 +254,7 @@ class Loop(ABC):
             return None
         return Step(seconds, spent_s, split, loss, grad_norm, bool(retried_anywhere), bool(compiled), sent)
 
-    def _tokens(self) -> int:
+    def _tokens(self) -> float:
         length = self.setup.job.sample_tokens(self.setup.architecture.kind == "encoder_decoder")
         return length * self.setup.job.samples_per_step(self.setup.config)
 

@@ -1,12 +1,15 @@
 """Reads a posted form as a job, or finds what is wrong with it."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from pydantic import ValidationError
 
+from autotune.configs.text import LINK
 from autotune.errors import BadInput
 from autotune.jobs.parse import parse_job
+from autotune.jobs.training_file import is_training_text, job_of_training_file
 from autotune.spec import Job
 from autotune.values import Device
 from autotune_server.dashboard.form.inputs import INPUTS, place_of
@@ -23,9 +26,25 @@ class Mistakes(Exception):
         """Each message is under the input that it belongs beside, or under "" if there is none."""
 
 
+def _of_training_file(text: str, values: Mapping[str, str]) -> dict[str, Any]:
+    """The form's hardware says where it runs, and the form's baseline is the DeepSpeed file that it names."""
+    hardware = to_data({k: v for k, v in values.items() if k.startswith("hardware.")}).get("hardware", {})
+    counts = [hardware.get(name, 1) for name in ("nodes", "devices_per_node")]
+    gpus = (
+        math.prod(counts)
+        if hardware.keys() & {"nodes", "devices_per_node"} and all(type(each) is int for each in counts)
+        else None
+    )
+    named = LINK + own if (own := values.get("baseline.text", "").strip()) else ""
+    job = job_of_training_file(text + named, "training.yaml", gpus)
+    return job | {"hardware": ({} if gpus else job["hardware"]) | hardware}
+
+
 def _pasted(values: Mapping[str, str]) -> Any:
     """A job file names its baseline by a path, which a server cannot read, so the form's baseline goes with it."""
-    data = read_document(values[PASTED], PASTED)
+    if is_training_text(text := values[PASTED]):
+        return _of_training_file(text.replace("\r\n", "\n"), values)
+    data = read_document(text, PASTED)
     if isinstance(data, dict) and isinstance(data.get("baseline"), str):
         data["baseline"] = {"file": data["baseline"]}
     if isinstance(data, dict) and values.get("baseline.text", "").strip():

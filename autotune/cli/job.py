@@ -1,0 +1,28 @@
+"""`autotune job` prints the job that a training file means."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+import yaml
+
+from autotune import api
+from autotune.cli import display
+from autotune.cli.options import AsJson, Gpus
+from autotune.trainers.reading import read
+
+
+def job(
+    file: Annotated[Path, typer.Argument(help="A TRL, Axolotl or LLaMA-Factory training file.")],
+    gpus: Gpus = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print the job that a training file means."""
+    data = api.job_of(file, gpus)
+    for caveat in read(data["baseline"]["text"], file.name).settings.caveats:
+        display.say(f"Warning: {caveat}", "yellow", error=True)
+    if as_json:
+        print(json.dumps(data, indent=2))
+    else:
+        print(yaml.safe_dump(data | {"baseline": str(file)}, sort_keys=False, allow_unicode=True), end="")

@@ -1,0 +1,106 @@
+"""Tunes a small model from each framework's YAML, and trains with the download by the framework's own command."""
+
+import json
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from autotune.processes import free_port
+from tests.support.checkpoints import save_checkpoint
+from tests.support.commands import ROOT, USER_ENV, read_result
+
+ENVIRONMENTS = Path(os.environ.get("AUTOTUNE_TRAINERS", ROOT / ".venv" / "trainers"))
+ROWS, GLOBAL_BATCH, STEPS = 64, 16, 4
+COMMON = f"output_dir: run\nlearning_rate: 1.0e-3  # kept as it is\nmax_steps: {STEPS}\nsave_steps: {STEPS}\nlogging_steps: 1\n"
+FILES = {
+    "trl": """
+model_name_or_path: checkpoint
+dataset_name: data
+max_length: 64
+use_cpu: true
+bf16: false
+per_device_train_batch_size: 1
+gradient_accumulation_steps: 8
+""",
+    "llamafactory": """
+model_name_or_path: checkpoint
+stage: sft
+do_train: true
+finetuning_type: lora
+lora_rank: 4
+dataset: rows
+dataset_dir: lists
+template: empty
+cutoff_len: 64
+use_cpu: true
+report_to: none
+per_device_train_batch_size: 1
+gradient_accumulation_steps: 8
+""",
+    "axolotl": """
+base_model: checkpoint
+datasets:
+  - path: data/train.jsonl
+    type: completion
+    ds_type: json
+sequence_len: 64
+bf16: false
+adapter: lora
+lora_r: 4
+lora_alpha: 8
+lora_dropout: 0.05
+lora_target_linear: true
+gradient_checkpointing: true
+micro_batch_size: 1
+gradient_accumulation_steps: 8
+dataset_num_proc: 1
+""",
+}
+
+
+def write_inputs(folder):
+    save_checkpoint(folder / "checkpoint")
+    for name in ("data", "lists"):
+        (folder / name).mkdir()
+    texts = [f"Row {number} has a few words in it." for number in range(ROWS)]
+    (folder / "data" / "train.jsonl").write_text("".join(json.dumps({"text": each}) + "\n" for each in texts))
+    pairs = [{"instruction": "Say it.", "input": "", "output": each} for each in texts]
+    (folder / "lists" / "rows.json").write_text(json.dumps(pairs))
+    (folder / "lists" / "dataset_info.json").write_text(json.dumps({"rows": {"file_name": "rows.json"}}))
+
+
+def run(name, folder, line):
+    quiet = {"AXOLOTL_DO_NOT_TRACK": "1", "WANDB_MODE": "disabled", "PET_MASTER_PORT": str(free_port())}
+    env = USER_ENV | quiet | {"PATH": f"{ENVIRONMENTS / name / 'bin'}:{USER_ENV['PATH']}"}
+    done = subprocess.run(["env", *shlex.split(line)], cwd=folder, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-5000:]
+    return done.stdout
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_installing_autotune_changed_no_package(name):
+    before, after = ({*(ENVIRONMENTS / name / each).read_text().splitlines()} for each in ("before.txt", "after.txt"))
+    assert before and before <= after
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_the_download_trains_with_the_settings_promised(name, tmp_path):
+    write_inputs(tmp_path)
+    (tmp_path / "mine.yaml").write_text(f"# My run\n{FILES[name]}{COMMON}")
+    said = run(name, tmp_path, "autotune run mine.yaml --gpus 2 --max-trials 4 --out tuned")
+    result = read_result(tmp_path / "tuned")
+    assert {trial["state"] for trial in result["trials"]} <= {"ok", "pruned"}, said
+    assert result["baseline"]["config"]["activation_checkpointing"] and result["speedup"] > 1
+    text = (tmp_path / "tuned" / "mine.yaml").read_text()
+    assert text.startswith("# My run\n") and "learning_rate: 1.0e-3  # kept as it is\n" in text
+
+    best, file = result["best"]["config"], yaml.safe_load(text)
+    run(name, tmp_path, said.partition("Launch:")[2].split("\n")[1])
+    state = json.loads((tmp_path / "run" / f"checkpoint-{STEPS}" / "trainer_state.json").read_text())
+    assert (state["global_step"], state["train_batch_size"]) == (STEPS, best["micro_batch"])
+    assert state["epoch"] == pytest.approx(STEPS * GLOBAL_BATCH / ROWS)
+    assert ("deepspeed" in file) == (tmp_path / "run" / f"checkpoint-{STEPS}" / "latest").exists()
