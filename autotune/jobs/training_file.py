@@ -26,7 +26,7 @@ def job_of_training_file(text: str, name: str, gpus: int | None = None, found_gp
         raise BadInput("file", f"{name} is no training file of TRL, Axolotl or LLaMA-Factory")
     file = read_training(data)
     if asked := theirs.settings.unsupported:
-        problem = f"{name}: {asked[0]}, which the built-in trials cannot run"
+        problem = f"{name}: {asked[0]}. The built-in trials cannot run that"
         raise BadInput(asked[0].split()[0], f"{problem}; remove that, or tune the command with `autotune script`")
     if theirs.settings.stage is None:
         places = "neither beside that file nor in the current folder"

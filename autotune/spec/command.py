@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from autotune.spec.job import Job
+import itertools
 
 PLACEHOLDERS = ("config", "micro_batch", "grad_accum", "global_batch", "activation_checkpointing")
 PLACEHOLDER = re.compile(r"(?<!\{)\{(\w+)\}")
@@ -18,7 +19,7 @@ def placeholders(job: Job) -> set[str]:
 def flag_value(words: Sequence[str], name: str) -> str | None:
     """Return a flag's value as argparse would: the last counts, and one that stands alone is "true"."""
     value = None
-    for word, following in zip(words, (*words[1:], "-"), strict=True):
+    for word, following in itertools.pairwise((*words, "-")):
         flag, equals, attached = word.partition("=")
         if flag in (f"--{name}", f"--{name.replace('_', '-')}"):
             value = attached if equals else "true" if following.startswith("-") else following

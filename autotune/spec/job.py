@@ -24,6 +24,7 @@ from autotune.values import (
     Whole,
     omitted,
 )
+from autotune.values import ONE_LINE
 
 MAX_SEQ_LEN = 2**21
 MAX_BATCH = 2**22
@@ -57,10 +58,14 @@ def _as_word(value: Any) -> Any:
 Word = Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]*$"), BeforeValidator(_as_word)]
 
 
+Pattern = Annotated[str, Field(min_length=1, max_length=2000, pattern=ONE_LINE)]
+"""This is a name, or a regular expression."""
+
+
 class Lora(Section):
     rank: Annotated[Count, Field(le=4096)] = 8
     """This is the adapters' rank."""
-    targets: Annotated[tuple[Label, ...], _ONE_OR_MANY, Field(min_length=1, max_length=100)] = ("all-linear",)
+    targets: Annotated[tuple[Pattern, ...], _ONE_OR_MANY, Field(min_length=1, max_length=100)] = ("all-linear",)
     """These are names of the layers to adapt, or `all-linear`, or one regular expression for their whole paths."""
     target_parameters: Annotated[tuple[Label, ...], _ONE_OR_MANY, Field(max_length=100)] = omitted(())
     """These parameters are adapted too, though they are in no layer, as fused experts are not."""
@@ -101,7 +106,7 @@ class Model(Section):
     """Hold the frozen base in `nf4` or `int8`, by bitsandbytes. It needs `lora`."""
     double_quant: bool = omitted(True)
     """Quantise the scales of an `nf4` base too."""
-    freeze: Annotated[tuple[Label, ...], _ONE_OR_MANY, Field(max_length=100)] = omitted(())
+    freeze: Annotated[tuple[Pattern, ...], _ONE_OR_MANY, Field(max_length=100)] = omitted(())
     """These modules do not train, and get no adapter.
 
     `vision` stands for all but the language model. A regular expression is matched with each parameter's whole name.

@@ -12,7 +12,6 @@ def loop_environment(config: Config, job: Job, engine_file: Data, path: str) -> 
     """Return the variables that `accelerate launch` would set from the download. `path` holds the engine's file."""
     return {
         "ACCELERATE_MIXED_PRECISION": "no" if job.precision == "fp32" else job.precision,
-        "ACCELERATE_USE_CPU": str(job.hardware.device == "cpu"),
         **({"ACCELERATE_DYNAMO_BACKEND": "INDUCTOR"} if config.compile else {}),
         **ENGINES[config.engine].accelerate_environment(config, engine_file, path),
     }

@@ -43,7 +43,7 @@ def serve(
     logs.configure()
     given = {"data_dir": data_dir, "database": database, "root_path": root_path}
     try:
-        settings = Settings(**{name: value for name, value in given.items() if value})  # type: ignore[arg-type]
+        settings = Settings(**{name: value for name, value in given.items() if value})
     except ValidationError as error:
         name = f"AUTOTUNE_{str(error.errors()[0]['loc'][0]).upper()}"
         raise BadInput(name, f"{name}: {error.errors()[0]['msg']}") from None

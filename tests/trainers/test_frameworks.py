@@ -15,7 +15,7 @@ from tests.support.commands import ROOT, USER_ENV, read_result
 
 ENVIRONMENTS = Path(os.environ.get("AUTOTUNE_TRAINERS", ROOT / ".venv" / "trainers"))
 ROWS, GLOBAL_BATCH, STEPS = 64, 16, 4
-COMMON = f"output_dir: run\nlearning_rate: 1.0e-3  # kept as it is\nmax_steps: {STEPS}\nsave_steps: {STEPS}\nlogging_steps: 1\n"
+COMMON = f"output_dir: run\nlearning_rate: 1.0e-3  # kept as it is\nmax_steps: {STEPS}\nsave_steps: {STEPS}\n"
 FILES = {
     "trl": """
 model_name_or_path: checkpoint

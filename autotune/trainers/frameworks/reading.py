@@ -17,7 +17,7 @@ _SAME_OPTIMIZER = {"adamw_torch": "adamw", "adamw_torch_fused": "adamw", "adamw_
 _ATTENTION = ("sdpa", "eager", "flash_attention_2", "flash_attention_3")
 # These set logging, saving, evaluation, the data or the schedule, and so bear on no step's memory.
 _HARMLESS = re.compile(
-    r".*(wandb|swanlab|trackio|mlflow|comet|otel|tensorboard|report_to|log|save|eval|hub|warmup|seed|dataset|template"
+    r".*(wandb|swanlab|trackio|mlflow|comet|otel|tensorboard|report_to|log_|logging|save|eval|hub|warmup|seed|dataset|template"
     r"|token|sample|shuffle|worker|cache|_dir|_path|resume|epoch|early_stop|schedul|cosine|watchdog|timeout|revision"
     r"|trust_remote|run_name|dataloader|lr_|_lr|metric|debug|stream|profil|_beta|_eps|_alpha|label_smooth).*"
     r"|learning_rate|weight_decay|max_steps|beta|do_train|val_s.*|plot_loss|strict|tf32|env|project|disable_tqdm|ddp"

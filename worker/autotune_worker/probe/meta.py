@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_map_only
 aten = torch.ops.aten
 
 _MAX_KNOWN_ELEMENTS = 2**23
+_INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 
 
 def tensors_in(values: Any) -> list[torch.Tensor]:
@@ -27,6 +28,13 @@ def _value(tensor: torch.Tensor) -> torch.Tensor | None:
     return getattr(tensor, "known", None) if tensor.is_meta else tensor
 
 
+def _as_positions(index: torch.Tensor | None) -> list[torch.Tensor | None]:
+    """The size of what a mask selects depends on its values, so a mask that is known becomes its positions."""
+    if index is None or index.dtype != torch.bool or (mask := _value(index)) is None:
+        return [index]
+    return [with_value(each) if index.is_meta else each for each in mask.nonzero(as_tuple=True)]
+
+
 def _signature(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.shape, value.stride(), value.dtype
@@ -40,6 +48,8 @@ class MetaRunner:
         self._layouts: dict[Any, list[tuple[Any, ...]]] = {}
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any], inputs: list[torch.Tensor]) -> Any:
+        if func.overloadpacket in _INDEXING:
+            args = (args[0], [each for index in args[1] for each in _as_positions(index)], *args[2:])
         known = all(_value(tensor) is not None for tensor in inputs)
         if func is aten._local_scalar_dense.default:
             return _value(args[0]).item() if known else torch.zeros((), dtype=args[0].dtype).item()  # type: ignore[union-attr]
