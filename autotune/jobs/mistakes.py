@@ -30,6 +30,8 @@ _OTHER_KEYS = {
     "model.attention": "attn_implementation flash_attn",
     "model.lora.rank": "r lora_r lora_rank",
     "model.lora.targets": "target_modules lora_target lora_target_modules",
+    "model.lora.dropout": "lora_dropout",
+    "model.lora.train_also": "modules_to_save additional_target",
     "training.seq_len": "max_length max_seq_length max_seq_len cutoff_len sequence_len block_size context_length",
     "training.global_batch": "train_batch_size global_batch_size",
     "training.precision": "dtype torch_dtype mixed_precision bf16 fp16",
@@ -84,6 +86,8 @@ def _problem(field: str, error: ErrorDetails) -> str:
         rule = "it must be a list, such as [train.py, --bf16]"
     elif kind == "too_short":
         rule = "it needs at least one value; add one, or remove the key"
+    elif kind == "string_too_short":
+        rule = "it must not be empty; fill it in, or remove the key"
     elif kind == "string_pattern_mismatch":
         rule = "it must be one line of text"
     elif kind in ("int_parsing", "int_type", "int_from_float"):

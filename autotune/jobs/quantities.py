@@ -39,6 +39,8 @@ def read_number(text: str, name: str, *, whole: bool, share: bool = False) -> in
         return None
     if name == "stage":
         text = re.sub(r"(?i)^(zero|z)?[\s_-]*(stage)?[\s_-]*(?<=[a-z\s_-])(?<!^-)", "", text)
+    if square := re.fullmatch(r"([0-9]+) ?[x\u00d7] ?\1", text) if name == "size" else None:
+        text = square[1]
     if name.endswith(("_minutes", "_s")) and not name.endswith("_per_s") and (seconds := _duration(text)) is not None:
         value: Decimal | None = seconds / (60 if name.endswith("_minutes") else 1)
     elif match := _QUANTITY.fullmatch(text):

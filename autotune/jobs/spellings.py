@@ -55,7 +55,7 @@ class _Speller:
             kinds = field_forms(field)
             value = self._value(value, kinds, joined(path, key))
             # A key with nothing after it, as when its lines are commented out, counts as left out.
-            switch = field.default is None and (field.exclude_if or all(form.section for form in kinds))
+            switch = field.default in (None, ()) and (field.exclude_if or all(form.section for form in kinds))
             if value is not None and not (switch and _turns_off(value, kinds)):
                 kept[key] = value
         return kept
@@ -139,8 +139,7 @@ def _scalar(value: Any, kinds: list[Form], path: str) -> Any:
     if not isinstance(value, str) or any(form.type is str and not _is_label(form) for form in kinds):
         return value
     for form in (form for form in kinds if form.type in (int, float)):
-        most = form.limit("le") or form.limit("lt")
-        share = form.type is float and most is not None and most <= 1
+        share = form.type is float and any((form.limit(bound) or 2) <= 1 for bound in ("le", "lt"))
         # The ends of a range take the units of the field that holds it.
         name = path.removesuffix(".min").removesuffix(".max").rpartition(".")[2]
         if (number := read_number(value, name, whole=form.type is int, share=share)) is not None:

@@ -3,17 +3,15 @@
 import re
 from collections.abc import Iterable
 
-# A name that could mean two choices, or a different arithmetic, is left out: `16`, `flash`, `paged_adamw_32bit`.
-_OPTIMIZERS = {
+from autotune.spec.optimizers import OPTIMIZERS
+
+# A name that could mean two choices, or a different arithmetic, is left out: `16`, `flash`, `bf16-true`.
+_ALIASES = {
     "adamw": "adamw_torch adamw_torch_fused adamw_hf adamw_apex_fused adamw_fused fused_adamw",
     "adam": "adam_torch",
     "sgd": "sgd_torch",
-    "adafactor": "",
     "adamw_8bit": "adamw_bnb_8bit bnb_adamw_8bit 8bit_adamw",
     "paged_adamw_8bit": "paged_adamw_bnb_8bit adamw_paged_8bit",
-    "muon": "",
-}
-_ALIASES = _OPTIMIZERS | {
     "bf16": "bfloat16 bf16-mixed amp_bf16",
     "fp16": "float16 f16 half 16-mixed fp16-mixed amp_fp16",
     # accelerate writes `mixed_precision: no`, which YAML reads as false.
@@ -31,7 +29,7 @@ _ALIASES = _OPTIMIZERS | {
     "saving": "save",
     "liger": "liger_kernel",
     "blocks": "block regional",
-    "nf4": "bnb_nf4",
+    "nf4": "bnb_nf4 4bit 4 bnb_4bit qlora",
     "int8": "8bit 8 bnb_8bit",
     "all-linear": "all",
 }
@@ -53,4 +51,4 @@ def choice_named(name: str, choices: Iterable[str]) -> str | None:
 
 def optimizer_name(name: str) -> str | None:
     """Return Autotune's name for an optimizer as Trainer, torch or bitsandbytes names it, or None if it has none."""
-    return choice_named(name, _OPTIMIZERS)
+    return choice_named(name, OPTIMIZERS)

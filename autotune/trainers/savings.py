@@ -27,6 +27,9 @@ class Edit(NamedTuple):
 
 def edits_of(theirs: UserFile) -> list[list[Edit]]:
     """Return the edits in groups, of which at most one from each makes sense."""
+    if "training" in theirs.documents:
+        # A framework's file has keys of its own, which `autotune run` revises.
+        return []
     if "deepspeed" in theirs.documents:
         groups = _zero_edits(theirs, "deepspeed", f"{_ZERO}.stage", f"{_ZERO}.{{}}.device")
         return [*groups, *_deepspeed_file_edits(theirs)]

@@ -88,6 +88,11 @@ def test_each_spelling_is_stored_as_the_clean_value(path):
     ("typed", "clean"),
     [
         ({"training__global_batch": "96-160"}, {"training__global_batch": {"min": 96, "max": 160}}),
+        ({"model__images__size": "448x448", "model__freeze": "none"}, {"model__images__size": 448}),
+        (
+            {"model__lora__dropout": "5%", "model__quantization": "4-bit", "training__optimizer": "adamw_bnb_8bit"},
+            {"model__lora__dropout": 0.05, "model__quantization": "nf4", "training__optimizer": "adamw_8bit"},
+        ),
         ({"model__lora": True}, {"model__lora": {}}),
         ({"model__lora": "none", "hardware__nvme_path": False}, {"hardware": {}}),
         ({"Hardware__Devices-Per-Node": 2}, {"hardware__devices_per_node": 2}),
@@ -108,7 +113,7 @@ def test_the_job_that_is_sent_is_the_clean_one(typed, clean):
         ("training__global_batch", "4096 tokens", "whole number"),
         ("training__precision", 16, "bf16, fp16 or fp32"),
         ("training__precision", "none", "bf16, fp16 or fp32"),
-        ("training__optimizer", "paged_adamw_32bit", "adamw"),
+        ("training__optimizer", "adam_8bit", "adamw_8bit"),
         ("training__seq_len", "2.048", "whole number"),
         ("training__seq_len", "8GB", "whole number"),
         ("hardware__host_memory_gib", "1,500", "1500 or 1.500"),
@@ -164,7 +169,7 @@ def test_a_new_field_gets_its_spellings_from_its_type():
 
 
 def test_optimizers_are_known_by_their_libraries_names():
-    names = ("adamw_torch", "adamw_bnb_8bit", "bnb.optim.PagedAdamW8bit", "Muon", "adamw_torch_8bit", "lion_8bit")
+    names = ("adamw_torch", "adamw_bnb_8bit", "bnb.optim.PagedAdamW8bit", "Muon", "galore_adamw", "lion_8bit")
     assert list(map(optimizer_name, names)) == ["adamw", "adamw_8bit", "paged_adamw_8bit", "muon", None, None]
 
 
