@@ -144,4 +144,5 @@ def _scalar(value: Any, kinds: list[Form], path: str) -> Any:
         name = path.removesuffix(".min").removesuffix(".max").rpartition(".")[2]
         if (number := read_number(value, name, whole=form.type is int, share=share)) is not None:
             return number
-    return value.strip()
+    # A label of spaces alone has always been valid.
+    return value.strip() or value
