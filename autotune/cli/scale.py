@@ -43,7 +43,10 @@ def scale(
         except BadInput as error:
             raise BadInput(error.field, f"at {size} devices, {error}") from None
     results: dict[int, Result] = {}
-    outputs = [SUMMARY, *(f"{size}-devices/{name}" for size in sizes for name in output_names(local.parsed(local.data)))]
+    outputs = [
+        SUMMARY,
+        *(f"{size}-devices/{name}" for size in sizes for name in output_names(local.parsed(local.data))),
+    ]
     with serving(local, folder := OutputFolder(out), outputs, fresh) as service:
         for size, data in jobs.items():
             display.say(f"{size} device{'s' * (size > 1)}", "bold", error=True)

@@ -1,10 +1,10 @@
 """Reads the placeholders and flags of `model.command`."""
 
+import itertools
 import re
 from collections.abc import Sequence
 
 from autotune.spec.job import Job
-import itertools
 
 PLACEHOLDERS = ("config", "micro_batch", "grad_accum", "global_batch", "activation_checkpointing")
 PLACEHOLDER = re.compile(r"(?<!\{)\{(\w+)\}")

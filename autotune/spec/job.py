@@ -12,6 +12,7 @@ from autotune.parallel import ParallelDims
 from autotune.spec.optimizers import OPTIMIZERS, Optimizer, OptimizerName
 from autotune.spec.presets import PRESETS
 from autotune.values import (
+    ONE_LINE,
     Count,
     Device,
     EngineName,
@@ -24,7 +25,6 @@ from autotune.values import (
     Whole,
     omitted,
 )
-from autotune.values import ONE_LINE
 
 MAX_SEQ_LEN = 2**21
 MAX_BATCH = 2**22

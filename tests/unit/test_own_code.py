@@ -51,7 +51,7 @@ def test_yaml_does_not_reinterpret_a_commands_words():
 def test_the_launch_command_keeps_each_argument_as_text(text):
     job = parse_job(tiny_job(model={"command": ["a.py", text, "{{input}}", "--deepspeed={config}", "{micro_batch}"]}))
     config = Config(engine="deepspeed", stage=1, micro_batch=2, grad_accum=2)
-    launch = script_launch(launch_for(config, job, H100), config, job, Script(trainer=False, reads_arguments=False))
+    launch = script_launch(launch_for(config, job, H100), config, job, H100, Script(trainer=False, reads_arguments=False))
     assert shlex.split(launch.command)[-5:] == ["a.py", text, "{input}", "--deepspeed=ds_config.json", "2"]
 
 
@@ -61,6 +61,6 @@ def test_the_commands_own_values_are_the_baseline_and_the_winner_overrules_them(
     job = parse_job(job | {"baseline": {"config": {"engine": "deepspeed", "stage": 2}}})
     assert job.baseline.config.items() >= {"activation_checkpointing": True, "micro_batch": 2}.items()
     config = Config(engine="deepspeed", stage=1, micro_batch=4, grad_accum=1)
-    launch = script_launch(launch_for(config, job, H100), config, job, Script(trainer=True, reads_arguments=True))
+    launch = script_launch(launch_for(config, job, H100), config, job, H100, Script(trainer=True, reads_arguments=True))
     words = shlex.split(launch.command)
     assert (flag_value(words, flag), flag_value(words, "per_device_train_batch_size")) == ("false", "4")

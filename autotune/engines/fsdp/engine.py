@@ -141,7 +141,7 @@ class Fsdp(Engine):
         return dict.fromkeys(offloads, switches.pop()) if len(switches) == 1 and not theirs else {}
 
     def baseline_knobs(self, stated: Knobs, job: Job, model: Architecture, theirs: UserFile | None) -> Knobs:
-        knobs = {knob.name: knob.default for knob in KNOBS if job.search.launcher in knob.launchers} | stated
+        knobs = {knob.name: knob.default for knob in KNOBS if job.can_set(knob)} | stated
         return knobs | {"shard_group_size": None} if knobs["shard_group_size"] == job.dims().shard else knobs
 
     def idle_knobs(self, config: Config, job: Job) -> Knobs:

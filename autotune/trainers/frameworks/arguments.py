@@ -17,6 +17,9 @@ _TRAINER_BATCH, _DDP_BUCKET_MB = 8, 25
 
 
 def is_arguments(data: Data) -> bool:
+    if any(key.lower().startswith(("zero", "train_batch", "train_micro")) for key in data):
+        # It is a DeepSpeed file with a stray argument.
+        return False
     return bool({"fsdp", MICRO_BATCH} & data.keys()) or isinstance(data.get("deepspeed"), str | dict)
 
 

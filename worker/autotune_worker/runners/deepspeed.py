@@ -10,12 +10,12 @@ from typing import Any
 
 import deepspeed
 import torch
+from deepspeed.ops import op_builder
 from deepspeed.ops.adam import DeepSpeedCPUAdam
 from deepspeed.ops.op_builder import (
     AsyncIOBuilder,
     CPUAdamBuilder,
     FusedAdamBuilder,
-    PinMemoryBuilder,
     QuantizerBuilder,
 )
 from transformers.integrations import HfDeepSpeedConfig
@@ -36,6 +36,8 @@ from autotune_worker.training.runner import Runner, Setup, Unrunnable
 from autotune_worker.training.stepper import Stepper
 from autotune_worker.user_code.script import around, disable
 
+# Earlier releases pin memory inside the second operator.
+_DRIVE_BUILDERS = list(filter(None, (getattr(op_builder, "PinMemoryBuilder", None), AsyncIOBuilder)))
 _OF_TRAINING = ("optimizer", "scheduler")
 
 
@@ -174,7 +176,7 @@ def _operators(config: Config, file: dict[str, Any], rank: Rank) -> list[Any]:
     builders = [CPUAdamBuilder if config.offload_optimizer else FusedAdamBuilder] if adam else []
     quantises = any(value and ".zero_quantized_" in path for path, value in leaves(file))
     # Below stage 3, DeepSpeed uses host memory whatever the file says.
-    builders += [PinMemoryBuilder, AsyncIOBuilder] * (uses_nvme(file) and config.stage == 3)
+    builders += _DRIVE_BUILDERS * (uses_nvme(file) and config.stage == 3)
     return builders + [QuantizerBuilder] * (quantises and config.stage == 3 and rank.device == "cuda")
 
 

@@ -1,0 +1,56 @@
+"""Training files as users write them."""
+
+AXOLOTL = """# QLoRA on one node
+base_model: {model}
+load_in_4bit: true
+adapter: qlora
+lora_r: 32
+lora_dropout: 0.05
+lora_target_linear: true
+lora_modules_to_save:
+  - embed_tokens
+
+datasets:
+  - path: rows.jsonl
+    type: alpaca
+sequence_len: 512
+sample_packing: true
+
+micro_batch_size: 2  # 4 ran out of memory
+gradient_accumulation_steps: 4
+optimizer: adamw_bnb_8bit
+learning_rate: 2e-4
+bf16: auto
+gradient_checkpointing: true
+wandb_project:
+"""
+LLAMA_FACTORY = """### model
+model_name_or_path: {model}
+
+### method
+stage: dpo
+finetuning_type: full
+deepspeed: ds/zero3.json
+
+### train
+cutoff_len: 512
+per_device_train_batch_size: 2  # 4 ran out of memory
+gradient_accumulation_steps: 4
+learning_rate: 5.0e-6
+bf16: true
+"""
+TRL = """model_name_or_path: {model}
+dataset_name: rows
+max_length: 512
+per_device_train_batch_size: 2  # 4 ran out of memory
+gradient_accumulation_steps: 4
+"""
+ZERO_3 = '{"train_micro_batch_size_per_gpu": "auto", "bf16": {"enabled": "auto"}, "zero_optimization": {"stage": 3}}'
+FILES = {"axolotl": AXOLOTL, "llamafactory": LLAMA_FACTORY, "trl": TRL}
+
+
+def write_training_file(folder, text, model="org/model"):
+    (folder / "ds").mkdir(exist_ok=True)
+    (folder / "ds" / "zero3.json").write_text(ZERO_3)
+    (folder / "train.yml").write_text(text.replace("{model}", str(model)))
+    return folder / "train.yml"

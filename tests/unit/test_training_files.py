@@ -1,0 +1,211 @@
+"""Reads the training files of TRL, Axolotl and LLaMA-Factory, and gives them back tuned."""
+
+import json
+
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import autotune
+from autotune.facts import Facts
+from autotune.jobs.loading import load_job
+from autotune.jobs.parse import parse_job
+from autotune.jobs.training_file import job_of_training_file
+from autotune.jobs.typed_command import take_apart
+from autotune.knobs import NEWER_KNOBS
+from autotune.local.outputs import output_names
+from autotune.report.downloads import download_of
+from autotune.search.candidates import Candidates
+from autotune.trainers.baseline import baseline_config
+from autotune.trainers.reading import review
+from autotune.trial import Outcome, Plan, Trial
+from autotune_server.dashboard.form.reading import read_job
+from benchmarks.rig import DATA
+from tests.support.planning import play, world
+from tests.support.training_files import AXOLOTL, FILES, LLAMA_FACTORY, TRL, ZERO_3, write_training_file
+
+QWEN = Facts(**json.loads((DATA / "switches-qwen3-0.6b.json").read_text())["facts"])
+PLAIN_AXOLOTL = AXOLOTL.replace("load_in_4bit: true\nadapter: qlora", "adapter: lora").replace("bnb_8bit", "torch")
+TUNABLE = {"axolotl": PLAIN_AXOLOTL, "llamafactory": LLAMA_FACTORY.replace("stage: dpo", "stage: sft"), "trl": TRL}
+
+
+def candidates_of(folder, text, gpus=4, **machine):
+    job = parse_job(autotune.job_of(write_training_file(folder, text), gpus))
+    model = QWEN.model.model_copy(update={"chunked_head": job.has_own_loss})
+    worker = QWEN.machine.model_copy(update={"knobs": tuple(NEWER_KNOBS), **machine})
+    return Candidates(job, Facts(model=model, machine=worker))
+
+
+def download(candidates, config):
+    return download_of(Trial.of(0, Plan(config=config, limit_gib=1, timeout_s=1), Outcome(state="cancelled")), candidates)
+
+
+def test_axolotl_s_file_gives_the_method_and_is_its_own_baseline(tmp_path):
+    job = parse_job(autotune.job_of(write_training_file(tmp_path, AXOLOTL), 4))
+    lora, training = job.model.lora, job.training
+    assert (job.model.hf, job.model.quantization, job.search.launcher) == ("org/model", "nf4", "axolotl")
+    assert (lora.rank, lora.dropout, lora.targets, lora.train_also) == (32, 0.05, ("all-linear",), ("embed_tokens",))
+    assert (training.seq_len, training.global_batch, training.optimizer, training.packing) == (
+        512,
+        32,
+        "adamw_8bit",
+        True,
+    )
+    assert baseline_config(job, QWEN.model).label == "DDP, 2 x 4, checkpointing"
+
+
+def test_each_framework_s_defaults_hold(tmp_path):
+    factory, trl = (parse_job(autotune.job_of(write_training_file(tmp_path, each), 2)) for each in (LLAMA_FACTORY, TRL))
+    assert (factory.training.task, factory.training.reentrant_checkpointing, factory.model.lora) == ("dpo", True, None)
+    assert baseline_config(factory, QWEN.model).label == "ZeRO-3, 2 x 4, checkpointing, expandable segments"
+    assert (trl.precision, trl.has_own_loss, baseline_config(trl, QWEN.model).activation_checkpointing) == (
+        "bf16",
+        True,
+        True,
+    )
+    assert job_of_training_file("model_name_or_path: a\nstage: sft\n", "a.yaml")["model"]["lora"] == {"rank": 8}
+
+
+@pytest.mark.parametrize(
+    ("text", "masters"),
+    [
+        ("base_model: a\nbf16: true", "none"),
+        ("base_model: a\nbf16: true\nfsdp_config: {reshard_after_forward: true}", "fp32"),
+        ("base_model: a\nbf16: true\nadapter: lora", "fp32"),
+        ("model_name_or_path: a\ndtype: bfloat16", "none"),
+        ("model_name_or_path: a", "fp32"),
+        ("model_name_or_path: a\nstage: sft\nfinetuning_type: full\npure_bf16: true", "none"),
+    ],
+)
+def test_master_weights_follow_from_the_trainer_and_the_engine(text, masters):
+    assert parse_job(job_of_training_file(text, "a.yaml")).training.master_weights == masters
+
+
+@pytest.mark.parametrize(
+    ("name", "added", "key"),
+    [
+        ("axolotl", "rl: grpo", "rl"),
+        ("axolotl", "tensor_parallel_size: 2", "tensor_parallel_size"),
+        ("axolotl", "lora_mlp_kernel: true\nmax_grad_norm: lots", "max_grad_norm"),
+        ("llamafactory", "use_galore: true", "use_galore"),
+        ("llamafactory", "optim: lion_8bit", "optim"),
+        ("trl", "num_generations: 8", "num_generations"),
+        ("trl", "deepspeed: absent.json", "deepspeed"),
+    ],
+)
+def test_what_no_trial_can_run_is_refused_by_its_key(tmp_path, name, added, key):
+    with pytest.raises(autotune.BadInput, match=key) as refused:
+        load_job(write_training_file(tmp_path, FILES[name] + added))
+    assert refused.value.field == key
+
+
+def test_what_is_not_understood_is_named(tmp_path):
+    candidates = candidates_of(tmp_path, PLAIN_AXOLOTL + "tiled_mlp: true\nnew_trick: 3\nidle: false\n")
+    warned = " ".join(play(candidates, world(candidates))[0].warnings)
+    assert ("tiled_mlp" in warned, "new_trick" in warned, "idle" in warned, "wandb" in warned) == (
+        True,
+        True,
+        False,
+        False,
+    )
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_training_file_gets_no_advice_that_is_meant_for_deepspeed(tmp_path, name):
+    found = autotune.check(write_training_file(tmp_path, FILES[name]))
+    assert (found.stage, found.errors) == (3 * (name == "llamafactory"), [])
+    assert not any("gradient_checkpointing" in each.message for each in found.findings)
+
+
+def test_a_file_of_trainer_s_arguments_is_read_as_one():
+    block = {"fsdp_version": 2, "reshard_after_forward": True, "auto_wrap_policy": "TRANSFORMER_BASED_WRAP"}
+    found = review(json.dumps({"fsdp": "full_shard auto_wrap offload", "fsdp_config": block}), "fsdp2.json")
+    assert (found.stage, found.offload_param, found.findings) == (3, "cpu", ())
+
+
+def test_a_file_of_no_known_kind_is_called_that():
+    with pytest.raises(autotune.BadInput, match="of no known kind"):
+        review("optimizer: {lr: 1}\nrecipe: full\nepochs: 3\n", "tune.yaml")
+
+
+@pytest.fixture(scope="module", params=TUNABLE)
+def tunable(request, tmp_path_factory):
+    return candidates_of(tmp_path_factory.mktemp("file"), TUNABLE[request.param])
+
+
+@settings(max_examples=25)
+@given(data=st.data())
+def test_the_download_reads_back_as_the_config_and_keeps_the_rest(tunable, data):
+    start = data.draw(st.sampled_from(tunable.starts)).config
+    config = data.draw(st.sampled_from(tunable.space.neighbours(start)))
+    launch, files = download(tunable, config)
+    text, before = files[launch.file], tunable.job.baseline.text.partition("\n---")[0]
+    assert launch.file == "train.yml" and launch.file in launch.command and {*files} <= {*output_names(tunable.job)}
+    assert "# 4 ran out of memory\n" in text and text.splitlines()[0] == before.splitlines()[0]
+    kept = [key for key in yaml.safe_load(before) if key in yaml.safe_load(text)]
+    assert kept == list(yaml.safe_load(text))[: len(kept)]
+
+    again = parse_job(job_of_training_file(text, launch.file, 4))
+    assert again.training.global_batch == tunable.job.training.global_batch
+    # These are set by the launch's variables, and DDP's bucket is not read.
+    outside = {"compile", "expandable_segments", "cpu_threads", "bind_cores"} | (
+        {"reduce_bucket_size"} if config.engine == "fsdp" else set()
+    )
+    found = baseline_config(again, QWEN.model).settings
+    assert {knob: found.get(knob) for knob in config.settings.keys() - outside} == {
+        knob: value for knob, value in config.settings.items() if knob not in outside
+    }
+    assert (found["compile"] != "none") == bool(config.compile)
+
+
+def test_a_result_holds_the_file_its_diff_and_the_other_engine_s(tunable):
+    result, _ = play(tunable, world(tunable))
+    other = next(each for each in result.launch_by_engine.values() if each != result.launch)
+    assert (result.launch.file, other.file) == ("train.yml", f"train_{other.engine}.yml")
+    assert "\n+" in result.files["train.yml.diff"] and result.speedup > 1
+    program = {"llamafactory": "llamafactory-cli train"}.get(name := tunable.job.search.launcher, name)
+    assert program in result.launch.command and not any(trial.config.needs_edits for trial in result.trials)
+
+
+def test_an_estimate_for_trl_counts_no_whole_logits(tmp_path):
+    trl, other = (candidates_of(tmp_path, TUNABLE[name].replace("512", "2048")) for name in ("trl", "llamafactory"))
+    config = trl.baseline.model_copy(update={"micro_batch": 8})
+    assert trl[config].memory.terms.get("logits", 0) < 0.2 * other[config].memory.terms["logits"]
+
+
+def test_an_earlier_transformers_gets_its_own_spelling(tmp_path):
+    candidates = candidates_of(tmp_path, TUNABLE["llamafactory"], versions={"transformers": "5.6.0"})
+    config = next(
+        each.config for each in candidates.starts if each.config.engine == "fsdp" and each.config.offload_param
+    )
+    assert "fsdp: full_shard auto_wrap offload\n" in download(candidates, config).files["train.yml"]
+
+
+def test_several_nodes_get_a_static_rendezvous_an_sbatch_file_and_the_trials_variables(tmp_path):
+    candidates = candidates_of(tmp_path, TRL, 16, settings={"NCCL_ALGO": "Ring"})
+    launch, files = download(candidates, candidates.baseline)
+    assert "--nnodes 2 --node_rank NODE_RANK --master_addr FIRST_NODE" in launch.command
+    assert launch.env["NCCL_ALGO"] == "Ring" and '--node_rank "$SLURM_NODEID"' in files["train.sbatch"]
+
+
+def test_the_form_takes_a_training_file_with_its_deepspeed_file():
+    typed = {"job": LLAMA_FACTORY.replace("{model}", "a/b").replace("\n", "\r\n"), "hardware.devices_per_node": "4"}
+    job = read_job(typed | {"baseline.text": ZERO_3}, "cuda")
+    assert (job.training.global_batch, baseline_config(job, QWEN.model).stage) == (32, 3)
+
+
+@pytest.mark.parametrize(
+    ("typed", "words", "ranks"),
+    [
+        ("A=1 torchrun --standalone --nproc-per-node=4 train.py --x 1", "train.py --x 1", 4),
+        ("accelerate launch --config_file a.yaml --num_processes 2 -m pkg.run", "-m pkg.run", 2),
+        ("deepspeed --include localhost:2,3 train.py", "train.py", 2),
+        ("python -m torch.distributed.run --nproc_per_node 8 train.py", "train.py", 8),
+        ("trl sft --config a.yaml", "-m trl.scripts.sft --config a.yaml", None),
+        ("python3 -u train.py", "train.py", None),
+    ],
+)
+def test_a_command_may_start_with_its_launcher(typed, words, ranks):
+    found = take_apart(typed.split())
+    assert (found.words, found.ranks) == (words.split(), ranks)
