@@ -5,6 +5,8 @@ PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2
 JOB ?= $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo examples/demo-gpu.yaml || echo examples/demo.yaml)
 
 TRAINERS := trl axolotl llamafactory
+# With the versions that LLaMA-Factory pins itself, these are the floors of pyproject.toml.
+BESIDE_llamafactory := torch==2.9.1 torchvision==0.24.1 torchaudio==2.9.1 deepspeed==0.18.4
 
 .PHONY: install demo test test-quick test-trainers lint
 
@@ -32,7 +34,7 @@ test-quick: install
 # Each framework goes in first, as it would be there before Autotune.
 .venv/trainers/%/after.txt: pyproject.toml | install
 	$(PYTHON) -m venv --clear $(@D)
-	$(@D)/bin/pip install --quiet $*
+	$(@D)/bin/pip install --quiet $* $(BESIDE_$*)
 	$(@D)/bin/pip freeze > $(@D)/before.txt
 	$(@D)/bin/pip install --quiet --editable .
 	$(@D)/bin/pip freeze > $@

@@ -3,7 +3,10 @@
 import json
 
 from autotune.jobs.parse import SECTIONS
-from autotune.knobs import Config
+from autotune.knobs import ENGINE_DECLARATIONS, Config
+from autotune.search.space import families
+from autotune.spec import Job
+from autotune.spec.optimizers import OPTIMIZERS
 from autotune.spec.presets import PRESETS
 
 print("# Job fields and knobs\n\n<!-- Written by make_reference.py. Edit the fields' docstrings, not this file. -->\n")
@@ -20,3 +23,18 @@ print("## Knobs\n\nThese are the keys of `search.space` and of a trial's `config
 print("A config holds only the knobs that act at its engine and stage.\n\n| Knob | Meaning |\n|---|---|")
 for name, field in Config.model_fields.items():
     print(f"| `{name}` | {field.description} |")
+
+METHODS = {
+    "`quantization: nf4`": ("model", {"quantization": "nf4"}),
+    "`quantization: int8`": ("model", {"quantization": "int8"}),
+    "`task: dpo`": ("training", {"task": "dpo"}),
+    "`master_weights: none`": ("training", {"master_weights": "none"}),
+    **{f"`optimizer: {name}`": ("training", {"optimizer": name}) for name in OPTIMIZERS},
+}
+print("\n## Methods\n\nThese engines and stages can train [each method](methods.md).\n")
+print("| Method | Trainer, accelerate, your own loop | TRL, Axolotl, LLaMA-Factory |\n|---|---|---|")
+for title, (part, values) in METHODS.items():
+    job = Job(model={"preset": "tiny"}, training={"seq_len": 2, "global_batch": 1}).changed(part, **values)
+    runs = [families(job.changed("search", launcher=launcher)) for launcher in ("trainer", "trl")]
+    cells = [", ".join(ENGINE_DECLARATIONS[engine].methods[stage] for engine, stage in each) for each in runs]
+    print(f"| {title} | {cells[0]} | {'The same' if cells[0] == cells[1] else cells[1]} |")

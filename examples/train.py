@@ -55,6 +55,7 @@ def main() -> None:
             "steps": trained.global_step,
             "global_batch": batch,
             "wrapper": type(trainer.model_wrapped).__name__,
+            "float8_layers": sum(type(each).__name__ == "Float8Linear" for each in model.modules()),
             "losses": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry],
             "tokens_per_s": batch * own.seq_len / step_s,
             "allocated_gib": torch.cuda.max_memory_allocated() / 2**30 if torch.cuda.is_available() else None,

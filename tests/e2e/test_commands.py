@@ -1,14 +1,18 @@
 """The commands that start no server, as a user runs them."""
 
+import importlib.metadata
 import json
 
 import pytest
 
+from autotune.jobs.loading import AmendedFile, load_job
 from autotune.processes import free_port
 from benchmarks.service import gpt2_job
+from tests.support.checkpoints import save_checkpoint
 from tests.support.commands import ROOT, autotune
 from tests.support.config_files import MICRO, SAMPLES, accelerate, ds
 from tests.support.jobs import write_job
+from tests.support.training_files import AXOLOTL, write_training_file
 
 
 def test_the_command(tmp_path):
@@ -50,3 +54,17 @@ def test_estimate_needs_no_gpu_for_a_70b_model_on_64_ranks():
         assert each["allocated_gib"] < each["peak_memory_gib"] < 80
     plain = next(each for each in fitting if each["config"]["engine"] == "fsdp" and not each["config"]["offload_param"])
     assert plain["terms_gib"]["optimizer_state"] == pytest.approx(8 * share_gib, rel=1e-3)
+
+
+def test_doctor_says_what_is_there_and_what_each_missing_thing_rules_out():
+    checks = {each["name"]: each for each in json.loads(autotune("doctor", "--json").stdout)["checks"]}
+    assert {each["topic"] for each in checks.values()} >= {"cards", "versions", "compilers", "kernels", "links"}
+    assert checks["deepspeed"]["found"] == importlib.metadata.version("deepspeed")
+    assert all(bool(each["found"]) != bool(each["rules_out"] and each["fix"]) for each in checks.values())
+
+
+def test_job_prints_a_job_that_means_the_same_as_the_file(tmp_path):
+    file = write_training_file(tmp_path, AXOLOTL, "checkpoint")
+    save_checkpoint(tmp_path / "checkpoint")
+    (tmp_path / "job.yaml").write_text(autotune("job", file, "--gpus", 4).stdout)
+    assert load_job(tmp_path / "job.yaml") == load_job(AmendedFile(file, 4))

@@ -14,6 +14,7 @@ from benchmarks.rig import choose
 from tests.support.commands import run, train_with
 from tests.support.config_files import DECAY, WITH_OPTIMIZER, accelerate
 from tests.support.exports import baseline_job, export
+from tests.support.ranks import probe
 
 WITH_SCHEDULER = json.dumps(json.loads(WITH_OPTIMIZER) | {"scheduler": DECAY})
 INLINE = accelerate("DEEPSPEED", {"mixed_precision": "no"}, zero_stage=3, zero3_init_flag=True)
@@ -51,3 +52,14 @@ def test_trainer_trains_with_the_user_s_revised_file(tmp_path, text, launcher, e
     summary = train_with(tmp_path, {"command": command}, PRESETS["tiny"], 32, steps=12)
     assert (summary["steps"], summary["global_batch"], summary["wrapper"]) == (12, 8, wrapper)
     assert summary["losses"][-1] < summary["losses"][0]
+
+
+@pytest.mark.parametrize(("engine", "launcher"), [("fsdp", "command"), ("deepspeed", "accelerate_command")])
+def test_the_float8_download_really_converts_the_layers(rig, tmp_path, engine, launcher):
+    training = {"precision": "bf16", "allow_float8": True}
+    candidates = probe(rig, training=training, hardware={"devices_per_node": 1}, search={"space": {"float8": True}})
+    launch = export(candidates, choose(candidates, engine, 0, 4, float8=True), tmp_path)
+    command = getattr(launch, launcher).replace(" launch ", f" launch --main_process_port {free_port()} ")
+    trained = train_with(tmp_path, {"command": command}, candidates.job.model.known_config, 32)
+    # accelerate leaves out the first of the blocks' 14, and the output layer.
+    assert (trained["float8_layers"], "torchao" in launch.requires) == (13, True)

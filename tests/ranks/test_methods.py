@@ -68,3 +68,17 @@ def test_a_quantised_base_is_never_whole_in_the_compute_type(rig):
     model = candidates.facts.model
     peak_bytes, norm = in_ranks(rig, "build_sharded", (candidates.job, model, choose(candidates, "fsdp", 3, 4)))[0]
     assert (peak_bytes < 0.5 * 4 * (model.parameters + model.packed_away), norm > 0) == (True, True)
+
+
+def test_zero_1_holds_whole_gradients_between_micro_batches_even_with_overlap(rig):
+    wide = {"config": LLAMA["config"] | {"hidden_size": 256, "intermediate_size": 512}}
+    candidates = probe(rig, model=wide, hardware={"devices_per_node": 4}, training={"seq_len": 128})
+    config = choose(candidates, "deepspeed", 1, 1, overlap_comm=True, reduce_bucket_size=140_000)
+    live = max(in_ranks(rig, "peak_gib", (candidates.job, candidates.facts.model, config), 4))
+    assert candidates[config].memory.allocated_gib == pytest.approx(live, rel=0.08)
+
+
+def test_loading_is_proved_and_named_as_covered(rig):
+    candidates = probe(rig, model=LLAMA)
+    outcome = rig.run(candidates, choose(candidates, "fsdp", 3, 2), min_seconds=0, prove=("loading",))
+    assert (outcome.state, outcome.proved) == ("ok", ("loading",))

@@ -46,3 +46,18 @@ def test_compiling_in_every_step_loses_the_trial(rig):
         rig, "switches:recompiling", rig.assignment(candidates, with_switches(candidates, "fsdp", 0)), 1
     )
     assert (outcome.state, "compiled again" in outcome.reason) == ("crashed", True)
+
+
+def test_an_edit_sets_prefetching_once_the_model_is_sharded(rig):
+    candidates = probe(rig, model=LLAMA)
+    argument = candidates.job, candidates.facts.model, with_switches(candidates, "fsdp", 3)
+    assert in_ranks(rig, "switches:prefetching", argument) == [(0, 2)] * 2
+
+
+@pytest.mark.parametrize(("engine", "stage"), [("fsdp", 3), ("deepspeed", 3)])
+def test_float8_gives_nearly_the_plain_gradients(rig, engine, stage):
+    candidates = probe(rig, model=LLAMA, training={"precision": "bf16", "allow_float8": True})
+    plain, rough = (
+        rig.run(candidates, with_switches(candidates, engine, stage, float8=on), min_seconds=0) for on in (False, True)
+    )
+    assert rough.grad_norm == pytest.approx(plain.grad_norm, rel=0.1) and rough.loss != plain.loss

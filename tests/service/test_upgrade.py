@@ -123,6 +123,14 @@ def test_a_worker_is_never_given_a_knob_that_it_would_ignore(server, card):
     server.client.request("DELETE", old.path)
 
 
+def test_an_earlier_worker_gets_no_job_with_a_field_that_it_would_refuse(server, card):
+    old, job = ProtocolWorker(server.client, f"{card}-old", card), gpt2_job(card)
+    job_id = server.client.submit(job | {"training": job["training"] | {"task": "dpo"}}).id
+    assert old.claim() is None
+    assert "training.task needs a newer Autotune" in server.client.job(job_id).waiting_for
+    server.client.request("DELETE", old.path)
+
+
 def test_an_ended_job_s_result_is_stored_until_it_is_resumed(start_server):
     server = start_server()
     job_id, worker = server.client.submit(gpt2_job("x", max_trials=3)).id, ProtocolWorker(server.client, "w", "x")

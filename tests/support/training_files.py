@@ -1,5 +1,17 @@
 """Training files as users write them."""
 
+import json
+
+import autotune
+from autotune.facts import Facts
+from autotune.jobs.parse import parse_job
+from autotune.knobs import NEWER_KNOBS
+from autotune.report.downloads import download_of
+from autotune.search.candidates import Candidates
+from autotune.trial import Outcome, Plan, Trial
+from benchmarks.rig import DATA
+
+QWEN = Facts(**json.loads((DATA / "switches-qwen3-0.6b.json").read_text())["facts"])
 AXOLOTL = """# QLoRA on one node
 base_model: {model}
 load_in_4bit: true
@@ -54,3 +66,16 @@ def write_training_file(folder, text, model="org/model"):
     (folder / "ds" / "zero3.json").write_text(ZERO_3)
     (folder / "train.yml").write_text(text.replace("{model}", str(model)))
     return folder / "train.yml"
+
+
+def candidates_of(folder, text, gpus=4, **machine):
+    job = parse_job(autotune.job_of(write_training_file(folder, text), gpus))
+    model = QWEN.model.model_copy(update={"chunked_head": job.has_own_loss})
+    worker = QWEN.machine.model_copy(update={"knobs": tuple(NEWER_KNOBS), **machine})
+    return Candidates(job, Facts(model=model, machine=worker))
+
+
+def download(candidates, config):
+    return download_of(
+        Trial.of(0, Plan(config=config, limit_gib=1, timeout_s=1), Outcome(state="cancelled")), candidates
+    )

@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import subprocess
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ import yaml
 from autotune.processes import free_port
 from tests.support.checkpoints import save_checkpoint
 from tests.support.commands import ROOT, USER_ENV, read_result
+from tests.support.training_files import candidates_of, download
 
 ENVIRONMENTS = Path(os.environ.get("AUTOTUNE_TRAINERS", ROOT / ".venv" / "trainers"))
 ROWS, GLOBAL_BATCH, STEPS = 64, 16, 4
@@ -104,3 +106,37 @@ def test_the_download_trains_with_the_settings_promised(name, tmp_path):
     assert (state["global_step"], state["train_batch_size"]) == (STEPS, best["micro_batch"])
     assert state["epoch"] == pytest.approx(STEPS * GLOBAL_BATCH / ROWS)
     assert ("deepspeed" in file) == (tmp_path / "run" / f"checkpoint-{STEPS}" / "latest").exists()
+
+
+PARSERS = {
+    "trl": "from trl.scripts.sft import make_parser\nmake_parser().parse_args_and_config(['--config', path])",
+    "llamafactory": (
+        "from llamafactory.hparams.parser import _parse_train_args\n_parse_train_args(yaml.safe_load(open(path)))"
+    ),
+    "axolotl": (
+        "from axolotl.utils.config import prepare_plugins, validate_config\n"
+        "from axolotl.utils.dict import DictDefault\n"
+        "given = DictDefault(yaml.safe_load(open(path)))\n"
+        "prepare_plugins(given)\n"
+        "read = validate_config(given)\n"
+        "assert all(key in read for key in given), set(given) - set(read)"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_the_downloads_that_need_a_gpu_are_loaded_by_its_own_parser(name, tmp_path):
+    write_inputs(tmp_path)
+    versions = dict(
+        each.split("==") for each in (ENVIRONMENTS / name / "before.txt").read_text().split() if "==" in each
+    )
+    candidates = candidates_of(tmp_path, (FILES[name] + COMMON).replace("use_cpu: true", "") + "\n", versions=versions)
+    sharded = [each.config for each in candidates.starts if each.config.engine == "fsdp" and each.config.stage]
+    kinds = {
+        (config.stage, config.offload_param, config.plain, config.activation_checkpointing): config
+        for config in sharded
+    }
+    for number, config in enumerate(kinds.values()):
+        (tmp_path / f"download{number}.yaml").write_text(download(candidates, config).files["train.yml"])
+    program = f"import glob, yaml\nfor path in glob.glob('download*'):\n{textwrap.indent(PARSERS[name], '    ')}\n    print('loaded')"
+    assert run(name, tmp_path, shlex.join(["python", "-c", program])).count("loaded\n") == len(kinds) > 4

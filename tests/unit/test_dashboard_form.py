@@ -27,7 +27,9 @@ jobs = st.fixed_dictionaries(
                     lambda d: d | {"model_type": "llama"}
                 )
             },
-            optional={"lora": st.fixed_dictionaries({}, optional={"targets": st.lists(line.map(re.escape), min_size=1)})},
+            optional={
+                "lora": st.fixed_dictionaries({}, optional={"targets": st.lists(line.map(re.escape), min_size=1)})
+            },
         ),
         "training": st.fixed_dictionaries(
             {"seq_len": st.integers(2, 4096), "global_batch": st.sampled_from([64, {"min": 32, "max": 96}])},

@@ -51,7 +51,9 @@ def test_yaml_does_not_reinterpret_a_commands_words():
 def test_the_launch_command_keeps_each_argument_as_text(text):
     job = parse_job(tiny_job(model={"command": ["a.py", text, "{{input}}", "--deepspeed={config}", "{micro_batch}"]}))
     config = Config(engine="deepspeed", stage=1, micro_batch=2, grad_accum=2)
-    launch = script_launch(launch_for(config, job, H100), config, job, H100, Script(trainer=False, reads_arguments=False))
+    launch = script_launch(
+        launch_for(config, job, H100), config, job, H100, Script(trainer=False, reads_arguments=False)
+    )
     assert shlex.split(launch.command)[-5:] == ["a.py", text, "{input}", "--deepspeed=ds_config.json", "2"]
 
 

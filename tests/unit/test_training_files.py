@@ -8,37 +8,29 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import autotune
-from autotune.facts import Facts
 from autotune.jobs.loading import load_job
 from autotune.jobs.parse import parse_job
 from autotune.jobs.training_file import job_of_training_file
 from autotune.jobs.typed_command import take_apart
-from autotune.knobs import NEWER_KNOBS
 from autotune.local.outputs import output_names
-from autotune.report.downloads import download_of
-from autotune.search.candidates import Candidates
 from autotune.trainers.baseline import baseline_config
 from autotune.trainers.reading import review
-from autotune.trial import Outcome, Plan, Trial
 from autotune_server.dashboard.form.reading import read_job
-from benchmarks.rig import DATA
 from tests.support.planning import play, world
-from tests.support.training_files import AXOLOTL, FILES, LLAMA_FACTORY, TRL, ZERO_3, write_training_file
+from tests.support.training_files import (
+    AXOLOTL,
+    FILES,
+    LLAMA_FACTORY,
+    QWEN,
+    TRL,
+    ZERO_3,
+    candidates_of,
+    download,
+    write_training_file,
+)
 
-QWEN = Facts(**json.loads((DATA / "switches-qwen3-0.6b.json").read_text())["facts"])
 PLAIN_AXOLOTL = AXOLOTL.replace("load_in_4bit: true\nadapter: qlora", "adapter: lora").replace("bnb_8bit", "torch")
 TUNABLE = {"axolotl": PLAIN_AXOLOTL, "llamafactory": LLAMA_FACTORY.replace("stage: dpo", "stage: sft"), "trl": TRL}
-
-
-def candidates_of(folder, text, gpus=4, **machine):
-    job = parse_job(autotune.job_of(write_training_file(folder, text), gpus))
-    model = QWEN.model.model_copy(update={"chunked_head": job.has_own_loss})
-    worker = QWEN.machine.model_copy(update={"knobs": tuple(NEWER_KNOBS), **machine})
-    return Candidates(job, Facts(model=model, machine=worker))
-
-
-def download(candidates, config):
-    return download_of(Trial.of(0, Plan(config=config, limit_gib=1, timeout_s=1), Outcome(state="cancelled")), candidates)
 
 
 def test_axolotl_s_file_gives_the_method_and_is_its_own_baseline(tmp_path):

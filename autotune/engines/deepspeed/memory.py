@@ -53,6 +53,14 @@ def _optimizer_sharded(config: Config, job: Job, model: ModelFacts) -> Footprint
     own = 0 if offload else low * shard
 
     def during(moment: Moment) -> Terms:
+        terms = while_reducing(moment)
+        if config.stage == 1 and accumulates:
+            # Even with overlap, ZeRO-1 reduces only in the last micro-step, and holds whole gradients until then.
+            whole = low * trainable * (1 - moment.gradients) + own * moment.gradients
+            return terms | {"gradients": max(terms["gradients"], whole)}
+        return terms
+
+    def while_reducing(moment: Moment) -> Terms:
         if moment.phase == "forward" or not moment.gradients:
             held = own if reduces_in_backward else low * trainable
             return {"gradients": held if accumulates else 0}

@@ -5,6 +5,9 @@ from functools import partial
 import torch
 from torch._dynamo.utils import counters
 
+from autotune.edits.model import edit
+from autotune.engines.fsdp.lines import sharding_options
+from autotune.engines.fsdp.sharding import shard
 from autotune_worker import tasks
 from autotune_worker.runners import runner_class
 from autotune_worker.training.data import make_batch
@@ -60,3 +63,16 @@ def without_code_generation(rank, assignment):
     """A real trial that is traced and partitioned, but spared the minute that inductor's C++ takes on two cores."""
     torch.compile = partial(torch.compile, backend="aot_eager")
     return tasks.trial(rank, assignment)
+
+
+def prefetching(rank, argument):
+    """The blocks that the first block gathers ahead, before and after a pass of a model that was edited unsharded."""
+    job, model, config = argument
+    setup = training._setup(rank, job, model, config)
+    built = training.build_model(job, model)
+    edit(built, {"prefetch_blocks": 2})
+    shard(built, torch.float32, **sharding_options(config, job, setup.engine_file))
+    ahead = built.model.layers[0]._get_fsdp_state
+    before = len(ahead()._states_to_forward_prefetch)
+    built(**make_batch(job, model, 0, range(2))).loss.backward()
+    return before, len(ahead()._states_to_forward_prefetch)

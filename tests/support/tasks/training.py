@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_map_only
 
 from autotune.engines.registry import ENGINES
 from autotune_worker import tasks
+from autotune_worker.probe.architecture import resolve
 from autotune_worker.probe.links import measure_links
 from autotune_worker.probe.meta import tensors_in
 from autotune_worker.runners import runner_class
@@ -260,3 +261,8 @@ def trial_on_one_core(rank, argument):
     assignment, core = argument
     os.sched_setaffinity(0, {core})
     return tasks.trial(rank, assignment)
+
+
+def parameter_counts(rank, jobs):
+    with torch.device("meta"):
+        return [sum(each.numel() for each in build_model(job, resolve(job)).parameters()) for job in jobs]

@@ -29,7 +29,8 @@ class Member:
 
     def factor(self, op: Any) -> int:
         """Of equal values, only the sum differs from each."""
-        return self.ranks if op.op() == _SUM else 1
+        # torch 2.9 does not tell which reduction it is. The peers then add nothing.
+        return self.ranks if hasattr(op, "op") and op.op() == _SUM else 1
 
 
 @dataclass(frozen=True)
