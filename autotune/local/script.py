@@ -49,7 +49,7 @@ def script_job(
         launched = launched or theirs.settings.precisions[0]
     if get(job, "training.precision") == "fp32" and launched:
         put(job, "training.precision", launched)
-    if len(script.flags) == len(batch) or script.trainer:
+    if script.flags.keys() == {"micro_batch", "grad_accum"} or script.trainer:
         for knob, flag in script.flags.items():
             model["command"] = [*without_flag(model["command"], flag.lstrip("-")), flag, f"{{{knob}}}"]
     else:

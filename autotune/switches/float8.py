@@ -42,7 +42,7 @@ KNOB = Knob(
     arguments=lambda _: {"bf16": False},
     environment=lambda *_: _RECIPE,
     accelerate_flags=lambda _: [
-        *("--mixed_precision", "fp8", "--fp8_backend", "ao"),
+        *("--mixed_precision", "fp8"),
         *("--fp8_enable_fsdp_float8_all_gather", "false"),
     ],
     requires=lambda _: (TORCHAO,),

@@ -16,7 +16,9 @@ from tests.support.commands import ROOT, USER_ENV, read_result
 from tests.support.training_files import candidates_of, download
 
 ENVIRONMENTS = Path(os.environ.get("AUTOTUNE_TRAINERS", ROOT / ".venv" / "trainers"))
-ROWS, GLOBAL_BATCH, STEPS = 64, 16, 4
+ROWS, STEPS = 64, 4
+# Axolotl gives each of several ranks a GPU by its number.
+RANKS = {"trl": 2, "llamafactory": 2, "axolotl": 1}
 COMMON = f"output_dir: run\nlearning_rate: 1.0e-3  # kept as it is\nmax_steps: {STEPS}\nsave_steps: {STEPS}\n"
 FILES = {
     "trl": """
@@ -93,7 +95,7 @@ def test_installing_autotune_changed_no_package(name):
 def test_the_download_trains_with_the_settings_promised(name, tmp_path):
     write_inputs(tmp_path)
     (tmp_path / "mine.yaml").write_text(f"# My run\n{FILES[name]}{COMMON}")
-    said = run(name, tmp_path, "autotune run mine.yaml --gpus 2 --max-trials 4 --out tuned")
+    said = run(name, tmp_path, f"autotune run mine.yaml --gpus {RANKS[name]} --max-trials 4 --out tuned")
     result = read_result(tmp_path / "tuned")
     assert {trial["state"] for trial in result["trials"]} <= {"ok", "pruned"}, said
     assert result["baseline"]["config"]["activation_checkpointing"] and result["speedup"] > 1
@@ -104,7 +106,7 @@ def test_the_download_trains_with_the_settings_promised(name, tmp_path):
     run(name, tmp_path, said.partition("Launch:")[2].split("\n")[1])
     state = json.loads((tmp_path / "run" / f"checkpoint-{STEPS}" / "trainer_state.json").read_text())
     assert (state["global_step"], state["train_batch_size"]) == (STEPS, best["micro_batch"])
-    assert state["epoch"] == pytest.approx(STEPS * GLOBAL_BATCH / ROWS)
+    assert state["epoch"] == pytest.approx(STEPS * 8 * RANKS[name] / ROWS)
     assert ("deepspeed" in file) == (tmp_path / "run" / f"checkpoint-{STEPS}" / "latest").exists()
 
 

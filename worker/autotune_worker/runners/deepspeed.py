@@ -124,8 +124,8 @@ class DeepSpeedRunner(Runner):
         @around(deepspeed.DeepSpeedEngine, "__init__")
         def _made(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> None:
             original(engine, *args, **kwargs)
-            # A reference model, as in DPO, gets an engine too.
-            if stepper.model is None and any(each.requires_grad for each in engine.module.parameters()):
+            # A reference model, as in DPO, gets an engine too, but no optimizer.
+            if stepper.model is None and (engine.client_optimizer or engine.optimizer_name()):
                 stepper.watch(engine, engine.optimizer)
                 disable(deepspeed.DeepSpeedEngine, "save_checkpoint", "save_16bit_model")
 
