@@ -4,7 +4,7 @@ import itertools
 import os
 import pkgutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -24,9 +24,10 @@ from autotune.local.progress import follow
 from autotune.local.run import prepare, run_to_folder, serving
 from autotune.report.findings import explanation
 from autotune.report.fit import review_for_job
+from autotune.report.plan import checked_choices, plan_clusters
 from autotune.report.suggestions import explain_infeasible
 from autotune.report.warnings import caveats
-from autotune.result import CandidateEstimate, Estimates, Result
+from autotune.result import CandidateEstimate, ClusterPlan, Estimates, Result
 from autotune.search.candidates import Candidate, Candidates
 from autotune.trainers.reading import review
 from autotune.values import EngineName
@@ -115,11 +116,23 @@ def estimate(job: JobSource) -> Estimates:
     )
 
 
+def plan(job: JobSource, gpus: Mapping[str, float | None], counts: Sequence[int]) -> ClusterPlan:
+    """Estimate the best config, its speed, hours and cost for each card and count. It needs no GPU.
+
+    `gpus` gives each card's price for an hour, or None.
+    """
+    choices = checked_choices({"gpus": dict(gpus), "counts": list(counts)})
+    parsed = parse_job(load_for_estimate(job))
+    return plan_clusters(parsed, probe_facts(parsed.changed("hardware", device="cuda")).model, choices)
+
+
 def _entry(candidate: Candidate, fit: bool) -> CandidateEstimate:
     names = ("allocated_gib", "peak_memory_gib", "outside_gib", "host_memory_gib", "nvme_gib", "loading_gib")
     sizes = {name: round(getattr(candidate.memory, name), 4) for name in names}
     terms = {name: round(size, 4) for name, size in candidate.memory.terms.items()}
-    return CandidateEstimate(config=candidate.config, fits=fit, terms_gib=terms, **sizes)
+    return CandidateEstimate(
+        config=candidate.config, fits=fit, tokens_per_s=round(candidate.tokens_per_s, 1), terms_gib=terms, **sizes
+    )
 
 
 def check(path: PathLike, job: JobSource | None = None) -> Review:

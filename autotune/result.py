@@ -82,6 +82,13 @@ class ResultFinding(Frozen):
     text: str
 
 
+class Projection(Frozen):
+    """This is the whole run at one speed, without its start, evaluation and saving."""
+
+    hours: float
+    cost: float | None = None
+
+
 class Result(Frozen):
     id: str
     name: str
@@ -99,6 +106,8 @@ class Result(Frozen):
     """This is an estimated lower bound, from the steps that the baseline had begun when its time ran out."""
     keep_baseline: bool = False
     """Nothing beat the baseline by more than the noise."""
+    projection: Projection | None = None
+    """This is the winner's, if the job has `training.tokens`."""
     explanation: str
     findings: tuple[ResultFinding, ...] = ()
     """These are the explanation and the warnings as data."""
@@ -135,6 +144,8 @@ class CandidateEstimate(Frozen):
     outside_gib: float
     host_memory_gib: float
     nvme_gib: float
+    tokens_per_s: float | None = None
+    """This is estimated too, for all ranks together."""
     loading_gib: float = 0
     """This is the host memory of a node while its ranks load a checkpoint."""
     fits: bool
@@ -155,3 +166,32 @@ class Estimates(Frozen):
     candidates: tuple[CandidateEstimate, ...]
     warnings: tuple[str, ...] = ()
     """These say in what the estimate differs from the training that was described."""
+
+
+class PlanOption(Frozen):
+    """This is the best config on one card and count, by the estimates of memory and speed."""
+
+    gpu: str
+    gpus: int
+    fits: bool
+    reason: str | None = None
+    """This says why it does not fit."""
+    config: Config | None = None
+    peak_memory_gib: float | None = None
+    tokens_per_s: float | None = None
+    tokens_per_s_range: tuple[float, float] | None = None
+    hours: float | None = None
+    cost: float | None = None
+    unbeaten: bool = False
+    """No other option is both faster and cheaper."""
+    links: str | None = None
+    job: dict[str, Any] | None = None
+    """This job would prove it, on one such card."""
+
+
+class ClusterPlan(Frozen):
+    fidelity: Fidelity = "estimated"
+    tokens: int
+    """The hours and the costs are for this many tokens."""
+    options: tuple[PlanOption, ...]
+    """The cheapest comes first."""

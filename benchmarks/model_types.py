@@ -18,7 +18,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from autotune.errors import BadInput
 from autotune.jobs.parse import parse_job
 from autotune_worker.probe import probe_model
-from autotune_worker.training.models import AUTO_CLASSES
+from autotune_worker.training.models import AUTO_CLASSES, make_config
 
 _BLOCKS = 2
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "encoder_layers", "depth")
@@ -46,7 +46,7 @@ def verdict(name: str) -> tuple[str, str]:
     except Exception as error:
         return "traceback", repr(error)[:150]
     with torch.device("meta"):
-        own = AUTO_CLASSES[facts.kind].from_config(transformers.CONFIG_MAPPING[name].from_dict(facts.config))
+        own = AUTO_CLASSES[facts.kind].from_config(make_config(facts.config))
     expected = own.num_parameters()
     return ("exact", "") if facts.parameters == expected else ("wrong", f"{facts.parameters} for {expected}")
 

@@ -10,6 +10,7 @@ from autotune.cli.check import check
 from autotune.cli.doctor import doctor
 from autotune.cli.estimate import estimate
 from autotune.cli.job import job
+from autotune.cli.plan import plan
 from autotune.cli.run import run
 from autotune.cli.scale import scale
 from autotune.cli.script import script
@@ -21,7 +22,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (run, scale, estimate, check, job, doctor, *remote.COMMANDS):
+for command in (run, scale, estimate, plan, check, job, doctor, *remote.COMMANDS):
     app.command()(command)
 # Whatever follows the script's name is the script's.
 app.command(context_settings={"allow_interspersed_args": False})(script)

@@ -1,4 +1,4 @@
-"""Models step time roughly. The model only orders candidates, and measurements correct each of its parts."""
+"""Models step time roughly. It gives the estimated speeds, and in a search trials correct each of its parts."""
 
 from dataclasses import dataclass
 
@@ -11,9 +11,11 @@ from autotune.facts import Facts
 from autotune.knobs import Config
 from autotune.spec import Job
 
-_MATMUL_EFFICIENCY = 0.6
-_MEMORY_EFFICIENCY = 0.52
-_LAUNCH_S = 25e-6
+LIKELY_RANGE = (0.7, 1.25)
+"""Most measured speeds lie between these shares of the forecast; see benchmarks/speed_error.py."""
+_MATMUL_EFFICIENCY = 0.72
+_MEMORY_EFFICIENCY = 0.48
+_LAUNCH_S = 34e-6
 _KERNEL_TAIL_S = 3e-6
 _HOST_COPY_BYTES_PER_S = 25e9
 # Work that overlaps takes a little longer than its longest part: a norm of this order. One core overlaps nothing.

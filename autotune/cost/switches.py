@@ -19,6 +19,7 @@ _LOSS_PASSES = 5
 # A compiled loss was measured to hold this many copies of the logits, counted in the compute type.
 _COMPILED_LOGITS = 3.5
 
+_CAUSAL_TIME = 0.5
 # Assumed, and corrected by trials: float8 saves this share of a product's time, and its casts multiply the traffic.
 _FLOAT8_SAVES, _FLOAT8_TRAFFIC = 0.35, {False: 3, True: 1.8}
 
@@ -118,8 +119,13 @@ class MicroStep:
             in_loss += chunks * (1 + head.head_trains) * head.vocabulary * head.width * self.job.compute_bytes
             operations += 6 * chunks
         flops = samples * mixed("sample_flops")
+        model = self.model
+        products = 2 + model.trainable_parameters / model.parameters + self.recomputed
+        if model.kind in ("causal", "vision_language"):
+            # What the weights do not account for is attention, which the trace counts with its masked half.
+            weights = model.parameters + model.packed_away - model.embedding_parameters
+            flops -= (1 - _CAUSAL_TIME) * max(flops - 2 * products * weights * tokens, 0)
         if config.float8:
-            products = 2 + self.model.trainable_parameters / self.model.parameters + self.recomputed
             flops -= _FLOAT8_SAVES * 2 * products * head.float8_elements * tokens
             traffic *= _FLOAT8_TRAFFIC[bool(config.compile)]
         return Work(flops, traffic + in_loss, operations, 2 * samples * self._offloaded)

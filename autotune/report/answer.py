@@ -11,6 +11,7 @@ from autotune.report.diagnoses import diagnoses
 from autotune.report.downloads import download_of
 from autotune.report.explain import explain, utilisation, where
 from autotune.report.findings import Findings, explanation, found
+from autotune.report.projection import project, whole_run
 from autotune.report.suggestions import explain_infeasible
 from autotune.report.warnings import warnings
 from autotune.result import NOT_COVERED, PLAIN_FOLDER, Environment, Finalist, Result, ResultFinding
@@ -121,6 +122,9 @@ def build_result(
             update["launch_plain"], files = download_of(plain.trial, candidates, plain=True)
             update["files"] |= {PLAIN_FOLDER + name: text for name, text in files.items()}
         findings = list(explain(best, plain, ranked, trials, candidates))
+        if tokens := job.training.tokens:
+            update["projection"] = project(job, tokens, best.tokens_per_s)
+            findings += whole_run(job, tokens, best.tokens_per_s, own.tokens_per_s if own else None)
     elif status.state == "infeasible":
         searched = [trial for trial in trials if trial.purpose != "baseline"]
         findings = list(explain_infeasible(candidates, searched))

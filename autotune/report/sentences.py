@@ -48,6 +48,12 @@ SENTENCES: dict[str, dict[str, str]] = {
         "utilisation": "Model FLOPs utilisation is {share:.0%}.",
         "typical_length": "It was timed at length {typical}, and its fit was proved at {longest}.",
     },
+    "run": {
+        "run_hours": "The whole run of {tokens:,} tokens would take {hours:,.2f} hours of steps.",
+        "run_cost": "That costs {cost:,.2f}.",
+        "hours_saved": "Against your config, it saves {hours:,.2f} hours.",
+        "cost_saved": "That is worth {cost:,.2f}.",
+    },
     "network": {
         "traffic": "Each step moves {collectives:traffic}, which takes {link_s:ms} at {links}.",
         "weights_cross_nodes": f"{_BETWEEN} gathers the weights {{times:.1f}} times a step.",

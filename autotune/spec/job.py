@@ -165,6 +165,8 @@ class Training(Section):
     """This is the largest gradient norm; 0 turns clipping off."""
     allow_float8: bool = omitted(False)
     """Let the search multiply in float8, which changes the arithmetic beyond rounding. It needs torchao and `bf16`."""
+    tokens: Count | None = omitted()
+    """The whole run has this many tokens. With it, a result has the run's hours, and with a price its cost."""
     eval_micro_batch: Batch = omitted(8)
     """One rank evaluates this many samples at once, for `search.prove`. The default is Trainer's."""
 
@@ -229,6 +231,8 @@ class Hardware(Section):
     """This is a cap per node."""
     nvme_path: Label | None = omitted()
     """This is a folder on each node's fast drive, which allows DeepSpeed's NVMe offload. The worker must allow it."""
+    price_per_gpu_hour: Positive | None = omitted()
+    """This is what you pay for one GPU, in your own currency."""
     emulate: Emulate | None = omitted()
     """One device plays one rank of this cluster."""
 
@@ -343,7 +347,7 @@ _NEWER_FIELDS = (
     *(f"model.{name}" for name in ("quantization", "double_quant", "freeze", "images")),
     *("model.lora.dropout", "model.lora.train_also", "model.lora.target_parameters"),
     *(f"training.{name}" for name in ("master_weights", "task", "packing", "reentrant_checkpointing", "allow_float8")),
-    "training.chunked_loss",
+    *("training.chunked_loss", "training.tokens", "hardware.price_per_gpu_hour", "hardware.card"),
 )
 
 

@@ -13,7 +13,7 @@ from autotune.spec.job import Job
 from autotune.trainers.frameworks.arguments import ACCUMULATION, MICRO_BATCH
 from autotune.trainers.launch import accelerate_launch, as_flags, decided_arguments, shared_environment
 from autotune.trainers.launchers import command, torchrun
-from autotune.trainers.loops import lightning_arguments
+from autotune.trainers.loops import lightning_arguments, on_cpu
 
 _KERNEL_ARGUMENTS = ("torch_compile", "use_liger_kernel")
 _BATCH_ARGUMENTS = {"micro_batch": MICRO_BATCH, "grad_accum": ACCUMULATION}
@@ -46,7 +46,7 @@ def script_launch(launch: Launch, config: Config, job: Job, machine: Machine, sc
     if script.trainer:
         words, own["trainer_arguments"], own["calls"] = _under_trainer(words, launch, config, job, machine, script)
     elif script.loop == "accelerate":
-        env, launcher = shared_environment(config, job, machine), accelerate_launch(config, job)
+        env, launcher = shared_environment(config, job, machine) | on_cpu(config, job), accelerate_launch(config, job)
     elif script.loop == "lightning":
         # Lightning takes these wherever the script passes no value of its own.
         given = {f"PL_TRAINER_{name.upper()}": str(value) for name, value in lightning_arguments(config, job).items()}

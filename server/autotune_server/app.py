@@ -11,7 +11,7 @@ from fastapi import FastAPI
 
 from autotune.command import FAILED
 from autotune.protocol import API
-from autotune_server.api import check, errors, jobs, operation, results, tokens, workers
+from autotune_server.api import check, errors, jobs, operation, plan, results, tokens, workers
 from autotune_server.api.middleware import Guard
 from autotune_server.api.prefix import Prefix
 from autotune_server.auth import access
@@ -60,7 +60,7 @@ def create_app(settings: Settings, admin_token: str) -> FastAPI:
     app.add_middleware(Guard, requests=metrics.requests)
     app.add_middleware(Prefix, configured=settings.root_path)
     errors.install(app)
-    for module in (workers, jobs, results, check, tokens):
+    for module in (workers, jobs, results, check, plan, tokens):
         app.include_router(module.router, prefix=API)
     app.include_router(operation.router)
     site.install(app)

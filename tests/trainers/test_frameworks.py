@@ -13,11 +13,12 @@ import yaml
 from autotune.processes import free_port
 from tests.support.checkpoints import save_checkpoint
 from tests.support.commands import ROOT, USER_ENV, read_result
+from tests.support.jobs import write_job
 from tests.support.training_files import candidates_of, download
 
 ENVIRONMENTS = Path(os.environ.get("AUTOTUNE_TRAINERS", ROOT / ".venv" / "trainers"))
 ROWS, STEPS = 64, 4
-# Axolotl gives each of several ranks a GPU by its number.
+# Without a GPU, Axolotl runs neither several ranks nor DeepSpeed.
 RANKS = {"trl": 2, "llamafactory": 2, "axolotl": 1}
 COMMON = f"output_dir: run\nlearning_rate: 1.0e-3  # kept as it is\nmax_steps: {STEPS}\nsave_steps: {STEPS}\n"
 FILES = {
@@ -95,7 +96,12 @@ def test_installing_autotune_changed_no_package(name):
 def test_the_download_trains_with_the_settings_promised(name, tmp_path):
     write_inputs(tmp_path)
     (tmp_path / "mine.yaml").write_text(f"# My run\n{FILES[name]}{COMMON}")
-    said = run(name, tmp_path, f"autotune run mine.yaml --gpus {RANKS[name]} --max-trials 4 --out tuned")
+    source = f"mine.yaml --gpus {RANKS[name]} --max-trials 4"
+    if name == "axolotl":
+        job = yaml.safe_load(run(name, tmp_path, "autotune job mine.yaml"))
+        job["search"] |= {"engines": ["fsdp"], "space": {"stage": 0}, "max_trials": 2}
+        source = write_job(tmp_path, job).name
+    said = run(name, tmp_path, f"autotune run {source} --out tuned")
     result = read_result(tmp_path / "tuned")
     assert {trial["state"] for trial in result["trials"]} <= {"ok", "pruned"}, said
     assert result["baseline"]["config"]["activation_checkpointing"] and result["speedup"] > 1
@@ -133,12 +139,13 @@ def test_the_downloads_that_need_a_gpu_are_loaded_by_its_own_parser(name, tmp_pa
         each.split("==") for each in (ENVIRONMENTS / name / "before.txt").read_text().split() if "==" in each
     )
     candidates = candidates_of(tmp_path, (FILES[name] + COMMON).replace("use_cpu: true", "") + "\n", versions=versions)
-    sharded = [each.config for each in candidates.starts if each.config.engine == "fsdp" and each.config.stage]
+    sharded = [each.config for each in candidates.starts if each.config.stage > 1]
     kinds = {
-        (config.stage, config.offload_param, config.plain, config.activation_checkpointing): config
+        (config.family, config.offload_param, config.plain, config.activation_checkpointing): config
         for config in sharded
     }
     for number, config in enumerate(kinds.values()):
         (tmp_path / f"download{number}.yaml").write_text(download(candidates, config).files["train.yml"])
-    program = f"import glob, yaml\nfor path in glob.glob('download*'):\n{textwrap.indent(PARSERS[name], '    ')}\n    print('loaded')"
+    body = textwrap.indent(f"{PARSERS[name]}\nprint('loaded')", "    ")
+    program = f"import glob, yaml\nfor path in glob.glob('download*'):\n{body}"
     assert run(name, tmp_path, shlex.join(["python", "-c", program])).count("loaded\n") == len(kinds) > 4

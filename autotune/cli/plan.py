@@ -1,0 +1,44 @@
+"""`autotune plan` compares cards and counts, with no GPU."""
+
+from typing import Annotated
+
+import typer
+
+from autotune import api
+from autotune.cli import display
+from autotune.cli.options import AsJson, JobFile
+from autotune.command import NOTHING_FITS
+from autotune.report.plan import typed_choices
+from autotune.result import ClusterPlan
+
+
+def plan(
+    job_file: JobFile,
+    gpu: Annotated[list[str], typer.Option(metavar="NAME[=PRICE]", help="A card and its price an hour. Repeat it.")],
+    counts: Annotated[str, typer.Option(metavar="N,N", help="The numbers of GPUs to compare.")],
+    as_json: AsJson = False,
+) -> None:
+    """Estimate speed, hours and cost for each card and count. Needs no GPU."""
+    found = api.plan(job_file, **typed_choices(gpu, counts))
+    if as_json:
+        print(found.model_dump_json(indent=2))
+    else:
+        _show(found)
+    raise typer.Exit(0 if any(each.fits for each in found.options) else NOTHING_FITS)
+
+
+def _show(found: ClusterPlan) -> None:
+    rows = (
+        (
+            f"{'* ' * each.unbeaten}{each.gpus} x {each.gpu}",
+            each.config.label if each.config else f"does not fit: {each.reason}",
+            display.figure(each.tokens_per_s),
+            " to ".join(map(display.figure, each.tokens_per_s_range or ())),
+            display.figure(each.hours, 1),
+            display.figure(each.cost, 2),
+        )
+        for each in found.options
+    )
+    display.table(("Cluster", "Config", ">Tokens/s", ">Likely", ">Hours", ">Cost"), rows)
+    display.say(f"All figures are estimated, for {found.tokens:,} tokens. * Nothing is both faster and cheaper.", "dim")
+    display.say("--json gives each row's assumed links, and the job that would prove it on one such card.", "dim")

@@ -1,0 +1,25 @@
+"""Serves the comparison of cards and counts."""
+
+from fastapi import APIRouter
+
+from autotune.report.plan import Choices
+from autotune.result import ClusterPlan
+from autotune.values import Label
+from autotune_server.context import Server, User
+from autotune_server.db.records import find_job
+from autotune_server.planner.clusters import plan_of
+
+router = APIRouter(tags=["planning"])
+
+
+class PlanRequest(Choices):
+    job_id: Label
+    """The plan is for this job's model and batch. A worker must have probed it."""
+
+
+@router.post("/plan")
+def plan(server: Server, _: User, request: PlanRequest) -> ClusterPlan:
+    """Estimate the best config, its speed, hours and cost for each card and count."""
+    with server.database.read() as session:
+        row = find_job(session, request.job_id)
+    return plan_of(row, request)

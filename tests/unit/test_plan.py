@@ -1,0 +1,63 @@
+"""Compares cards and counts with no GPU, and turns a speed into hours and cost."""
+
+import statistics
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from autotune.errors import BadInput
+from autotune.jobs.parse import parse_job
+from autotune.report.plan import checked_choices, plan_clusters, typed_choices
+from benchmarks import speed_error, switches
+from tests.support.planning import candidates_for, play, world
+from tests.support.training_files import QWEN
+
+JOB = switches.job_of("qwen3-0.6b").changed("training", tokens=10**10)
+
+
+def plan(gpus, counts, job=JOB):
+    return plan_clusters(job, QWEN.model, checked_choices(typed_choices(gpus, counts))).options
+
+
+@settings(max_examples=4)
+@given(st.floats(0.1, 10), st.floats(0.1, 10))
+def test_the_cheapest_comes_first_and_nothing_beats_a_marked_option(first, second):
+    options = plan([f"H100={first}", f"A100-80GB={second}"], "1, 16")
+    assert [each.cost for each in options] == sorted(each.cost for each in options)
+    for each in options:
+        assert each.hours == pytest.approx(1e10 / each.tokens_per_s / 3600)
+        assert each.cost == pytest.approx(each.hours * each.gpus * (first if each.gpu == "H100" else second))
+        assert each.unbeaten != any(other.hours < each.hours and other.cost <= each.cost for other in options)
+
+
+def test_each_option_has_the_job_that_would_prove_it_or_the_reason_why_none_would():
+    found = {(each.gpu, each.gpus): each for each in plan(["H100", "V100"], "16,12,64")}
+    proof = parse_job(found["H100", 16].job)
+    assert (proof.hardware.nodes, proof.hardware.emulated, found["H100", 16].cost) == (2, True, None)
+    for key, words in ((("V100", 16), "fp16"), (("H100", 12), "nodes of 8"), (("H100", 64), "global batch of 32")):
+        assert not found[key].fits and words in found[key].reason
+
+
+@pytest.mark.parametrize(
+    ("gpu", "counts", "words"), [("H100=cheap", "8", "gpus holds"), ("H100", "0", "counts holds"), ("X9", "8", "X9")]
+)
+def test_a_wrong_choice_is_named(gpu, counts, words):
+    with pytest.raises(BadInput, match=words):
+        plan([gpu], counts)
+
+
+def test_a_job_with_tokens_gets_its_hours_its_cost_and_its_saving():
+    baseline = {"config": {"engine": "deepspeed", "stage": 3, "micro_batch": 1}}
+    candidates = candidates_for({"tokens": 1e9}, {"price_per_gpu_hour": 2, "devices_per_node": 2}, baseline)
+    result, _ = play(candidates, world(candidates))
+    assert result.projection.hours == pytest.approx(1e9 / result.best.speed / 3600)
+    saved = {each.kind: each.figures for each in result.findings}["cost_saved"]["cost"]
+    assert (result.projection.cost, saved) == pytest.approx(
+        (4 * result.projection.hours, result.projection.cost * (result.speedup - 1))
+    )
+
+
+def test_the_estimated_speed_stays_near_the_recorded_runs():
+    errors = [abs(estimate / measured - 1) for _, pairs in speed_error.recorded() for estimate, measured in pairs]
+    assert len(errors) > 150 and statistics.median(errors) < 0.12
