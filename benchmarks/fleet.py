@@ -1,7 +1,7 @@
 """200 protocol-level workers and 50 jobs on PostgreSQL, on loopback: first undisturbed, then under random kills.
 
 python -m benchmarks.fleet
-python -m benchmarks.fleet --seconds 0 --kills 1000 --partitions      # needs root and iptables
+python -m benchmarks.fleet --seconds 0 --kills 1000 --partitions [--lease 10 --server-share 0.03]      # needs root
 """
 
 import argparse
@@ -33,7 +33,7 @@ from benchmarks.service import Postgres, ProtocolWorker, Server, gpt2_job, made_
 
 TRIAL_S = 5
 HEARTBEAT_S = 5
-SERVER_KILL_SHARE, DATABASE_KILL_SHARE = 0.15, 0.02
+DATABASE_KILL_SHARE = 0.02
 PATIENCE_S = 600
 
 
@@ -145,16 +145,16 @@ def restart(server: Server) -> None:
     raise RuntimeError(server.log.read_text()[-2000:])
 
 
-def under_kills(fleet: Fleet, postgres: Postgres, kills: int, *, cutting: bool) -> None:
+def under_kills(fleet: Fleet, postgres: Postgres, kills: int, server_share: float, *, cutting: bool) -> None:
     chance, killed, started = random.Random(0), Counter[str](), time.monotonic()
     with partitions(fleet.server.port, postgres.port) if cutting else nullcontext():
         for number in range(1, kills + 1):
             time.sleep(chance.uniform(0, 1.5))
-            if (drawn := chance.random()) < SERVER_KILL_SHARE:
+            if (drawn := chance.random()) < server_share:
                 restart(fleet.server)
                 fleet.top_up()
                 killed["server"] += 1
-            elif drawn < SERVER_KILL_SHARE + DATABASE_KILL_SHARE:
+            elif drawn < server_share + DATABASE_KILL_SHARE:
                 postgres.crash()
                 postgres.start()
                 killed["database"] += 1
@@ -194,17 +194,21 @@ def audit(fleet: Fleet) -> bool:
 
 
 @contextmanager
-def new_fleet(postgres: Postgres, workers: int, jobs: int, host: str = "127.0.0.1") -> Iterator[Fleet]:
+def new_fleet(
+    postgres: Postgres, workers: int, jobs: int, host: str = "127.0.0.1", lease_s: int = 30
+) -> Iterator[Fleet]:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        server = Server(Path(folder, "data"), postgres.new_database(), host)
+        server = Server(Path(folder, "data"), postgres.new_database(), host, lease_s=lease_s)
         stack.callback(server.kill)
         yield stack.enter_context(closing(Fleet(server, workers, jobs)))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"workers": 200, "jobs": 50, "seconds": 60, "kills": 100}.items():
+    for name, default in {"workers": 200, "jobs": 50, "seconds": 60, "kills": 100, "lease": 30}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    # A server ends no lease in its first lease period, so frequent kills of it leave expiry untested.
+    parser.add_argument("--server-share", type=float, default=0.15, help="of the kills")
     parser.add_argument("--partitions", action="store_true", help="also cut links while it kills")
     # So that the database is removed on SIGTERM too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -218,11 +222,11 @@ def main() -> None:
                 fleet.fill_queue(math.ceil((arguments.seconds + 40) / TRIAL_S * arguments.workers / arguments.jobs))
                 undisturbed(fleet, arguments.seconds)
         print("With the planner choosing every trial:")
-        with new_fleet(postgres, arguments.workers, arguments.jobs, host) as fleet:
+        with new_fleet(postgres, arguments.workers, arguments.jobs, host, arguments.lease) as fleet:
             if arguments.seconds:
                 undisturbed(fleet, arguments.seconds)
             if arguments.kills:
-                under_kills(fleet, postgres, arguments.kills, cutting=arguments.partitions)
+                under_kills(fleet, postgres, arguments.kills, arguments.server_share, cutting=arguments.partitions)
                 raise SystemExit(0 if audit(fleet) else 1)
     finally:
         postgres.remove()
