@@ -41,4 +41,5 @@ def _show(found: ClusterPlan) -> None:
     )
     display.table(("Cluster", "Config", ">Tokens/s", ">Likely", ">Hours", ">Cost"), rows)
     display.say(f"All figures are estimated, for {found.tokens:,} tokens. * Nothing is both faster and cheaper.", "dim")
+    display.say("Offload takes host memory as ample, unless the job has hardware.host_memory_gib.", "dim")
     display.say("--json gives each row's assumed links, and the job that would prove it on one such card.", "dim")

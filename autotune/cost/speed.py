@@ -15,7 +15,7 @@ LIKELY_RANGE = (0.7, 1.25)
 """Most measured speeds lie between these shares of the forecast; see benchmarks/speed_error.py."""
 _MATMUL_EFFICIENCY = 0.72
 _MEMORY_EFFICIENCY = 0.48
-_LAUNCH_S = 34e-6
+_LAUNCH_S = 30e-6
 _KERNEL_TAIL_S = 3e-6
 _HOST_COPY_BYTES_PER_S = 25e9
 # Work that overlaps takes a little longer than its longest part: a norm of this order. One core overlaps nothing.

@@ -2,7 +2,7 @@
 
 import pytest
 
-from autotune.client import Refused
+from autotune.errors import BadInput
 from benchmarks.service import ProtocolWorker, gpt2_job
 from tests.support.api import drive
 from tests.support.browser import visit
@@ -12,7 +12,7 @@ def test_a_probed_job_is_planned_by_rest_and_on_its_page(start_server, card, pag
     server = start_server()
     job_id = server.client.submit(gpt2_job(card, max_trials=1)).id
     asked = {"job_id": job_id, "gpus": {"H100": 2.5, "L4": 0.4}, "counts": [1, 8]}
-    with pytest.raises(Refused, match="not been probed"):
+    with pytest.raises(BadInput, match="not been probed"):
         server.client.request("POST", "/plan", asked)
     drive(server, ProtocolWorker(server.client, card, card), job_id)
     options = server.client.request("POST", "/plan", asked).json()["options"]
@@ -28,4 +28,3 @@ def test_a_probed_job_is_planned_by_rest_and_on_its_page(start_server, card, pag
     assert [each.removesuffix(" unbeaten") for each in clusters] == [
         f"{each['gpus']} x {each['gpu']}" for each in options
     ]
-    page.screenshot(path="/tmp/plan.png", full_page=True)

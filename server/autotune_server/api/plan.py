@@ -6,7 +6,6 @@ from autotune.report.plan import Choices
 from autotune.result import ClusterPlan
 from autotune.values import Label
 from autotune_server.context import Server, User
-from autotune_server.db.records import find_job
 from autotune_server.planner.clusters import plan_of
 
 router = APIRouter(tags=["planning"])
@@ -20,6 +19,4 @@ class PlanRequest(Choices):
 @router.post("/plan")
 def plan(server: Server, _: User, request: PlanRequest) -> ClusterPlan:
     """Estimate the best config, its speed, hours and cost for each card and count."""
-    with server.database.read() as session:
-        row = find_job(session, request.job_id)
-    return plan_of(row, request)
+    return plan_of(server.database, request.job_id, request)

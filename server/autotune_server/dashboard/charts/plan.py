@@ -20,7 +20,7 @@ def cost_against_time(plan: ClusterPlan) -> Figure | None:
     for gpu in dict.fromkeys(each.gpu for each in priced):
         alike = [each for each in priced if each.gpu == gpu]
         marker = {"size": 11, "symbol": ["circle" if each.unbeaten else "circle-open" for each in alike]}
-        labels = {"text": [str(each.gpus) for each in alike], "textposition": "top center"}
+        labels = {"text": [str(each.gpus) for each in alike], "textposition": "top center", "cliponaxis": False}
         data.append({"name": escape(gpu), "mode": "markers+text", "marker": marker, **labels, **_place(alike)})
-    axes = {"xaxis": {"title": {"text": "Hours"}, "type": "log"}, "yaxis": {"title": {"text": "Cost"}, "type": "log"}}
+    axes = {"xaxis": {"title": {"text": "Hours"}, "rangemode": "tozero"}, "yaxis": {"title": {"text": "Cost"}, "rangemode": "tozero"}}
     return {"data": data, "layout": axes, "caption": "Down and to the left is better. Each point has its count."}

@@ -19,12 +19,12 @@ def plan_page(
     request: Request, server: Server, _: Person, job_id: str, gpus: str = "", counts: str = "8, 16, 32"
 ) -> Response:
     with server.database.read() as session:
-        row = find_job(session, job_id)
+        name = find_job(session, job_id).name
     plan, problem = None, None
     try:
-        plan = plan_of(row, checked_choices(typed_choices(gpus.split(","), counts))) if gpus.strip() else None
+        plan = plan_of(server.database, job_id, checked_choices(typed_choices(gpus.split(","), counts))) if gpus.strip() else None
     except BadInput as error:
         problem = error.message
     figures = {"plan": figure} if plan and (figure := cost_against_time(plan)) else {}
-    shown = {"row": row, "gpus": gpus, "counts": counts, "plan": plan, "problem": problem, "figures": figures}
+    shown = {"job_id": job_id, "name": name, "gpus": gpus, "counts": counts, "plan": plan, "problem": problem, "figures": figures}
     return page(request, "plan.html", 422 if problem else 200, **shown)
