@@ -31,6 +31,8 @@ def cut(config: dict[str, Any]) -> dict[str, Any]:
         key: value[:_BLOCKS] for key, value in config.items() if isinstance(value, list) and len(value) in depths
     }
     inner = {key: cut(value) for key, value in config.items() if isinstance(value, dict)}
+    if by_block := config.get("per_layer_config"):
+        inner["per_layer_config"] = {block: each for block, each in by_block.items() if int(block) < _BLOCKS}
     return config | inner | shorter | {key: _BLOCKS for key in _DEPTHS if isinstance(config.get(key), int)}
 
 

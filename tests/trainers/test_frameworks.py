@@ -59,6 +59,7 @@ lora_r: 4
 lora_alpha: 8
 lora_dropout: 0.05
 lora_target_linear: true
+lora_mlp_kernel: false
 gradient_checkpointing: true
 micro_batch_size: 1
 gradient_accumulation_steps: 8

@@ -97,6 +97,8 @@ class Axolotl(Framework):
                 file.set(f"model.lora.{name}", value)
             file.set("model.quantization", "nf4" if in_4 else "int8" if in_8 else None)
             file.set("model.double_quant", file.raw("bnb_config_kwargs.bnb_4bit_use_double_quant"))
+            if not in_8 and all(file.data.get(f"lora_{part}_kernel") is None for part in ("mlp", "qkv", "o")):
+                file.note("lora_mlp_kernel", "is unset, so Axolotl may turn on LoRA kernels that trials run without")
             if file.take("quantize_moe_experts", bool):
                 file.note("quantize_moe_experts", "is not applied in trials, which so need more memory than you do")
         elif adapter:
