@@ -20,7 +20,7 @@ def refined_arguments(knobs: KnobValues) -> dict[str, Any]:
 
 
 def cannot_refine(_: object, context: Context) -> str | None:
-    if not (context.model.checkpointed and context.model.switches.checkpoints_by_block):
+    if context.job.model.factory or not (context.model.checkpointed and context.model.switches.checkpoints_by_block):
         return "a transformers model that checkpoints block by block"
     script = context.model.script
     return "a script that trains with Trainer" if script and not script.trainer else None

@@ -55,13 +55,15 @@ class ScriptLoop(Loop):
         self.stepper, self.taken, self.script_ended = stepper, 0, False
         self.counted: dict[float, float] = {}
         """These are the real tokens of each step, on all ranks, by its seconds."""
+        self.full_rate = 0.0
+        """These are the tokens a second of the last stretched step."""
         script = setup.architecture.script
         # Trainer surely takes the micro-batch, but may put two sequences in a sample, or pack its samples into one.
         self.rows = None if script and script.trainer else setup.config.micro_batch
 
     def _warm_up(self) -> None:
         for _ in range(_WARM_UP_STEPS):
-            self.at_full_length = self._applied_step(self.accum, 0)
+            self._applied_step(self.accum, 0)
             self.meter.cap(self.plan.limit_gib)
 
     def _time(self) -> None:
@@ -71,6 +73,9 @@ class ScriptLoop(Loop):
             # A short script gives what it has.
             if not (self.script_ended and len(self.timed) >= _LEAST_TIMED_STEPS):
                 raise
+
+    def _check_norm(self) -> None:
+        """Compiling uses up batches, so no two trials of a script need time the same one."""
 
     def _shortened(self) -> int:
         return self.accum
@@ -96,7 +101,7 @@ class ScriptLoop(Loop):
         if (
             filled < _SPARSE
             and not training.packing
-            and (gain := self._rate(self.at_full_length) / rate) > _WORTH_PACKING
+            and (gain := self.full_rate / rate) > _WORTH_PACKING
         ):
             return (
                 f"Your samples fill {filled:.0%} of seq_len, and full rows ran {gain:.1f} times as many tokens a "
@@ -144,6 +149,7 @@ class ScriptLoop(Loop):
         step = self._settle(spent_s, spent_s, Split(**split), loss, *end, meter.retries() > retries, Counter(log))
         if step and self.agree is worst:
             self.counted[step.seconds] = total(float(sum(stepper.tokens)))
+            self.full_rate = self._rate(step) if self.taken == _WARM_UP_STEPS else self.full_rate
         return step
 
 
