@@ -85,6 +85,7 @@ class Axolotl(Framework):
             file.take("load_in_8bit", bool),
         )
         file.half_weights = not adapter
+        file.set("model.quantization", "nf4" if in_4 else "int8" if in_8 else None)
         lora = {
             "rank": file.count("lora_r", 8),
             "dropout": file.take("lora_dropout", float),
@@ -95,7 +96,6 @@ class Axolotl(Framework):
         if adapter in ("lora", "qlora"):
             for name, value in lora.items():
                 file.set(f"model.lora.{name}", value)
-            file.set("model.quantization", "nf4" if in_4 else "int8" if in_8 else None)
             file.set("model.double_quant", file.raw("bnb_config_kwargs.bnb_4bit_use_double_quant"))
             if not in_8 and all(file.data.get(f"lora_{part}_kernel") is None for part in ("mlp", "qkv", "o")):
                 file.note("lora_mlp_kernel", "is unset, so Axolotl may turn on LoRA kernels that trials run without")
