@@ -1,326 +1,39 @@
-"""Defines the job's fields. Rules that span fields are in rules.py."""
+"""Defines a job and what follows from its fields. Rules that span fields are in `autotune.jobs.rules`.
+
+The sections are offered here too, since this is their released path.
+"""
 
 from functools import reduce
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, create_model
+from pydantic import BaseModel, BeforeValidator, Field
 
 from autotune.declarations import Knob
 from autotune.knobs import KNOBS, SEPARATE_INSTALLS, Config, KnobValue
-from autotune.links import LinkProfile, Links
 from autotune.parallel import ParallelDims
-from autotune.spec.optimizers import OPTIMIZERS, Optimizer, OptimizerName
-from autotune.spec.presets import PRESETS
+from autotune.spec.hardware import Emulate as Emulate
+from autotune.spec.hardware import Hardware as Hardware
+from autotune.spec.model import Lora as Lora
+from autotune.spec.model import Model as Model
+from autotune.spec.optimizers import OPTIMIZERS, Optimizer
+from autotune.spec.search import PLAIN_LAUNCHERS as PLAIN_LAUNCHERS
+from autotune.spec.search import Budget as Budget
+from autotune.spec.search import Listed as Listed
+from autotune.spec.search import Search as Search
+from autotune.spec.section import Section as Section
+from autotune.spec.training import MAX_BATCH as MAX_BATCH
+from autotune.spec.training import MAX_SEQ_LEN as MAX_SEQ_LEN
+from autotune.spec.training import BatchRange as BatchRange
+from autotune.spec.training import Training as Training
 from autotune.values import (
-    ONE_LINE,
-    Count,
     Device,
     EngineName,
-    Frozen,
     Label,
-    LaterPhase,
-    Number,
-    Positive,
     Precision,
-    Whole,
     omitted,
 )
 
-MAX_SEQ_LEN = 2**21
-MAX_BATCH = 2**22
 MAX_BASELINE_CHARS = 100_000
-PLAIN_LAUNCHERS = ("trainer", "accelerate", "torch")
-"""Every other launcher is a framework that is built on Trainer."""
-
-Length = Annotated[Count, Field(ge=2, le=MAX_SEQ_LEN)]
-Batch = Annotated[Count, Field(le=MAX_BATCH)]
-
-
-def _as_tuple(value: Any) -> Any:
-    return value if isinstance(value, list | tuple | None) else (value,)
-
-
-# One value is short for a list of one.
-_ONE_OR_MANY = BeforeValidator(_as_tuple)
-
-
-class Section(Frozen):
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
-
-
-def _as_word(value: Any) -> Any:
-    """JSON may hold `true`, and YAML reads `{config}` without quotes as a mapping."""
-    if isinstance(value, dict) and list(value.values()) == [None]:
-        return f"{{{next(iter(value))}}}"
-    return str(value).lower() if isinstance(value, bool) else value
-
-
-Word = Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]*$"), BeforeValidator(_as_word)]
-
-
-Pattern = Annotated[str, Field(min_length=1, max_length=2000, pattern=ONE_LINE)]
-"""This is a name, or a regular expression."""
-
-
-class Lora(Section):
-    rank: Annotated[Count, Field(le=4096)] = 8
-    """This is the adapters' rank."""
-    targets: Annotated[tuple[Pattern, ...], _ONE_OR_MANY, Field(min_length=1, max_length=100)] = ("all-linear",)
-    """These are names of the layers to adapt, or `all-linear`, or one regular expression for their whole paths."""
-    target_parameters: Annotated[tuple[Label, ...], _ONE_OR_MANY, Field(max_length=100)] = omitted(())
-    """These parameters are adapted too, though they are in no layer, as fused experts are not."""
-    dropout: Annotated[Number, Field(lt=1)] = omitted(0.0)
-    """This is the dropout before each adapter, which keeps a mask and a copy of its input."""
-    train_also: Annotated[tuple[Label, ...], _ONE_OR_MANY, Field(max_length=100)] = omitted(())
-    """These modules train whole, as PEFT's `modules_to_save` do."""
-
-
-class Images(Section):
-    per_sample: Annotated[Count, Field(le=256)] = 1
-    """Each sample has this many images, whose tokens are part of `seq_len`."""
-    size: Annotated[Count, Field(le=8192)] = 448
-    """This is the side of an image in pixels. A tower that takes only one size gets that."""
-
-
-class Model(Section):
-    preset: Label | None = None
-    """This is a built-in shape. Give exactly one of `preset`, `hf`, `config`, `factory` and `command`."""
-    hf: Label | None = None
-    """This is a hub id, or with the CLI a folder. Only its config.json is read."""
-    config: dict[str, Any] | None = None
-    """These are the contents of a config.json."""
-    factory: Label | None = omitted()
-    """This is your own function, as `module:name`, which returns `(model, make_batch, loss)`.
-
-    The worker must allow code.
-    """
-    command: Annotated[tuple[Word, ...], Field(min_length=1, max_length=500)] | None = omitted()
-    """This is your own script and its arguments, with placeholders such as `{config}`. The worker must allow code."""
-    folder: Word | None = omitted()
-    """This is where your code runs, and is imported from. The CLI sets it to where it finds that code."""
-    attention: Literal["sdpa", "eager", "flash_attention_2", "flash_attention_3"] | None = None
-    """This is the attention as transformers names it. The default is `sdpa` where the model has it, else `eager`."""
-    lora: Lora | None = None
-    """Train LoRA adapters and freeze the rest."""
-    quantization: Literal["nf4", "int8"] | None = omitted()
-    """Hold the frozen base in `nf4` or `int8`, by bitsandbytes. It needs `lora`."""
-    double_quant: bool = omitted(True)
-    """Quantise the scales of an `nf4` base too."""
-    freeze: Annotated[tuple[Pattern, ...], _ONE_OR_MANY, Field(max_length=100)] = omitted(())
-    """These modules do not train, and get no adapter.
-
-    `vision` stands for all but the language model. A regular expression is matched with each parameter's whole name.
-    """
-    images: Images | None = omitted()
-    """This is the input of a vision-language model. Without it, only text is run."""
-
-    @property
-    def own_code(self) -> str | None:
-        """Return the field that names the user's code, if one does."""
-        return "model.factory" if self.factory else "model.command" if self.command else None
-
-    @property
-    def known_config(self) -> dict[str, Any] | None:
-        """Return the transformers config, unless it has to come from the hub."""
-        return PRESETS.get(self.preset) if self.preset else self.config
-
-
-class BatchRange(Section):
-    min: Batch
-    """This is the smallest batch that you accept."""
-    max: Batch
-    """This is the largest batch. Each micro-batch gets the deepest accumulation that stays within it."""
-
-
-def _batch_form(value: Any) -> str:
-    return "(range)" if isinstance(value, dict | BatchRange) else "(exact)"
-
-
-class Training(Section):
-    seq_len: Length
-    """This is the longest sample, which is what must fit."""
-    target_seq_len: Length | None = None
-    """This is the longest output of an encoder-decoder. The default is `seq_len`."""
-    typical_seq_len: Length | None = None
-    """Time at this length, and still prove the fit at `seq_len`."""
-    global_batch: Annotated[
-        Annotated[Batch, Tag("(exact)")] | Annotated[BatchRange, Tag("(range)")], Discriminator(_batch_form)
-    ]
-    """An optimizer step takes exactly this many samples over all ranks. A range is written `{min: 96, max: 160}`."""
-    precision: Precision | None = None
-    """It is `bf16`, `fp16` or `fp32`. The default is `bf16` on cuda and `fp32` on cpu."""
-    optimizer: OptimizerName = "adamw"
-    """It is `adamw`, `adam`, `sgd`, `adafactor`, `muon`, or one of Trainer's 8-bit, 4-bit and paged AdamWs."""
-    master_weights: Literal["fp32", "none"] = omitted("fp32")
-    """With `none`, trained weights and their optimizer state are in the compute type."""
-    task: Literal["sft", "dpo"] = omitted("sft")
-    """With `dpo`, a sample is a chosen and a rejected sequence, and there is a reference model unless LoRA serves."""
-    packing: bool = omitted(False)
-    """Samples are packed to `seq_len`, so there is no padding."""
-    chunked_loss: bool = omitted(False)
-    """The trainer's own loss never holds the whole logits, as with Cut Cross Entropy. `launcher: trl` implies it."""
-    reentrant_checkpointing: bool = omitted(False)
-    """Checkpoint as `use_reentrant=True` does, which is LLaMA-Factory's default."""
-    gradient_clipping: Number = 1.0
-    """This is the largest gradient norm; 0 turns clipping off."""
-    allow_float8: bool = omitted(False)
-    """Let the search multiply in float8, which changes the arithmetic beyond rounding. It needs torchao and `bf16`."""
-    tokens: Count | None = omitted()
-    """The whole run has this many tokens. With it, a result has the run's hours, and with a price its cost."""
-    eval_micro_batch: Batch = omitted(8)
-    """One rank evaluates this many samples at once, for `search.prove`. The default is Trainer's."""
-
-    @property
-    def batch_bounds(self) -> tuple[int, int]:
-        batch = self.global_batch
-        return (batch.min, batch.max) if isinstance(batch, BatchRange) else (batch, batch)
-
-
-def _profile_form(value: Any) -> str:
-    return "(path)" if isinstance(value, str) else "(contents)"
-
-
-Profile = Annotated[
-    Annotated[Label, Tag("(path)")] | Annotated[LinkProfile, Tag("(contents)")], Discriminator(_profile_form)
-]
-Bandwidth = Annotated[Number, Field(ge=0.001)]
-
-
-class Emulate(Section):
-    intra_node_gb_per_s: Bandwidth | None = None
-    """This is the bus bandwidth within a node, in gigabytes a second, as nccl-tests reports it."""
-    inter_node_gb_per_s: Bandwidth | None = None
-    """This is the bus bandwidth of a collective over all ranks of several nodes."""
-    profile: Profile | None = None
-    """This is what `autotune-worker links` saved: its contents, or with the CLI its path. A bandwidth overrides it."""
-
-
-class CardFigures(Frozen):
-    """A figure that is left out is that of the card in `hardware.gpu`, or else an A100's."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    memory_gib: Positive
-    """This is the card's memory as CUDA reports it."""
-    half_tflops: Annotated[Number, Field(ge=0.001)] | None = None
-    """This is its dense 16-bit matrix rate, without sparsity."""
-    fp32_tflops: Annotated[Number, Field(ge=0.001)] | None = None
-    """This is its fp32 rate."""
-    memory_gb_per_s: Bandwidth | None = None
-    """This is its memory's bandwidth."""
-    link_gb_per_s: Bandwidth | None = None
-    """This is the bus bandwidth between the cards of a node, as nccl-tests reports it."""
-    compute_capability: Annotated[Positive, Field(le=50)] | None = None
-    """bf16 needs 8.0, and float8 needs 8.9."""
-
-
-class Hardware(Section):
-    device: Device = "cuda"
-    """It is `cuda` or `cpu`. `autotune run` defaults to `cpu` on a machine with no GPU."""
-    nodes: Annotated[Count, Field(le=1024)] = 1
-    """Each node is one worker."""
-    devices_per_node: Annotated[Count, Field(le=256)] = 1
-    """Each node has this many ranks, which are GPUs or CPU cores."""
-    gpu: Label | None = None
-    """Only workers whose card's name holds these words take the job (A40 is not A4000)."""
-    card: CardFigures | None = omitted()
-    """These figures describe a card that Autotune does not know, such as `{memory_gib: 60, half_tflops: 400}`."""
-    memory_gib: Positive | None = None
-    """This is a cap per device, to tune for a smaller card."""
-    host_memory_gib: Positive | None = None
-    """This is a cap per node."""
-    nvme_path: Label | None = omitted()
-    """This is a folder on each node's fast drive, which allows DeepSpeed's NVMe offload. The worker must allow it."""
-    price_per_gpu_hour: Positive | None = omitted()
-    """This is what you pay for one GPU, in your own currency."""
-    emulate: Emulate | None = omitted()
-    """One device plays one rank of this cluster."""
-
-    @property
-    def ranks(self) -> int:
-        return self.nodes * self.devices_per_node
-
-    @property
-    def emulated(self) -> bool:
-        """A cluster of one rank is the device itself."""
-        return self.emulate is not None and self.ranks > 1
-
-    @property
-    def needed(self) -> tuple[int, int]:
-        """Return the real workers that a job takes at once, and the devices on each."""
-        return (1, 1) if self.emulated else (self.nodes, self.devices_per_node)
-
-    @property
-    def emulated_links(self) -> Links | None:
-        if not (self.emulate and self.emulated):
-            return None
-        return Links(nodes=self.nodes, devices_per_node=self.devices_per_node, **dict(self.emulate))
-
-
-_LISTED = Field(min_length=1, max_length=64)
-Engines = Annotated[tuple[EngineName, ...], _ONE_OR_MANY, _LISTED]
-# The released JSON has these as null while they are unused, and an idempotency key is checked against that text.
-_WRITTEN_AS_NULL = (
-    *("engine", "stage", "micro_batch", "activation_checkpointing", "offload_optimizer", "offload_param"),
-    *("reduce_bucket_size", "overlap_comm", "allgather_bucket_size", "prefetch_bucket_size", "leaf_blocks"),
-    *("param_persistence_threshold", "max_live_parameters", "max_reuse_distance", "sub_group_size"),
-    *("prefetch_blocks", "sync_each_micro_batch", "reshard_after_backward"),
-)
-
-if TYPE_CHECKING:
-
-    class _Lists(Section):
-        def __getattr__(self, knob: str) -> tuple[Any, ...] | None: ...
-else:
-    _lists = {
-        name: (
-            Annotated[tuple[knob.type, ...], _ONE_OR_MANY, _LISTED] | None,
-            None if name in _WRITTEN_AS_NULL else omitted(),
-        )
-        for name, knob in KNOBS.items()
-        if name != "grad_accum"
-    }
-    _Lists = create_model("_Lists", __base__=Section, **_lists)
-
-
-class Listed(_Lists):
-    """The user allows these values for each knob. One value pins it."""
-
-    def values(self, knob: str) -> tuple[KnobValue, ...]:
-        """Return the values that are listed for this knob, which are none if it is left to Autotune."""
-        return tuple(dict.fromkeys(getattr(self, knob) or ()))
-
-
-class Budget(Section):
-    """These fields may change while a job keeps its trials."""
-
-    max_trials: Annotated[Count, Field(le=1000)] = 30
-    """The search runs at most this many trials. The finalists' re-runs come on top."""
-    max_minutes: Annotated[Positive, Field(le=10080)] = 20
-    """Trials take at most this long, queueing and compiling aside. Time is kept back for the finalists."""
-    trial_timeout_s: Annotated[Positive, Field(le=86400)] = 600
-    """A trial that takes longer ends as `timeout`."""
-
-
-class Search(Budget):
-    engines: Engines = ("deepspeed", "fsdp")
-    """`fsdp` covers DDP and FSDP2, and `colossalai` is Gemini. With a baseline, the default is its engine."""
-    launcher: Literal["trainer", "accelerate", "torch", "trl", "axolotl", "llamafactory"] = "trainer"
-    """It is `trainer`, `accelerate`, `torch`, `trl`, `axolotl` or `llamafactory`. Only what it can set is searched."""
-    space: Listed = Listed()
-    """This lists any knob's values, wherever that knob acts. One value pins it."""
-    kernels: bool = omitted(True)
-    """Search `compile`, `fused_loss` and `fused_layers`. With false, only the values that you list are tried."""
-    edits: bool = omitted(False)
-    """Allow answers that need one added line, `autotune.apply(model, "tuned")`. `launcher: torch` implies it."""
-    screen: bool = omitted(False)
-    """Emulate the candidates, one on each device, and spend the real cluster on the finalists and the baseline."""
-    prove: Annotated[tuple[LaterPhase, ...], _ONE_OR_MANY] = omitted(())
-    """Each finalist must also fit in these phases: `evaluation`, `saving` or `loading`."""
-    headroom: Annotated[Number, Field(le=0.9)] = 0.05
-    """This is the share of device memory to leave unused."""
-    seed: Annotated[Whole, Field(lt=2**31)] = 0
-    """This seeds the weights, the data and the sampler."""
 
 
 class Baseline(Section):

@@ -42,8 +42,8 @@ def with_training_file(
     tuned = Tuned(
         config, job, machine, ENGINES[config.engine].download(request).data, decided_arguments(config, job, machine)
     )
-    data = copy.deepcopy(before)
-    if not (original and request.as_it_is):
+    data = {key: copy.deepcopy(value) for key, value in before.items() if key not in framework.launcher_keys}
+    if not (original and request.as_it_is and data == before):
         framework.revise(data, tuned)
     files = {name: Export(name, data, original, before).text}
     if original:

@@ -22,11 +22,14 @@ def test_the_command(tmp_path):
     assert list(found["findings"][0]) == ["level", "key", "message"]
     assert autotune("check", tmp_path / "missing.json").returncode == 2
 
-    (tmp_path / "ds.json").write_text("\ufeff" + ds(stage=2, cpu_offload=True))
+    (tmp_path / "ds.json").write_text(ds(stage=2, cpu_offload=True))
     (tmp_path / "launch.yaml").write_text(accelerate("DEEPSPEED", deepspeed_config_file="ds.json"))
     followed = autotune("check", tmp_path / "launch.yaml")
     assert followed.returncode == 0
     assert "stage 2, optimizer offload cpu" in followed.stdout and "0 errors, 1 warning" in followed.stdout
+    (tmp_path / "ds.json").write_text("\ufeff" + ds(stage=2, cpu_offload=True))
+    marked = autotune("check", tmp_path / "launch.yaml")
+    assert (marked.returncode, "byte order mark" in marked.stdout, "stage 2" in marked.stdout) == (1, True, True)
 
 
 def test_the_command_probes_a_job_whose_baseline_is_the_file(tmp_path):

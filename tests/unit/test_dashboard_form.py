@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from autotune.jobs.parse import parse_job
 from autotune_server.dashboard.form.hardware import hardware_presets
 from autotune_server.dashboard.form.inputs import INPUTS
-from autotune_server.dashboard.form.reading import read_job, spread_out
+from autotune_server.dashboard.form.reading import pasted_warnings, read_job, spread_out
 from autotune_server.dashboard.form.values import as_yaml, cloned, read, read_document, write
 from tests.support.config_files import ZERO3
 from tests.support.forms import SMALLEST
@@ -83,3 +83,8 @@ def test_every_hardware_preset_makes_a_job():
     presets = [preset for group in hardware_presets([]).values() for preset in group.values()]
     made = [read_job(SMALLEST | preset, "cuda").hardware for preset in presets]
     assert len(set(made)) == len(presets) and any(hardware.emulated for hardware in made)
+
+
+def test_a_pasted_job_with_a_blank_lora_is_warned_of():
+    text = "model:\n  preset: tiny\n  lora:\ntraining: {seq_len: 8, global_batch: 8}\n"
+    assert ["model.lora is blank" in each for each in pasted_warnings({"job": text})] == [True]

@@ -1,6 +1,8 @@
 """Reads the training files of TRL, Axolotl and LLaMA-Factory, and gives them back tuned."""
 
 import json
+import os
+import subprocess
 
 import pytest
 import yaml
@@ -174,11 +176,31 @@ def test_an_earlier_transformers_gets_its_own_spelling(tmp_path):
     assert "fsdp: full_shard auto_wrap offload\n" in download(candidates, config).files["train.yml"]
 
 
+def test_trl_s_own_launcher_keys_give_way_to_the_command(tmp_path):
+    candidates = candidates_of(tmp_path, TRL + "accelerate_config: zero2\nnum_processes: 4\n", None)
+    launch, files = download(candidates, candidates.baseline)
+    file = yaml.safe_load(files["train.yml"])
+    assert (file["deepspeed"]["zero_optimization"]["stage"], {"accelerate_config", "num_processes"} & {*file}) == (
+        2,
+        set(),
+    )
+    assert launch.command.endswith("trl sft --config train.yml --nproc_per_node 4")
+
+
 def test_several_nodes_get_a_static_rendezvous_an_sbatch_file_and_the_trials_variables(tmp_path):
     candidates = candidates_of(tmp_path, TRL, 16, settings={"NCCL_ALGO": "Ring"})
     launch, files = download(candidates, candidates.baseline)
     assert "--nnodes 2 --node_rank NODE_RANK --master_addr FIRST_NODE" in launch.command
-    assert launch.env["NCCL_ALGO"] == "Ring" and '--node_rank "$SLURM_NODEID"' in files["train.sbatch"]
+    # These stand in for Slurm and for the framework, and show what the second node would run.
+    programs = {"scontrol": "echo first; echo second", "srun": 'SLURM_NODEID=1 "$@"', "trl": 'echo $NCCL_ALGO "$@"'}
+    for name, body in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    ran = subprocess.run(
+        ["bash", "-c", files["train.sbatch"], "job", "--seed", "1"], env=env, capture_output=True, text=True
+    )
+    assert ran.stdout.startswith("Ring sft") and ran.stdout.endswith("--node_rank 1 --master_addr first --seed 1\n")
 
 
 def test_the_form_takes_a_training_file_with_its_deepspeed_file():

@@ -27,6 +27,8 @@ class Framework(ABC):
     package: ClassVar[str]
     lacks: ClassVar[tuple[str, ...]] = ()
     """Its file has no key for these knobs."""
+    launcher_keys: ClassVar[tuple[str, ...]] = ()
+    """A download never has these keys, since its command starts the ranks and the file itself holds the engine."""
 
     @abstractmethod
     def recognises(self, data: Data) -> bool: ...

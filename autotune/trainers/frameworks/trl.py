@@ -27,6 +27,7 @@ _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 class Trl(Framework):
     title, package = "TRL", "trl"
+    launcher_keys = ("accelerate_config", "num_processes", "nproc_per_node")
 
     def recognises(self, data: Data) -> bool:
         return "model_name_or_path" in data
@@ -90,9 +91,6 @@ class Trl(Framework):
     def revise(self, file: Data, tuned: Tuned) -> None:
         config, job = tuned.config, tuned.job
         revise_arguments(file, tuned)
-        # The file now holds the engine, and the command the ranks.
-        for key in ("accelerate_config", "num_processes", "nproc_per_node"):
-            assign(file, key, None)
         flags = [each for each in CHECKPOINTING_FLAGS if each in file] or CHECKPOINTING_FLAGS[:1]
         for flag in flags:
             assign(file, flag, config.activation_checkpointing, True)

@@ -98,11 +98,7 @@ class ScriptLoop(Loop):
         if 0 < longest < training.seq_len:
             return (f"No batch could be stretched, so the fit was proved on {longest} tokens, not {training.seq_len}.",)
         filled, rate = self._tokens() / super()._tokens(), statistics.median(map(self._rate, self.timed))
-        if (
-            filled < _SPARSE
-            and not training.packing
-            and (gain := self.full_rate / rate) > _WORTH_PACKING
-        ):
+        if filled < _SPARSE and not training.packing and (gain := self.full_rate / rate) > _WORTH_PACKING:
             return (
                 f"Your samples fill {filled:.0%} of seq_len, and full rows ran {gain:.1f} times as many tokens a "
                 "second. Packing would gain about that, but it changes what a batch holds, so it is left to you.",

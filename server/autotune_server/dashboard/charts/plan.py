@@ -22,5 +22,8 @@ def cost_against_time(plan: ClusterPlan) -> Figure | None:
         marker = {"size": 11, "symbol": ["circle" if each.unbeaten else "circle-open" for each in alike]}
         labels = {"text": [str(each.gpus) for each in alike], "textposition": "top center", "cliponaxis": False}
         data.append({"name": escape(gpu), "mode": "markers+text", "marker": marker, **labels, **_place(alike)})
-    axes = {"xaxis": {"title": {"text": "Hours"}, "rangemode": "tozero"}, "yaxis": {"title": {"text": "Cost"}, "rangemode": "tozero"}}
+    axes = {
+        "xaxis": {"title": {"text": "Hours"}, "rangemode": "tozero"},
+        "yaxis": {"title": {"text": "Cost"}, "rangemode": "tozero"},
+    }
     return {"data": data, "layout": axes, "caption": "Down and to the left is better. Each point has its count."}

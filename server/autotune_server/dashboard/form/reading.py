@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from autotune.configs.text import LINK
 from autotune.errors import BadInput
 from autotune.jobs.parse import parse_job
+from autotune.jobs.spellings import blank_warnings
 from autotune.jobs.training_file import is_training_text, job_of_training_file
 from autotune.spec import Job
 from autotune.values import Device
@@ -71,6 +72,15 @@ def _typed(values: Mapping[str, str]) -> dict[str, Any]:
     if messages:
         raise Mistakes(messages)
     return to_data(values)
+
+
+def pasted_warnings(values: Mapping[str, str]) -> list[str]:
+    try:
+        data = _pasted(values) if values.get(PASTED, "").strip() else None
+    except BadInput:
+        # Reading the job reports it.
+        return []
+    return [f"{each}." for each in blank_warnings(data)] if isinstance(data, dict) else []
 
 
 def read_job(values: Mapping[str, str], default_device: Device) -> Job:

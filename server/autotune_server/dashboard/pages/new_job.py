@@ -14,7 +14,7 @@ from autotune_server.context import Parts, Server
 from autotune_server.dashboard.context import Person, Posted, page_router
 from autotune_server.dashboard.form.hardware import hardware_presets
 from autotune_server.dashboard.form.inputs import INPUTS
-from autotune_server.dashboard.form.reading import Mistakes, read_job, spread_out
+from autotune_server.dashboard.form.reading import Mistakes, pasted_warnings, read_job, spread_out
 from autotune_server.dashboard.form.values import cloned
 from autotune_server.dashboard.rendering import page, redirect
 from autotune_server.db.records import find_job, parse_spec, registration_of
@@ -70,13 +70,14 @@ def post_job(request: Request, server: Server, viewer: Person, form: Posted) -> 
     """`action` is `fill`, `check`, or by default `start`."""
     action, device = form.get("action"), server.settings.default_device
     try:
+        warned = pasted_warnings(form)
         if action == "fill":
             form = spread_out(form, device)
         job = read_job(form, device)
     except Mistakes as mistakes:
         return _form(request, server, form, mistakes.messages)
     if action in ("fill", "check"):
-        return _form(request, server, form, note="The job is valid. It has not been started.")
+        return _form(request, server, form, note=" ".join(("The job is valid. It has not been started.", *warned)))
     # A second click makes no second job, while going back to change something does.
     sent = f"{form.get('nonce') or secrets.token_hex(8)}{job.model_dump_json()}"
     key = f"form-{hashlib.sha256(sent.encode()).hexdigest()[:32]}"

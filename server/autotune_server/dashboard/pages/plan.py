@@ -22,9 +22,21 @@ def plan_page(
         name = find_job(session, job_id).name
     plan, problem = None, None
     try:
-        plan = plan_of(server.database, job_id, checked_choices(typed_choices(gpus.split(","), counts))) if gpus.strip() else None
+        plan = (
+            plan_of(server.database, job_id, checked_choices(typed_choices(gpus.split(","), counts)))
+            if gpus.strip()
+            else None
+        )
     except BadInput as error:
         problem = error.message
     figures = {"plan": figure} if plan and (figure := cost_against_time(plan)) else {}
-    shown = {"job_id": job_id, "name": name, "gpus": gpus, "counts": counts, "plan": plan, "problem": problem, "figures": figures}
+    shown = {
+        "job_id": job_id,
+        "name": name,
+        "gpus": gpus,
+        "counts": counts,
+        "plan": plan,
+        "problem": problem,
+        "figures": figures,
+    }
     return page(request, "plan.html", 422 if problem else 200, **shown)

@@ -1,0 +1,92 @@
+"""Defines the job's `model` section."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from autotune.spec.presets import PRESETS
+from autotune.spec.section import ONE_OR_MANY, Section
+from autotune.values import (
+    ONE_LINE,
+    Count,
+    Label,
+    Number,
+    omitted,
+)
+
+
+def _as_word(value: Any) -> Any:
+    """JSON may hold `true`, and YAML reads `{config}` without quotes as a mapping."""
+    if isinstance(value, dict) and list(value.values()) == [None]:
+        return f"{{{next(iter(value))}}}"
+    return str(value).lower() if isinstance(value, bool) else value
+
+
+Word = Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]*$"), BeforeValidator(_as_word)]
+
+
+Pattern = Annotated[str, Field(min_length=1, max_length=2000, pattern=ONE_LINE)]
+"""This is a name, or a regular expression."""
+
+
+class Lora(Section):
+    rank: Annotated[Count, Field(le=4096)] = 8
+    """This is the adapters' rank."""
+    targets: Annotated[tuple[Pattern, ...], ONE_OR_MANY, Field(min_length=1, max_length=100)] = ("all-linear",)
+    """These are names of the layers to adapt, or `all-linear`, or one regular expression for their whole paths."""
+    target_parameters: Annotated[tuple[Label, ...], ONE_OR_MANY, Field(max_length=100)] = omitted(())
+    """These parameters are adapted too, though they are in no layer, as fused experts are not."""
+    dropout: Annotated[Number, Field(lt=1)] = omitted(0.0)
+    """This is the dropout before each adapter, which keeps a mask and a copy of its input."""
+    train_also: Annotated[tuple[Label, ...], ONE_OR_MANY, Field(max_length=100)] = omitted(())
+    """These modules train whole, as PEFT's `modules_to_save` do."""
+
+
+class Images(Section):
+    per_sample: Annotated[Count, Field(le=256)] = 1
+    """Each sample has this many images, whose tokens are part of `seq_len`."""
+    size: Annotated[Count, Field(le=8192)] = 448
+    """This is the side of an image in pixels. A tower that takes only one size gets that."""
+
+
+class Model(Section):
+    preset: Label | None = None
+    """This is a built-in shape. Give exactly one of `preset`, `hf`, `config`, `factory` and `command`."""
+    hf: Label | None = None
+    """This is a hub id, or with the CLI a folder. Only its config.json is read."""
+    config: dict[str, Any] | None = None
+    """These are the contents of a config.json."""
+    factory: Label | None = omitted()
+    """This is your own function, as `module:name`, which returns `(model, make_batch, loss)`.
+
+    The worker must allow code.
+    """
+    command: Annotated[tuple[Word, ...], Field(min_length=1, max_length=500)] | None = omitted()
+    """This is your own script and its arguments, with placeholders such as `{config}`. The worker must allow code."""
+    folder: Word | None = omitted()
+    """This is where your code runs, and is imported from. The CLI sets it to where it finds that code."""
+    attention: Literal["sdpa", "eager", "flash_attention_2", "flash_attention_3"] | None = None
+    """This is the attention as transformers names it. The default is `sdpa` where the model has it, else `eager`."""
+    lora: Lora | None = None
+    """Train LoRA adapters and freeze the rest."""
+    quantization: Literal["nf4", "int8"] | None = omitted()
+    """Hold the frozen base in `nf4` or `int8`, by bitsandbytes. It needs `lora`."""
+    double_quant: bool = omitted(True)
+    """Quantise the scales of an `nf4` base too."""
+    freeze: Annotated[tuple[Pattern, ...], ONE_OR_MANY, Field(max_length=100)] = omitted(())
+    """These modules do not train, and get no adapter.
+
+    `vision` stands for all but the language model. A regular expression is matched with each parameter's whole name.
+    """
+    images: Images | None = omitted()
+    """This is the input of a vision-language model. Without it, only text is run."""
+
+    @property
+    def own_code(self) -> str | None:
+        """Return the field that names the user's code, if one does."""
+        return "model.factory" if self.factory else "model.command" if self.command else None
+
+    @property
+    def known_config(self) -> dict[str, Any] | None:
+        """Return the transformers config, unless it has to come from the hub."""
+        return PRESETS.get(self.preset) if self.preset else self.config

@@ -1,0 +1,21 @@
+"""Defines what all sections of a job share."""
+
+from typing import Any
+
+from pydantic import BeforeValidator, ConfigDict
+
+from autotune.values import (
+    Frozen,
+)
+
+
+def _as_tuple(value: Any) -> Any:
+    return value if isinstance(value, list | tuple | None) else (value,)
+
+
+# One value is short for a list of one.
+ONE_OR_MANY = BeforeValidator(_as_tuple)
+
+
+class Section(Frozen):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
