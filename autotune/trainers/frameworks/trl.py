@@ -16,10 +16,11 @@ _REFUSED = {
     "teacher_model_name_or_path": "distillation",
     "use_dora": "DoRA",
 }
+_AUTO: Data = {"train_micro_batch_size_per_gpu": "auto", "gradient_clipping": "auto", "bf16": {"enabled": "auto"}}
 _NAMED_LAYOUTS: dict[str, Data] = {
     "single_gpu": {},
     "multi_gpu": {},
-    **{f"zero{stage}": {"deepspeed": {"zero_optimization": {"stage": stage}}} for stage in (1, 2, 3)},
+    **{f"zero{stage}": {"deepspeed": _AUTO | {"zero_optimization": {"stage": stage}}} for stage in (1, 2, 3)},
     **{f"fsdp{version}": {"fsdp": {"reshard_after_forward": True}} for version in (1, 2)},
 }
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}

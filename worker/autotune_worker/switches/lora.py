@@ -18,14 +18,15 @@ def apply(model: Any, inputs: StepInputs) -> Any:
         # PEFT takes `all-linear` and a regular expression only as one text.
         targets = targets[0]
     frozen = frozen_paths(model, inputs.job)
+    more = {
+        "exclude_modules": [name for name, _ in model.named_modules() if within(name, frozen)],
+        "target_parameters": list(lora.target_parameters),
+        "modules_to_save": list(lora.train_also),
+    }
+    # An engine that is installed separately may bring a PEFT that knows none of these.
+    used = {name: value for name, value in more.items() if value}
     config = peft.LoraConfig(
-        r=lora.rank,
-        lora_alpha=2 * lora.rank,
-        lora_dropout=lora.dropout,
-        target_modules=targets,
-        exclude_modules=[name for name, _ in model.named_modules() if within(name, frozen)] or None,
-        target_parameters=list(lora.target_parameters) or None,
-        modules_to_save=list(lora.train_also) or None,
+        r=lora.rank, lora_alpha=2 * lora.rank, lora_dropout=lora.dropout, target_modules=targets, **used
     )
     with warnings.catch_warnings(action="ignore"):
         model = peft.get_peft_model(model, config)
