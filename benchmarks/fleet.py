@@ -166,7 +166,9 @@ def under_kills(fleet: Fleet, postgres: Postgres, kills: int, server_share: floa
                 killed["worker"] += 1
             if number % 100 == 0:
                 print(f"{number} kills in {time.monotonic() - started:.0f} s", flush=True)
-    wait_until(lambda: time.sleep(2) or not fleet.unfinished(), 900)  # type: ignore[func-returns-value]
+    # The audit counts any job that has not ended by then as a miss.
+    with suppress(TimeoutError):
+        wait_until(lambda: time.sleep(2) or not fleet.unfinished(), 900)  # type: ignore[func-returns-value]
     print(f"killed: {dict(killed)}")
 
 
@@ -190,7 +192,8 @@ def audit(fleet: Fleet) -> bool:
     refused = sum(note["kind"] == "stale" for note in fleet.notes())
     print(f"{refused} heartbeats and reports were refused as stale")
     print(f"lost {lost}, doubled {doubled}, studies that disagree with their trials {disagreeing}")
-    return not (lost or doubled or disagreeing) and states.total() == len(fleet.submitted)
+    ended = sum(states[each] for each in ENDED)
+    return not (lost or doubled or disagreeing) and ended == states.total() == len(fleet.submitted)
 
 
 @contextmanager

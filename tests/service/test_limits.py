@@ -39,6 +39,7 @@ def test_jobs_whose_planning_does_not_end_hold_up_no_other(new_database, tmp_pat
             release.wait()
 
     monkeypatch.setattr(planning, "candidates_of", candidates_of)
+    monkeypatch.setattr("autotune_server.planner.scheduler._LONGEST_WAIT_S", 0.2)
     with closing(Database(settings)) as database:
         with database.write() as session:
             for owner, name in [("a", "stuck")] * 7 + [("b", "stuck"), ("b", "quick"), ("c", "quick")]:

@@ -29,7 +29,8 @@ _TICK_S = 0.5
 # After an upgrade every ended job waits to have its result stored, and must not hold up those that run.
 _LIVE_FIRST, _JOBS_A_TICK = (JobRow.state.in_(ENDED), JobRow.served_at), 100
 # Jobs are planned in turn. One that takes longer than this goes on in the background, beside the next ones.
-_TURN_S = 0.25
+# The turn is counted in processor time, or a busy machine would send every job there. The wait has a limit too.
+_TURN_S, _LONGEST_WAIT_S = 0.25, 2
 _MOST_AT_ONCE, _MOST_OF_ONE_OWNER = 6, 3
 
 
@@ -37,6 +38,12 @@ def _pause_after(error: Exception) -> None:
     known = isinstance(error, STORAGE_ERRORS)
     log.error("the scheduler will try again", extra={"cause": str(error)[:300]}, exc_info=None if known else error)
     time.sleep(_TICK_S)
+
+
+def _wait_one_turn(thread: threading.Thread) -> None:
+    spent_at, give_up_at = time.process_time() + _TURN_S, time.monotonic() + _LONGEST_WAIT_S
+    while thread.is_alive() and time.process_time() < spent_at and time.monotonic() < give_up_at:
+        thread.join(_TURN_S / 4)
 
 
 class Scheduler:
@@ -100,7 +107,7 @@ class Scheduler:
             if job_id not in self._under_way and owner not in self._full_owners():
                 self._under_way[job_id] = owner
                 (thread := threading.Thread(target=self._plan, args=[job_id], daemon=True)).start()
-                thread.join(_TURN_S)
+                _wait_one_turn(thread)
                 self._reap_if_due()
         if len(changed) == _JOBS_A_TICK:
             self.wake()
