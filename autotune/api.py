@@ -3,7 +3,6 @@
 import itertools
 import os
 import pkgutil
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -28,6 +27,7 @@ from autotune.report.plan import checked_choices, plan_clusters
 from autotune.report.suggestions import explain_infeasible
 from autotune.report.warnings import caveats
 from autotune.result import CandidateEstimate, ClusterPlan, Estimates, Result
+from autotune.scratch import scratch_folder
 from autotune.search.candidates import Candidate, Candidates
 from autotune.trainers.reading import review
 from autotune.values import EngineName
@@ -65,7 +65,7 @@ def tune(
         result = _on_server(connect(server), job, Path(out) if out else None, key, on_submit)
     else:
         local = prepare(job, ranks_per_device)
-        with nullcontext(out) if out else tempfile.TemporaryDirectory(prefix="autotune-") as root:
+        with nullcontext(out) if out else scratch_folder() as root:
             folder = OutputFolder(Path(root))
             with serving(local, folder, output_names(local.parsed(local.data)), fresh) as service:
                 result = run_to_folder(service, local, local.data, folder)

@@ -59,7 +59,7 @@ def show_result(result: Result, out: Path | None = None) -> None:
     say(f"{result.name} ({result.id}): {result.state}" + f", {result.stop_reason}" * bool(result.stop_reason), "bold")
     say(f"Error: {result.error.message}" if result.error else result.explanation, error=bool(result.error))
     if result.error and result.error.log_tail:
-        say("The probe's log, with the traceback, is in the result's error.log_tail.", "dim", error=True)
+        say("The last output, with any traceback or stacks, is in the result's error.log_tail.", "dim", error=True)
     for warning in result.warnings:
         say(f"Warning: {warning}", "yellow")
     if result.best and result.launch:

@@ -9,7 +9,7 @@ from autotune.cards.assumed import described_machine
 from autotune.errors import BadInput, Failure
 from autotune.facts import Facts, Machine, ModelFacts
 from autotune.processes import die_with_parent
-from autotune.protocol import Registration
+from autotune.protocol import Registration, probe_timeout_s
 from autotune.spec import Job
 
 
@@ -37,7 +37,7 @@ def local_workers(ranks_per_device: int = 1) -> dict[str, Registration]:
 
 def probe_facts(job: Job) -> Facts:
     machine, data = assumed_machine(job), job.model_dump(mode="json", exclude_unset=True, exclude={"baseline"})
-    return Facts(model=ModelFacts.model_validate(ask_worker("model", data)), machine=machine)
+    return Facts(model=ModelFacts.model_validate(ask_worker("model", data, probe_timeout_s(job))), machine=machine)
 
 
 def assumed_machine(job: Job) -> Machine:

@@ -213,11 +213,15 @@ class Space:
 
 
 def _script_runs(script: Script | None, family: Family, job: Job) -> bool:
-    """A Lightning script has to set any other strategy up itself, and accelerate shards with FSDP only on GPUs."""
+    """A Lightning script has to set any other strategy up itself.
+
+    Without GPUs, accelerate starts no FSDP, and gives each of DeepSpeed's ranks all of the data.
+    """
     engine = ENGINES[family[0]]
     if not (script and script.loop) or family[1] == engine.default_stage:
         return True
-    return script.loop == "accelerate" and (job.hardware.device == "cuda" or engine.default_stage is None)
+    alone = engine.default_stage is None and job.hardware.ranks == 1
+    return script.loop == "accelerate" and (job.hardware.device == "cuda" or alone)
 
 
 def _choices(engine: EngineName, context: Context) -> Choices:

@@ -1,5 +1,7 @@
 """The user's own model and own script, on two real ranks."""
 
+import shutil
+
 import pytest
 import transformers
 
@@ -9,6 +11,7 @@ from autotune.trainers.exports import downloads
 from autotune.trainers.launch import launch_for
 from autotune_worker.agent import work
 from benchmarks.rig import choose
+from tests.support.commands import ROOT
 from tests.support.jobs import CHECKPOINT
 from tests.support.own_code import BARE, BARE_SCRIPT, TRAINER, files, own_job
 from tests.support.ranks import in_ranks
@@ -106,6 +109,16 @@ def test_a_large_factory_model_is_built_already_sharded(rig, folder):
         config = choose(candidates, engine, 3, 2)
         _, norm = in_ranks(rig, "build_sharded", (job, model, config))[0]
         assert norm == pytest.approx(rig.run(candidates, config, min_seconds=0).grad_norm, rel=0.5)
+
+
+def test_a_loop_on_accelerate_is_given_deepspeed_with_no_edit(rig, folder):
+    shutil.copy(ROOT / "tests" / "support" / "scripts" / "accelerate_loop.py", folder)
+    words = ["accelerate_loop.py", "--batch_size", "{micro_batch}", "--grad_accum", "{grad_accum}"]
+    candidates = rig.probe(own_job(folder, {"gradient_clipping": 0.5}, {"devices_per_node": 1}, command=words))
+    assert ("deepspeed", 2) in candidates.space.families
+    outcome = rig.run(candidates, choose(candidates, "deepspeed", 2, 2), min_seconds=0)
+    # Only DeepSpeed's hook reports a norm.
+    assert (outcome.state, outcome.grad_norm > 0) == ("ok", True)
 
 
 def test_a_trial_overrules_the_scripts_own_checkpointing(rig, folder):

@@ -95,7 +95,7 @@ def test_a_clone_keeps_the_users_own_code(server, client, model):
         ({"baseline.text": ZERO3, "baseline.config": "{micro: 1}"}, "baseline.config", "is not a knob"),
         ({"job": "model: {preset: gpt2}\ntrainng: {}"}, "job", "did you mean training?"),
         ({"job": "[" * 100_000, "action": "fill"}, "job", "nested too deeply"),
-        ({"job": "a: &a [*a]", "action": "fill"}, "job", "16 levels"),
+        ({"job": "a: &a [*a]", "action": "fill"}, "job", "inside what it names"),
         ({"job": '{"name": "\\ud800"}', "action": "fill"}, "job", "valid text"),
     ],
     ids=lambda value: repr(value)[:40],

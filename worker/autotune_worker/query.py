@@ -27,9 +27,6 @@ def _model(job: dict[str, Any]) -> dict[str, Any]:
 def _script(job: dict[str, Any]) -> dict[str, Any]:
     from autotune_worker.probe.script import watch_script
 
-    for timeout_s in sys.argv[2:]:
-        # A script that hangs ends here, with its stack.
-        faulthandler.dump_traceback_later(float(timeout_s), exit=True)
     return watch_script(Job.model_validate(job))[1].model_dump(mode="json")
 
 
@@ -39,6 +36,9 @@ def _doctor(_: None) -> list[dict[str, Any]]:
 
 if __name__ == "__main__":
     questions: dict[str, Any] = {"machines": _machines, "model": _model, "script": _script, "doctor": _doctor}
+    for timeout_s in sys.argv[2:]:
+        # A user's code that hangs ends here, with its stack.
+        faulthandler.dump_traceback_later(float(timeout_s), exit=True)
     try:
         reply = {"answer": questions[sys.argv[1]](json.load(sys.stdin))}
     except BadInput as error:

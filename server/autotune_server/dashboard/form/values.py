@@ -14,6 +14,9 @@ from autotune.spec import Job
 from autotune.spec.text import parse_text
 from autotune_server.dashboard.form.inputs import INPUTS, Input
 
+# Splitting takes time that grows with the square of a word's length.
+_MAX_COMMAND_CHARS = 30_000
+
 _PLAIN_WORD = re.compile(r"[\w.+-]+")
 _JSON = re.compile(r'\s*[{[]\s*"')
 _SECTIONS = {each.section for each in INPUTS.values()}
@@ -36,6 +39,8 @@ def read(given: Input, text: str) -> Any:
     if given.kind in ("value", "mapping") or text.startswith("["):
         return read_document(text, given.path)
     if given.kind == "command":
+        if len(text) > _MAX_COMMAND_CHARS:
+            raise BadInput(given.path, f"{given.path} is longer than {_MAX_COMMAND_CHARS:,} characters; shorten it")
         try:
             return shlex.split(text)
         except ValueError as error:
