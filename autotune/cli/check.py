@@ -15,7 +15,7 @@ _STYLES = {"error": "red", "warning": "yellow", "advice": ""}
 
 
 def check(
-    file: Annotated[Path, typer.Argument(help="A DeepSpeed JSON, accelerate YAML or Trainer fsdp_config file.")],
+    file: Annotated[Path, typer.Argument(help="A DeepSpeed, accelerate, Trainer or training file.")],
     job: Annotated[Path | None, typer.Option(help="Also check the batch and the fit against this job.")] = None,
     as_json: AsJson = False,
 ) -> None:
