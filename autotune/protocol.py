@@ -99,7 +99,7 @@ class Registration(Frozen):
             fix = f"start a worker with --allow-nvme {path}" + "".join(
                 f", or use {each}" for each in self.nvme_paths[:1]
             )
-        elif (newer := job.newer_field) and not machine.knobs:
+        elif not machine.knobs and (newer := job.newer_field):
             field, problem, fix = newer, f"needs a newer Autotune than {self.name} has", "upgrade that worker"
         elif knob := self.unknown_knob(job.named_knobs):
             field = f"search.space.{knob}" if job.search.space.values(knob) else f"baseline.config.{knob}"

@@ -3,7 +3,6 @@
 The sections are offered here too, since this is their released path.
 """
 
-from functools import reduce
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field
@@ -64,8 +63,11 @@ _NEWER_FIELDS = (
 )
 
 
-def _at(data: Any, path: str) -> Any:
-    return reduce(lambda inner, key: (inner or {}).get(key), path.split("."), data)
+def _is_used(section: Any, name: str, *inner: str) -> bool:
+    value = getattr(section, name)
+    if inner:
+        return value is not None and _is_used(value, *inner)
+    return bool(value != type(section).model_fields[name].default)
 
 
 class Job(Section):
@@ -155,8 +157,7 @@ class Job(Section):
     @property
     def newer_field(self) -> str | None:
         """Return a field that a worker of the first release would refuse or ignore, if the job uses any."""
-        data = self.model_dump(mode="json")
-        used = [path for path in _NEWER_FIELDS if _at(data, path) is not None]
+        used = [path for path in _NEWER_FIELDS if _is_used(self, *path.split("."))]
         used += ["training.optimizer"] * (self.training.optimizer not in ("adamw", "adam", "sgd", "adafactor"))
         used += ["search.launcher"] * (self.search.launcher not in PLAIN_LAUNCHERS)
         used += ["search.prove"] * ("loading" in self.search.prove)
