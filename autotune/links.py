@@ -8,11 +8,19 @@ from pydantic import Field, model_validator
 
 from autotune.values import Count, Device, Frozen, Label, Number, Positive
 
-CollectiveKind = Literal["all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce", "barrier"]
+CollectiveKind = Literal[
+    "all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce", "barrier", "all_to_all", "send"
+]
 
 # Assumed where only a bandwidth is given: starting a collective, then each further rank and node on its ring.
 _START_S, _RANK_S, _NODE_S = 10e-6, 1e-6, 5e-6
-_MEASURED_AS: dict[CollectiveKind, CollectiveKind] = {"reduce": "broadcast", "barrier": "all_reduce"}
+# A kind that has no curve of its own takes that of a kind which loads a rank's link in the same way.
+_MEASURED_AS: dict[CollectiveKind, CollectiveKind] = {
+    "reduce": "broadcast",
+    "barrier": "all_reduce",
+    "all_to_all": "all_gather",
+    "send": "broadcast",
+}
 
 
 class Span(NamedTuple):
@@ -24,9 +32,18 @@ class Span(NamedTuple):
 
 def bus_share(kind: CollectiveKind, ranks: int) -> float:
     """Return the bytes through a rank's link per byte of the whole tensor, as nccl-tests defines bus bandwidth."""
-    if kind in ("broadcast", "reduce"):
+    if kind in ("broadcast", "reduce", "send"):
         return 1
     return (2 if kind in ("all_reduce", "barrier") else 1) * (ranks - 1) / ranks
+
+
+def _adapter_load(kind: CollectiveKind, span: Span, devices_per_node: float) -> float:
+    """Return the bytes that leave a node, as a multiple of what one ring through all of its ranks would send."""
+    if kind == "all_to_all":
+        # A ring leaves each node once. Here every rank of the node sends its own parts to the other nodes.
+        return devices_per_node * (1 - 1 / span.nodes) / bus_share(kind, span.ranks)
+    # A group with only some of each node's ranks runs beside its sister groups, through the same adapters.
+    return max(devices_per_node * span.nodes / span.ranks, 1)
 
 
 class Curve(Frozen):
@@ -75,8 +92,9 @@ class LinkProfile(Frozen):
 
     def curve(self, kind: CollectiveKind, span: Span) -> Curve | None:
         """Return the curve that is nearest in ranks, of those that cross nodes if the span does."""
-        kind = _MEASURED_AS.get(kind, kind)
-        alike = (each for each in self.curves if each.kind == kind and (each.nodes > 1) == (span.nodes > 1))
+        placed = [each for each in self.curves if (each.nodes > 1) == (span.nodes > 1)]
+        alike = [each for each in placed if each.kind == kind]
+        alike = alike or [each for each in placed if each.kind == _MEASURED_AS.get(kind)]
         return min(alike, key=lambda each: abs(math.log(each.ranks / span.ranks)), default=None)
 
     def covers(self, span: Span) -> bool:
@@ -103,6 +121,10 @@ class Links(Frozen):
         """Return the span of this many consecutive ranks."""
         return Span(ranks, -(-ranks // self.devices_per_node))
 
+    def spaced(self, ranks: int, stride: int) -> Span:
+        """Return the span of a group whose ranks lie `stride` apart, as an outer dimension of a mesh does."""
+        return Span(ranks, min(ranks, -(-ranks * stride // self.devices_per_node)))
+
     def _source(self, kind: CollectiveKind, span: Span) -> float | Curve:
         given = self.inter_node_gb_per_s if span.nodes > 1 else self.intra_node_gb_per_s
         source = given or (self.profile and self.profile.curve(kind, span))
@@ -113,15 +135,19 @@ class Links(Frozen):
     def seconds(self, kind: CollectiveKind, size: float, span: Span) -> float:
         """Return a collective's time.
 
-        `size` is the whole tensor in bytes: an all-gather's output, a reduce-scatter's input.
+        `size` is the whole tensor in bytes: an all-gather's output, a reduce-scatter's input, all that one rank puts
+        into an all-to-all. A send goes to one peer, which is on another node if the span has several.
         """
         if span.ranks == 1:
             return 0
+        if kind == "send":
+            span = Span(2, min(span.nodes, 2))
         if span.nodes > 1:
-            # A group with only some of each node's ranks runs beside its sister groups, through the same adapters.
-            size *= max(self.devices_per_node * span.nodes / span.ranks, 1)
+            size *= _adapter_load(kind, span, self.devices_per_node)
         source = self._source(kind, span)
         if isinstance(source, Curve):
+            if source.nodes > 1:
+                size /= _adapter_load(source.kind, Span(source.ranks, source.nodes), source.ranks / source.nodes)
             return source.at(size, span.ranks)
         ring_s = _RANK_S * (span.ranks - 1) + _NODE_S * (span.nodes - 1)
         return _START_S + ring_s * (1 + (kind == "all_reduce")) + size * bus_share(kind, span.ranks) / source / 1e9

@@ -3,6 +3,7 @@
 import pytest
 
 from autotune.jobs.parse import parse_job
+from autotune.links import Links
 from autotune_worker.launch.spec import LaunchSpec
 from benchmarks.rig import choose
 from tests.support.jobs import CHECKPOINT, OFFLOAD, STAGES, tiny_job
@@ -90,7 +91,35 @@ def test_a_finished_collective_keeps_no_tensor(rig):
 
 
 def test_an_unknown_collective_is_an_error(rig):
-    assert all("cannot be emulated" in message for message in emulating(rig, "unknown_collectives"))
+    assert "recv_any_source cannot be emulated" in emulating(rig, "unknown_collectives")
+
+
+def test_exchanges_give_the_values_and_the_counts_of_four_real_ranks(rig):
+    links = Links(nodes=2, devices_per_node=2, **LINKS)
+    real = rig.launcher.run(LaunchSpec("tests.support.tasks.emulation:exchanges", links, ranks=4))
+    assert len(real.results) == 4, real.log
+    found, log = emulating(rig, "exchanges")
+    assert (found, log) == real.results[0]
+    assert found["uneven"] == [[0, 1], [2, 3]] * 4
+    assert log == [
+        *[("all_to_all", 4, 2, size) for size in (32, 32, 64, 64)],
+        # The rotation receives from the other node, while the batch sends within this one.
+        ("send", 2, 2, 32),
+        ("send", 2, 1, 32),
+        ("send", 4, 2, 96),
+        ("send", 4, 2, 24),
+    ]
+
+
+def test_what_no_equal_peer_would_send_is_still_safe_to_use(rig):
+    listed, finite, indices, resharded = emulating(rig, "exchanges_without_a_real_twin")
+    assert listed == [[1, 2], [1, 2, 1, 2, 1], [], [1]]
+    assert (finite, indices, resharded) == (True, [0, 0, 0], [[1] * 4] * 2)
+
+
+def test_groups_run_beside_one_another_unless_they_have_the_same_ranks(rig):
+    found = emulating(rig, "finished_beside_a_slow_one", inter_node_gb_per_s=0.001)
+    assert found == {"receive": True, "node": True, "pair": True, "the same ranks": False}
 
 
 def test_a_collective_takes_its_time_without_blocking(rig):

@@ -26,6 +26,20 @@ def test_a_large_collective_runs_at_the_bus_bandwidth():
     assert links.seconds("all_reduce", 2e9, Span(2, 2)) == pytest.approx(16 / 10, rel=1e-3)
 
 
+def test_every_rank_of_a_node_sends_through_its_adapters_in_an_all_to_all():
+    links = Links(nodes=4, devices_per_node=8, intra_node_gb_per_s=200, inter_node_gb_per_s=10)
+    assert links.seconds("all_to_all", 16e9, Span(8, 1)) == pytest.approx(14 / 200, rel=1e-3)
+    assert links.seconds("all_to_all", 16e9, links.world) == pytest.approx(8 * 12 / 10, rel=1e-3)
+    assert links.seconds("send", 16e9, Span(8, 1)) == pytest.approx(16 / 200, rel=1e-3)
+    assert links.seconds("send", 16e9, links.world) == pytest.approx(8 * 16 / 10, rel=1e-3)
+    assert [links.spaced(4, stride) for stride in (1, 2, 4, 8)] == [Span(4, 1), Span(4, 1), Span(4, 2), Span(4, 4)]
+
+
+def test_a_profile_of_the_first_release_answers_for_all_to_all_and_send():
+    assert MIXED.seconds("all_to_all", 10**9, Span(4, 1)) == pytest.approx(0.1)
+    assert MIXED.seconds("send", 10**9, Span(2, 1)) == pytest.approx(0.1, rel=1e-3)
+
+
 def test_a_profile_gives_back_what_was_measured_and_a_bandwidth_overrides_it():
     assert MIXED.seconds("all_gather", 10**6, Span(4, 1)) == pytest.approx(2e-4)
     assert MIXED.seconds("all_gather", 10**9, Span(4, 1)) == pytest.approx(0.1)
@@ -34,7 +48,7 @@ def test_a_profile_gives_back_what_was_measured_and_a_bandwidth_overrides_it():
 
 
 @given(
-    kind=st.sampled_from([*MEASURED_KINDS, "reduce", "barrier"]),
+    kind=st.sampled_from([*MEASURED_KINDS, "reduce", "barrier", "all_to_all", "send"]),
     span=st.sampled_from([Span(2, 1), Span(8, 1), Span(4, 4), Span(32, 4)]),
     sizes=st.lists(st.integers(0, 10**11), min_size=2, max_size=2).map(sorted),
 )

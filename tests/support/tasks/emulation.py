@@ -5,8 +5,11 @@ import weakref
 
 import torch
 import torch.distributed as dist
+from torch.distributed import _functional_collectives as functional
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
-from autotune_worker.emulation import NotEmulated
+from autotune_worker.emulation import NotEmulated, Peers, emulated_peers
 from autotune_worker.training.group import join
 
 
@@ -33,13 +36,73 @@ def values(rank, _):
 
 def unknown_collectives(rank, _):
     join(rank)
-    tensor, messages = torch.ones(4), []
-    for call in (lambda: dist.all_to_all_single(tensor.clone(), tensor), lambda: dist.send(tensor, 1)):
-        try:
-            messages.append(f"it passed: {call()}")
-        except NotEmulated as error:
-            messages.append(str(error))
-    return messages
+    try:
+        return f"it passed: {dist.recv(torch.ones(4))}"
+    except NotEmulated as error:
+        return str(error)
+
+
+def _exchange(me):
+    """Every rank starts from the same values, so real ranks give what emulation must."""
+    found, own, world = {}, torch.arange(1.0, 9.0), dist.group.WORLD
+    dist.all_to_all_single(even := torch.full((8,), torch.nan), own)
+    found["even"] = even.tolist()
+
+    # Experts' counts are exchanged first, and then tokens by those counts.
+    counts, tokens = torch.tensor([2, 1, 0, 3]), torch.arange(12.0).view(6, 2).requires_grad_()
+    dist.all_to_all_single(incoming := torch.empty_like(counts), counts)
+    routed = functional.all_to_all_single_autograd(tokens, incoming.tolist(), counts.tolist(), world)
+    routed.sum().backward()
+    found["uneven"], found["its gradient"] = routed.tolist(), tokens.grad.tolist()
+    found["rotated"] = functional.permute_tensor(own, [1, 2, 3, 0], world).tolist()
+
+    received = torch.full((8,), torch.nan)
+    batch = [dist.P2POp(dist.isend, own, (me + 1) % 4), dist.P2POp(dist.irecv, received, (me - 1) % 4)]
+    for work in dist.batch_isend_irecv(batch):
+        work.wait()
+    found["received"] = received.tolist()
+
+    parts = [torch.full((8,), torch.nan) for _ in range(4)] if me == 0 else None
+    dist.gather(own, parts, dst=0)
+    found["gathered"] = [part.tolist() for part in parts or ()]
+    dist.scatter(part := torch.full((2,), torch.nan), list(own.chunk(4)) if me == 0 else None, src=0)
+    found["scattered"] = part.tolist()
+    return found
+
+
+def exchanges(rank, links):
+    """Return the values of all-to-alls, sends, gathers and scatters, and then the log of the same calls."""
+    join(rank)
+    found, peers = _exchange(rank.index), emulated_peers() or Peers(links)
+    with peers.free():
+        _exchange(rank.index)
+    return found, [(each.kind, *each.span, each.size) for each in peers.log]
+
+
+def exchanges_without_a_real_twin(rank, _):
+    """gloo lacks the list form, and what another rank alone holds cannot be known."""
+    join(rank)
+    outputs = [torch.full((size,), torch.nan) for size in (2, 5, 0, 1)]
+    dist.all_to_all(outputs, [torch.tensor([1.0, 2.0]), torch.ones(3), torch.ones(0), torch.ones(1)])
+    dist.scatter(part := torch.full((2,), torch.nan), src=3)
+    dist.recv(indices := torch.full((3,), 10**9), src=1)
+    mesh = init_device_mesh("cpu", (2, 2))
+    whole = distribute_tensor(torch.ones(4, 4), mesh, [Shard(0), Shard(1)]).redistribute(mesh, [Replicate(), Shard(0)])
+    return [each.tolist() for each in outputs], bool(part.isfinite().all()), indices.tolist(), whole.to_local().tolist()
+
+
+def finished_beside_a_slow_one(rank, _):
+    """Say for each transfer whether it ends while an all-reduce between nodes, begun before it, still runs."""
+    join(rank)
+    small, found = torch.ones(1), {}
+    groups = {"node": dist.new_group([0, 1]), "pair": dist.new_group([0, 2]), "the same ranks": dist.new_group()}
+    slow = dist.all_reduce(torch.ones(250_000), async_op=True).get_future()
+    dist.recv(small, src=2)
+    found["receive"] = not slow.done()
+    for name, group in groups.items():
+        dist.all_reduce(small, group=group)
+        found[name] = not slow.done()
+    return found
 
 
 def slow_all_reduce(rank, _):

@@ -40,6 +40,19 @@ class Call:
     """These are the tensors whose bytes count: an all-gather's outputs, a reduce-scatter's inputs."""
     fill: Callable[[], object]
     """This writes the outputs. Autograd must not see that, as it does not see a real collective."""
+    size: int | None = None
+    """These bytes count, where they are not those of `whole`."""
+    partners: tuple[int, ...] = ()
+    """If only some members of the group take part, these are the others' places in it."""
+    incoming: bool = False
+    """It is the receiving end of a peer's send, and so uses the link's other direction."""
+
+
+def make_finite(buffer: Tensor) -> Tensor:
+    """Turn a receiver's buffer, which may be uninitialised, into values that are safe to compute with."""
+    if buffer.is_floating_point() and buffer.itemsize > 1:
+        return buffer.data.nan_to_num_(0, 0, 0).clamp_(-1, 1)
+    return buffer.data.zero_()
 
 
 def _reduce(kind: CollectiveKind, me: Member, tensors: Sequence[Tensor], op: Any) -> Call:
@@ -49,9 +62,9 @@ def _reduce(kind: CollectiveKind, me: Member, tensors: Sequence[Tensor], op: Any
 
 
 def _broadcast(me: Member, tensors: Sequence[Tensor], root: int) -> Call:
-    # A receiver's buffer may be uninitialised.
+    # Whole numbers are left alone: they are flags and sizes, on which equal peers agree.
     received = [each for each in tensors if root != me.index and each.is_floating_point()]
-    return Call("broadcast", tensors, lambda: [each.data.nan_to_num_(0, 0, 0).clamp_(-1, 1) for each in received])
+    return Call("broadcast", tensors, lambda: [make_finite(each) for each in received])
 
 
 def _gather_flat(me: Member, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Call:
@@ -94,12 +107,13 @@ def _scatter_lists(me: Member, outputs: Sequence[Tensor], inputs: Sequence[Seque
 
 
 # Each takes this rank's place, then the operator's arguments without the group.
-KNOWN: dict[str, Callable[..., Call]] = {
+COLLECTIVES: dict[str, Callable[..., Call]] = {
     "allreduce_": lambda me, tensors, op, *_: _reduce("all_reduce", me, tensors, op),
     "allreduce_coalesced_": lambda me, tensors, op, *_: _reduce("all_reduce", me, tensors, op),
     "reduce_": lambda me, tensors, op, *_: _reduce("reduce", me, tensors, op),
     "broadcast_": lambda me, tensors, root, *_: _broadcast(me, tensors, root),
     "allgather_": lambda me, outputs, inputs, *_: _gather_lists(outputs, inputs),
+    "allgather_coalesced_": lambda me, outputs, inputs, *_: _gather_lists(list(zip(*outputs, strict=True)), inputs),
     "_allgather_base_": lambda me, output, own, *_: _gather_flat(me, [output], [own]),
     "allgather_into_tensor_coalesced_": lambda me, outputs, inputs, *_: _gather_flat(me, outputs, inputs),
     "reduce_scatter_": lambda me, outputs, inputs, op, *_: _scatter_lists(me, outputs, inputs, op),

@@ -14,9 +14,11 @@ import torch.distributed as dist
 from torch.testing._internal.distributed import fake_pg
 
 from autotune.links import CollectiveKind, Links, Span
-from autotune_worker.emulation.collectives import KNOWN, Member, NotEmulated
+from autotune_worker.emulation.collectives import COLLECTIVES, Call, Member, NotEmulated
+from autotune_worker.emulation.exchanges import EXCHANGES
 from autotune_worker.emulation.transport import CpuTransport, CudaTransport, Pending, Transfer
 
+_KNOWN = COLLECTIVES | EXCHANGES
 _emulated: "Peers | None" = None
 
 
@@ -24,6 +26,22 @@ class Sent(NamedTuple):
     kind: CollectiveKind
     span: Span
     size: int
+
+
+class Place(NamedTuple):
+    """This says where a group lies, as this rank sees it."""
+
+    me: Member
+    span: Span
+    nodes: tuple[int, ...]
+    """This is the node of each member."""
+    lane: int
+    """Groups of the same ranks share this number, and take turns. Other groups run beside them, as in NCCL."""
+
+    def span_of(self, call: Call) -> Span:
+        if not call.partners:
+            return self.span
+        return Span(2, 1 + any(self.nodes[each] != self.nodes[self.me.index] for each in call.partners))
 
 
 class Peers:
@@ -38,6 +56,7 @@ class Peers:
         self._cpu, self._cuda = CpuTransport(), CudaTransport()
         # C++ holds only a Pending's base, and needs the Python half to outlive its use.
         self._recent: deque[Pending] = deque(maxlen=4096)
+        self._lanes: dict[frozenset[int], int] = {}
         self._place, self._cost = cache(self._find_place), cache(self._find_cost)
 
     def take_over(self) -> None:
@@ -63,13 +82,35 @@ class Peers:
                 self._library._destroy()
                 self._library = None
 
-    def _find_place(self, group: dist.ProcessGroup) -> tuple[Member, Span]:
+    def _find_place(self, group: dist.ProcessGroup) -> Place:
         ranks = dist.get_process_group_ranks(group)
-        nodes = {rank // self.links.devices_per_node for rank in ranks}
-        return Member(group.rank(), len(ranks)), Span(len(ranks), len(nodes))
+        nodes = tuple(rank // self.links.devices_per_node for rank in ranks)
+        lane = self._lanes.setdefault(frozenset(ranks), len(self._lanes))
+        return Place(Member(group.rank(), len(ranks)), Span(len(ranks), len(set(nodes))), nodes, lane)
 
     def _find_cost(self, kind: CollectiveKind, size: int, span: Span) -> tuple[float, float]:
         return self.links.seconds(kind, size, span), self.links.busy(kind, span)
+
+    def _send(self, call: Call, group: dist.ProcessGroup, *, blocking: bool) -> Pending:
+        place = self._place(group)
+        span = place.span_of(call)
+        size = sum(tensor.nbytes for tensor in call.whole) if call.size is None else call.size
+        seconds = busy = 0.0
+        if span.ranks > 1 and not self._free:
+            seconds, busy = self._cost(call.kind, size, span)
+        elif span.ranks > 1 and not call.incoming:
+            self.log.append(Sent(call.kind, span, size))
+        if on_gpu := any(tensor.is_cuda for tensor in call.whole[:1]):
+            self.communicators.add(group)
+        elif call.kind == "barrier" and torch.cuda.is_initialized():
+            torch.cuda.current_stream().synchronize()
+        # Where the backend gathers a batch of sends into one piece of work, nobody will wait for this one.
+        dropped = bool(call.partners) and group in dist.distributed_c10d._world.pg_coalesce_state
+        transfer = Transfer(call, size, seconds, busy, (place.lane, call.incoming), blocking or dropped)
+        self._recent.append(work := (self._cuda if on_gpu else self._cpu).send(transfer))
+        if dropped:
+            work.wait()
+        return work
 
     def _kernel(self, operator: str) -> Callable[..., Any] | None:
         name, _, overload = operator.partition(".")
@@ -78,28 +119,15 @@ class Peers:
         if "process_group" not in names:
             return None
         alone = len(schema.returns) == 1
-        group_at, async_at = names.index("process_group"), [*names, "async_op"].index("async_op")
+        group_at, async_at = names.index("process_group"), names.index("async_op") if "async_op" in names else -1
 
         def kernel(*arguments: Any, **_: Any) -> Any:
-            if operator not in KNOWN:
+            if operator not in _KNOWN:
                 raise NotEmulated(f"the collective {operator.strip('_')} cannot be emulated; run this on real ranks")
             group = dist.ProcessGroup.unbox(arguments[group_at])
-            me, span = self._place(group)
-            call = KNOWN[operator](me, *arguments[:group_at], *arguments[group_at + 1 :])
-            size = sum(tensor.nbytes for tensor in call.whole)
-            seconds = busy = 0.0
-            if span.ranks > 1 and self._free:
-                self.log.append(Sent(call.kind, span, size))
-            elif span.ranks > 1:
-                seconds, busy = self._cost(call.kind, size, span)
+            call = _KNOWN[operator](self._place(group).me, *arguments[:group_at], *arguments[group_at + 1 :])
             # Arguments at their default are left out, and async_op's is true.
-            blocking = len(arguments) > async_at and not arguments[async_at]
-            transfer = Transfer(call, size, seconds, busy, span.nodes > 1, blocking)
-            if on_gpu := any(tensor.is_cuda for tensor in call.whole[:1]):
-                self.communicators.add(group)
-            elif call.kind == "barrier" and torch.cuda.is_initialized():
-                torch.cuda.current_stream().synchronize()
-            self._recent.append(work := (self._cuda if on_gpu else self._cpu).send(transfer))
+            work = self._send(call, group, blocking=0 <= async_at < len(arguments) and not arguments[async_at])
             return work.boxed() if alone else (arguments[0], work.boxed())
 
         return kernel

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from autotune_worker.emulation.collectives import Call
 
 # Writing a collective's output takes a part of its modelled time: on an H100, this much for each byte.
-_FILL_S = {"all_gather": 1.2e-12, "all_reduce": 0.7e-12, "reduce": 0.7e-12}
+_FILL_S = {"all_gather": 1.2e-12, "all_reduce": 0.7e-12, "reduce": 0.7e-12, "all_to_all": 1.2e-12}
 _CLOCK_FRESH_S = 0.2
 
 
@@ -27,8 +27,8 @@ class Transfer:
     seconds: float
     busy: float
     """This is the share of that time which takes this rank's core."""
-    link: Hashable
-    """Transfers on one link take turns."""
+    lane: Hashable
+    """Transfers in one lane take turns."""
     blocking: bool
 
 
@@ -75,11 +75,11 @@ class CudaTransport:
         # Each call here costs the host some microseconds, which a host-bound step would feel.
         stream = caller = torch.cuda.current_stream(self._device)
         if not transfer.blocking:
-            stream = self._streams[transfer.link]
+            stream = self._streams[transfer.lane]
             stream.wait_stream(caller)
             torch.cuda.set_stream(stream)
         try:
-            if (last := self._last.get(transfer.link)) and last[0] != stream:
+            if (last := self._last.get(transfer.lane)) and last[0] != stream:
                 last[1].wait(stream)
             transfer.call.fill()
             if (left_s := transfer.seconds - transfer.size * _FILL_S.get(transfer.call.kind, 0)) > 0:
@@ -87,7 +87,7 @@ class CudaTransport:
         finally:
             if stream is not caller:
                 torch.cuda.set_stream(caller)
-        self._last[transfer.link] = _, done = stream, stream.record_event()
+        self._last[transfer.lane] = _, done = stream, stream.record_event()
 
         def future(tensors: Any) -> Any:
             with torch.cuda.stream(stream):
@@ -103,7 +103,7 @@ class CudaTransport:
 
 
 class CpuTransport:
-    """Each link has a thread. As gloo's do, it takes the rank's core for a part of the time."""
+    """Each lane has a thread. As gloo's do, it takes the rank's core for a part of the time."""
 
     def __init__(self) -> None:
         self._threads: dict[Hashable, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(1))
@@ -128,14 +128,14 @@ class CpuTransport:
             time.sleep(idle_s)
 
     def send(self, transfer: Transfer) -> Pending:
-        last = self._last.get(transfer.link)
+        last = self._last.get(transfer.lane)
         if (transfer.blocking or not transfer.seconds) and (not last or last.done()):
             # The modelled time already holds gloo's hand-over to its thread.
             self._carry(transfer)
             done: Future[None] = Future()
             done.set_result(None)
         else:
-            done = self._last[transfer.link] = self._threads[transfer.link].submit(self._carry, transfer)
+            done = self._last[transfer.lane] = self._threads[transfer.lane].submit(self._carry, transfer)
 
         def future(tensors: Any) -> Any:
             made: Any = torch.futures.Future()
