@@ -1,4 +1,4 @@
-"""Works out how long a collective takes: from a bus bandwidth, or from curves measured on real ranks."""
+"""Works out how long a collective takes: from a bus bandwidth, from curves measured on real ranks, or from fits."""
 
 import bisect
 import math
@@ -6,7 +6,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field, model_validator
 
-from autotune.values import Count, Device, Frozen, Label, Number, Positive
+from autotune.values import Count, Device, Frozen, Label, Number, Positive, omitted
 
 CollectiveKind = Literal[
     "all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce", "barrier", "all_to_all", "send"
@@ -20,6 +20,12 @@ _MEASURED_AS: dict[CollectiveKind, CollectiveKind] = {
     "barrier": "all_reduce",
     "all_to_all": "all_gather",
     "send": "broadcast",
+}
+_FITTED_AS: dict[CollectiveKind, CollectiveKind] = {
+    "broadcast": "all_gather",
+    "reduce": "reduce_scatter",
+    "barrier": "all_reduce",
+    "send": "all_to_all",
 }
 
 
@@ -87,12 +93,14 @@ class LinkProfile(Frozen):
     name: Label
     """This is the card or processor that it was measured on."""
     curves: Annotated[tuple[Curve, ...], Field(min_length=1, max_length=64)]
+    exchanges: Annotated[tuple[Curve, ...], Field(max_length=64)] = omitted(())
+    """These are the all-to-all curves. They stand apart, since the first release refuses their kind in `curves`."""
     nccl_gib: tuple[Number, Number] | None = None
     """This is device memory that NCCL took for its first communicator, and for a further one."""
 
     def curve(self, kind: CollectiveKind, span: Span) -> Curve | None:
         """Return the curve that is nearest in ranks, of those that cross nodes if the span does."""
-        placed = [each for each in self.curves if (each.nodes > 1) == (span.nodes > 1)]
+        placed = [each for each in (*self.curves, *self.exchanges) if (each.nodes > 1) == (span.nodes > 1)]
         alike = [each for each in placed if each.kind == kind]
         alike = alike or [each for each in placed if each.kind == _MEASURED_AS.get(kind)]
         return min(alike, key=lambda each: abs(math.log(each.ranks / span.ranks)), default=None)
@@ -104,6 +112,25 @@ class LinkProfile(Frozen):
 MEASURED_KINDS: tuple[CollectiveKind, ...] = ("all_reduce", "all_gather", "reduce_scatter", "broadcast")
 
 
+class NodeLinks(Frozen):
+    """These are the links within a node, as fitted to published measurements."""
+
+    card: Label
+    """The measurements were made on nodes of this card."""
+    borrowed: bool = False
+    """The job's card is another, so the curves are scaled by the two links' ratings."""
+    curves: Annotated[tuple[Curve, ...], Field(min_length=1, max_length=64)]
+
+    def seconds(self, kind: CollectiveKind, bus_bytes: float, ranks: int) -> float:
+        alike = (each for each in self.curves if each.kind == _FITTED_AS.get(kind, kind))
+        curve = min(alike, key=lambda each: abs(math.log(each.ranks / ranks)))
+        return curve.at(bus_bytes / bus_share(curve.kind, ranks), ranks)
+
+    def gb_per_s(self, ranks: int) -> float:
+        """Return the bus bandwidth of an all-reduce that puts a gigabyte through each rank's link."""
+        return round(1 / self.seconds("all_reduce", 1e9, max(ranks, 2)), 2)
+
+
 class Links(Frozen):
     """This is a cluster's network. A bandwidth, where one is given, overrides the profile."""
 
@@ -112,6 +139,10 @@ class Links(Frozen):
     intra_node_gb_per_s: Positive | None = None
     inter_node_gb_per_s: Positive | None = None
     profile: LinkProfile | None = None
+    fitted: NodeLinks | None = omitted()
+    """These curves hold within a node, and `intra_node_gb_per_s` only sums them up."""
+    fabric: Label | None = omitted()
+    """`inter_node_gb_per_s` is assumed for the adapters of this network, and the links within a node limit it too."""
 
     @property
     def world(self) -> Span:
@@ -125,8 +156,13 @@ class Links(Frozen):
         """Return the span of a group whose ranks lie `stride` apart, as an outer dimension of a mesh does."""
         return Span(ranks, min(ranks, -(-ranks * stride // self.devices_per_node)))
 
-    def _source(self, kind: CollectiveKind, span: Span) -> float | Curve:
-        given = self.inter_node_gb_per_s if span.nodes > 1 else self.intra_node_gb_per_s
+    def knows(self, span: Span) -> bool:
+        """Return whether there are times for this group."""
+        given = self.inter_node_gb_per_s if span.nodes > 1 else self.intra_node_gb_per_s or self.fitted
+        return bool(span.ranks == 1 or given or (self.profile and self.profile.covers(span)))
+
+    def _source(self, kind: CollectiveKind, span: Span) -> float | Curve | NodeLinks:
+        given = self.inter_node_gb_per_s if span.nodes > 1 else self.fitted or self.intra_node_gb_per_s
         source = given or (self.profile and self.profile.curve(kind, span))
         if not source:
             raise ValueError(f"no link is known for {span.ranks} ranks on {span.nodes} nodes")
@@ -142,15 +178,24 @@ class Links(Frozen):
             return 0
         if kind == "send":
             span = Span(2, min(span.nodes, 2))
-        if span.nodes > 1:
-            size *= _adapter_load(kind, span, self.devices_per_node)
-        source = self._source(kind, span)
+        source, bus_bytes = self._source(kind, span), size * bus_share(kind, span.ranks)
+        if isinstance(source, NodeLinks):
+            return source.seconds(kind, bus_bytes, span.ranks)
+        load = _adapter_load(kind, span, self.devices_per_node) if span.nodes > 1 else 1
         if isinstance(source, Curve):
             if source.nodes > 1:
-                size /= _adapter_load(source.kind, Span(source.ranks, source.nodes), source.ranks / source.nodes)
-            return source.at(size, span.ranks)
+                load /= _adapter_load(source.kind, Span(source.ranks, source.nodes), source.ranks / source.nodes)
+            return source.at(size * load, span.ranks)
         ring_s = _RANK_S * (span.ranks - 1) + _NODE_S * (span.nodes - 1)
-        return _START_S + ring_s * (1 + (kind == "all_reduce")) + size * bus_share(kind, span.ranks) / source / 1e9
+        carrying_s = max(bus_bytes * load / source / 1e9, self._within_nodes_s(kind, bus_bytes, span))
+        return _START_S + ring_s * (1 + (kind == "all_reduce")) + carrying_s
+
+    def _within_nodes_s(self, kind: CollectiveKind, bus_bytes: float, span: Span) -> float:
+        """A ring through several nodes also passes the links within each, which may be slower than a fabric."""
+        if not self.fabric or span.nodes == 1 or kind == "all_to_all" or (local := span.ranks // span.nodes) < 2:
+            return 0
+        # Across nodes, an all-reduce cannot leave its sums to the node's switch, and moves bytes as an all-gather does.
+        return self.seconds("all_gather", bus_bytes / bus_share("all_gather", local), Span(local, 1))
 
     def busy(self, kind: CollectiveKind, span: Span) -> float:
         source = self._source(kind, span)
@@ -162,15 +207,25 @@ class Links(Frozen):
     def gb_per_s(self, span: Span) -> float:
         """Return the bus bandwidth of a large all-reduce."""
         source = self._source("all_reduce", span)
-        if not isinstance(source, Curve):
-            return source
-        return source.sizes[-1] * bus_share("all_reduce", source.ranks) / source.seconds[-1] / 1e9
+        if isinstance(source, NodeLinks):
+            return source.gb_per_s(span.ranks)
+        if isinstance(source, Curve):
+            return source.sizes[-1] * bus_share("all_reduce", source.ranks) / source.seconds[-1] / 1e9
+        within_s = self._within_nodes_s("all_reduce", 1e9, span)
+        return min(source, 1 / within_s) if within_s else source
+
+    def _origin(self, span: Span) -> str:
+        source = self._source("all_reduce", span)
+        if isinstance(source, NodeLinks):
+            return f"{'assumed' if source.borrowed else 'fitted'} from published curves of the {source.card}"
+        if isinstance(source, Curve):
+            return "measured"
+        return f"assumed for {self.fabric}" if self.fabric and span.nodes > 1 else "assumed"
 
     @property
     def summary(self) -> str:
         spans = {"within a node": Span(self.devices_per_node, 1)} if self.devices_per_node > 1 else {}
         spans |= {"between nodes": self.world} if self.nodes > 1 else {}
         return " and ".join(
-            f"{self.gb_per_s(span):.3g} GB/s {where} ({'measured' if self.is_measured(span) else 'assumed'})"
-            for where, span in spans.items()
+            f"{self.gb_per_s(span):.3g} GB/s {where} ({self._origin(span)})" for where, span in spans.items()
         )

@@ -10,7 +10,7 @@ from autotune.cards import names_card
 from autotune.errors import BadInput
 from autotune.facts import Architecture, Machine, ModelFacts
 from autotune.knobs import NEWER_KNOBS, SEPARATE_INSTALLS
-from autotune.links import LinkProfile, Links
+from autotune.links import LinkProfile, Links, Span
 from autotune.spec import Job
 from autotune.trial import PENDING, Outcome, Plan
 from autotune.values import Count, EngineName, Frozen, Label, Number, omitted
@@ -31,6 +31,12 @@ Role = Literal["admin", "user", "worker"]
 def probe_timeout_s(job: Job) -> float:
     """Return how long a job's model may take to probe. The user's own code gets as long as it does in a trial."""
     return job.search.trial_timeout_s if job.model.own_code else PROBE_TIMEOUT_S
+
+
+def _newer_links(job: Job) -> str | None:
+    """A worker of the first release would emulate a card's curves as one bandwidth."""
+    links = job.hardware.emulated_links
+    return "hardware.emulate" if links and not links.knows(Span(links.devices_per_node, 1)) else None
 
 
 class JobError(Frozen):
@@ -99,7 +105,7 @@ class Registration(Frozen):
             fix = f"start a worker with --allow-nvme {path}" + "".join(
                 f", or use {each}" for each in self.nvme_paths[:1]
             )
-        elif not machine.knobs and (newer := job.newer_field):
+        elif not machine.knobs and (newer := job.newer_field or _newer_links(job)):
             field, problem, fix = newer, f"needs a newer Autotune than {self.name} has", "upgrade that worker"
         elif knob := self.unknown_knob(job.named_knobs):
             field = f"search.space.{knob}" if job.search.space.values(knob) else f"baseline.config.{knob}"

@@ -99,6 +99,8 @@ class Outcome(Frozen):
     collectives: Annotated[tuple[Collective, ...], Field(max_length=100)] = ()
     exposed_s: Number | None = None
     """This says how much shorter the step is when communication is free. It is part of the split, not added to it."""
+    corrections_s: Annotated[dict[Label, float], Field(max_length=10)] = omitted({})
+    """An emulated step's time includes these seconds, by their cause. They are worked out, and not timed."""
     allocated_gib: Number | None = None
     peak_memory_gib: Number | None = None
     outside_gib: Number | None = None

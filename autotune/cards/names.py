@@ -63,10 +63,14 @@ def names_card(words: str, card: str) -> bool:
 
 
 @lru_cache(64)
+def find_entry(name: str) -> str | None:
+    """Return the table's name for the nearest card."""
+    return min(_alike(name), key=lambda entry: len(_unexplained(name, entry)), default=None)
+
+
 def find_card(name: str) -> Card | None:
     """Return the nearest card, which is good enough for rates. Memory must come from `exact_card`."""
-    entry = min(_alike(name), key=lambda entry: len(_unexplained(name, entry)), default=None)
-    return CARDS[entry] if entry else None
+    return CARDS[entry] if (entry := find_entry(name)) else None
 
 
 def exact_card(name: str) -> Card:

@@ -1,6 +1,6 @@
 """Adds the network's part to the rough model of step time."""
 
-from autotune.cards import rates
+from autotune.cards.clusters import cluster_links
 from autotune.engines.base import NetworkTimes
 from autotune.engines.registry import ENGINES
 from autotune.facts import Facts, ModelFacts
@@ -9,19 +9,11 @@ from autotune.links import Links, Span
 from autotune.spec import Job
 
 _COLLECTIVE_S = 60e-6
-_BETWEEN_NODES_GB_PER_S = 12
 
 
 def links_for(job: Job, facts: Facts) -> Links | None:
-    """Return an emulated job's own links, else those that the probe measured, else what is typical for the card."""
-    hardware = job.hardware
-    if hardware.ranks == 1 or hardware.emulated:
-        return hardware.emulated_links
-    shape = {"nodes": hardware.nodes, "devices_per_node": hardware.devices_per_node}
-    if facts.links:
-        return Links(**shape, profile=facts.links)
-    within = rates(facts.machine, job).link_gb_per_s
-    return Links(**shape, intra_node_gb_per_s=within, inter_node_gb_per_s=_BETWEEN_NODES_GB_PER_S)
+    """Return an emulated job's own links, else those that the probe measured, else those of the card."""
+    return cluster_links(job, facts.machine, facts.links) if job.hardware.ranks > 1 else None
 
 
 def _element_s(job: Job, links: Links | None, span: Span) -> float:

@@ -2,12 +2,14 @@
 
 import re
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, get_args
 
+from autotune.cards import find_card
 from autotune.engines.registry import ENGINES
 from autotune.errors import BadInput, suggest
 from autotune.links import Span
 from autotune.search.space import check_space
+from autotune.spec.fabrics import FabricName
 from autotune.spec.job import PLAIN_LAUNCHERS, Job
 from autotune.spec.presets import PRESETS
 from autotune.spec.quantization import DEQUANTISED, stored_quantization
@@ -159,17 +161,24 @@ def _check_emulation(job: Job) -> None:
             "search.screen confirms its finalists on the real cluster, but hardware.emulate says that there is none; "
             "remove one of them. A screened job measures its own links",
         )
-    if isinstance(profile := emulate.profile, str):
+    if isinstance(emulate.profile, str):
         field = "hardware.emulate.profile"
         raise BadInput(field, f"{field} is a path, which only the `autotune` command reads; send the file's contents")
-    spans = {"intra_node_gb_per_s": Span(hardware.devices_per_node, 1)}
-    if hardware.nodes > 1:
-        spans["inter_node_gb_per_s"] = Span(hardware.ranks, hardware.nodes)
-    for name, span in spans.items():
-        if span.ranks > 1 and not (getattr(emulate, name) or (profile and profile.covers(span))):
-            where = "between nodes" if span.nodes > 1 else "within a node"
-            raise BadInput(
-                f"hardware.emulate.{name}",
-                f"hardware.emulate.{name} is missing; give the bus bandwidth {where} in gigabytes a second, "
-                "or a profile that was measured there",
-            )
+    if not (links := hardware.emulated_links):
+        return
+    # With no card named, the job gets the curves of its worker's.
+    has_curves = bool(find_card(hardware.gpu)) if hardware.gpu else hardware.device == "cuda" and not hardware.card
+    if not (
+        links.knows(Span(links.devices_per_node, 1)) or has_curves or (hardware.card and hardware.card.link_gb_per_s)
+    ):
+        raise BadInput(
+            "hardware.emulate.intra_node_gb_per_s",
+            "hardware.emulate.intra_node_gb_per_s is missing, and hardware.gpu names no card whose links are known; "
+            "give the bus bandwidth within a node in gigabytes a second, or a profile that was measured there",
+        )
+    if hardware.nodes > 1 and not (links.knows(links.world) or emulate.fabric):
+        raise BadInput(
+            "hardware.emulate.inter_node_gb_per_s",
+            "hardware.emulate.inter_node_gb_per_s is missing; give the bus bandwidth between nodes in gigabytes a "
+            f"second, a profile that was measured there, or hardware.emulate.fabric: {', '.join(get_args(FabricName))}",
+        )

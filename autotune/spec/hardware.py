@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, Discriminator, Field, Tag
 
 from autotune.links import LinkProfile, Links
+from autotune.spec.fabrics import Fabric
 from autotune.spec.section import Section
 from autotune.values import (
     Count,
@@ -29,9 +30,11 @@ Bandwidth = Annotated[Number, Field(ge=0.001)]
 
 class Emulate(Section):
     intra_node_gb_per_s: Bandwidth | None = None
-    """This is the bus bandwidth within a node, in gigabytes a second, as nccl-tests reports it."""
+    """This is the bus bandwidth within a node, in GB/s, as nccl-tests reports it. A known card needs none."""
     inter_node_gb_per_s: Bandwidth | None = None
     """This is the bus bandwidth of a collective over all ranks of several nodes."""
+    fabric: Fabric | None = omitted()
+    """This names the network between nodes instead: `infiniband_200`, `infiniband_400`, `efa` or `ethernet_100`."""
     profile: Profile | None = None
     """This is what `autotune-worker links` saved: its contents, or with the CLI its path. A bandwidth overrides it."""
 
@@ -93,6 +96,8 @@ class Hardware(Section):
 
     @property
     def emulated_links(self) -> Links | None:
+        """Return the links as far as the job gives bandwidths or a profile. `links_for` adds the rest."""
         if not (self.emulate and self.emulated):
             return None
-        return Links(nodes=self.nodes, devices_per_node=self.devices_per_node, **dict(self.emulate))
+        given = {name: value for name, value in self.emulate if name != "fabric"}
+        return Links(nodes=self.nodes, devices_per_node=self.devices_per_node, **given)

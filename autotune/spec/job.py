@@ -60,6 +60,7 @@ _NEWER_FIELDS = (
     *("model.lora.dropout", "model.lora.train_also", "model.lora.target_parameters"),
     *(f"training.{name}" for name in ("master_weights", "task", "packing", "reentrant_checkpointing", "allow_float8")),
     *("training.chunked_loss", "training.tokens", "hardware.price_per_gpu_hour", "hardware.card"),
+    "hardware.emulate.fabric",
 )
 
 

@@ -1,10 +1,13 @@
 """One process as one rank of many, against real ranks."""
 
+import statistics
+
 import pytest
 
 from autotune.jobs.parse import parse_job
 from autotune.links import Links
-from autotune_worker.launch.spec import LaunchSpec
+from autotune_worker.agent.collectives import measure_links
+from autotune_worker.launch.spec import LaunchSpec, LinkTest
 from benchmarks.rig import choose
 from tests.support.jobs import CHECKPOINT, OFFLOAD, STAGES, tiny_job
 
@@ -60,6 +63,7 @@ def test_collectives_equal_those_of_four_real_ranks(rig, pair, engine, stage, kn
     assert sum(each.bytes for each in real.collectives) >= 4 * pair[0].facts.model.parameters
     assert (2 in {each.ranks for each in real.collectives}) == (2 in knobs.values())
     assert sum(each.exposed_s for each in emulated.collectives) == pytest.approx(emulated.exposed_s, abs=1e-5)
+    assert emulated.corrections_s["host_cost"] < 0 and not real.corrections_s
     assert emulated.loss is emulated.grad_norm is None
     assert emulated.host_memory_gib == pytest.approx(4 * emulated.peak_memory_gib, rel=0.1)
 
@@ -137,6 +141,21 @@ def test_a_shortened_accumulation_counts_the_whole_step(rig):
     gradients = 4 * candidates.facts.model.parameters
     reduced = [traffic(each)["all_reduce", 2][1] for each in (short, single)]
     assert reduced == pytest.approx([256 * gradients, gradients], rel=0.01)
+
+
+def test_a_step_is_never_shorter_than_its_link_needs_for_all_groups(rig, pair):
+    assignment = rig.assignment(pair[1], choose(pair[1], "fsdp", 0, 4), min_seconds=0, min_steps=1)
+    outcome = emulating(rig, "two_groups_on_one_link", assignment, inter_node_gb_per_s=0.005)
+    step_s = statistics.median(outcome.step_s)
+    assert outcome.corrections_s["crowding"] > 0 and len(outcome.collectives) == 2
+    assert step_s == pytest.approx(sum(each.link_s for each in outcome.collectives), rel=1e-4)
+    assert outcome.tokens_per_s * step_s == pytest.approx(16 * assignment.job.training.seq_len, rel=1e-4)
+
+
+def test_the_links_command_also_measures_all_to_all(rig, pair):
+    profile = measure_links(rig.launcher, LinkTest("cpu", "fp32", 0.1, 0), ranks=2).results[0]
+    assert [(curve.kind, curve.ranks) for curve in profile.exchanges] == [("all_to_all", 2)]
+    assert pair[0].facts.links.exchanges == ()
 
 
 def test_the_probe_measures_the_links_of_real_ranks(pair):

@@ -4,9 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from autotune.cards import CARDS
+from autotune.cards.assumed import described_machine
+from autotune.cards.clusters import cluster_links
 from autotune.errors import BadInput
 from autotune.jobs.parse import parse_job
 from autotune.links import MEASURED_KINDS, Curve, LinkProfile, Links, Span
+from autotune.protocol import Registration
 from autotune.report.scaling import resized
 from tests.support.jobs import tiny_job
 
@@ -16,6 +20,104 @@ CURVES = [
 ]
 PROFILE = LinkProfile(device="cuda", name="H100", curves=CURVES)
 MIXED = Links(nodes=4, devices_per_node=8, inter_node_gb_per_s=10, profile=PROFILE)
+
+
+def cluster(gpu="H100", nodes=1, devices_per_node=8, card=None, **emulate):
+    hardware = {"gpu": gpu, "nodes": nodes, "devices_per_node": devices_per_node, "card": card, "emulate": emulate}
+    training = {"seq_len": 64, "global_batch": nodes * devices_per_node, "precision": "fp16"}
+    return parse_job({"model": {"preset": "tiny"}, "training": training, "hardware": hardware})
+
+
+def links_of(*arguments, **options):
+    job = cluster(*arguments, **options)
+    return cluster_links(job, described_machine(job), None)
+
+
+def test_a_known_card_needs_no_bandwidth():
+    links = links_of("NVIDIA H100 80GB HBM3")
+    # NVIDIA measured these bus bandwidths for an all-gather of 512 MiB.
+    for ranks, published in {2: 258, 4: 318, 8: 335}.items():
+        bus_bytes = 2**29 * (ranks - 1) / ranks
+        assert bus_bytes / links.seconds("all_gather", 2**29, Span(ranks, 1)) == pytest.approx(
+            published * 1e9, rel=0.03
+        )
+    assert links.summary.endswith("within a node (fitted from published curves of the H100 80GB)")
+    assert links_of(None) == links == Links.model_validate_json(links.model_dump_json())
+
+
+def test_a_card_that_was_not_measured_borrows_the_curves_of_one_like_it():
+    cut_down, whole, node = links_of("A800 80GB"), links_of("A100"), Span(8, 1)
+    assert cut_down.seconds("all_gather", 2e9, node) == pytest.approx(whole.seconds("all_gather", 3e9, node))
+    assert "(assumed from published curves of the A100 80GB)" in cut_down.summary
+    assert links_of("RTX 4090").fitted.card.startswith("RTX PRO 6000")
+
+
+@given(
+    gpu=st.sampled_from(list(CARDS)),
+    fabric=st.sampled_from(["infiniband_200", "infiniband_400", "efa", "ethernet_100"]),
+    kind=st.sampled_from([*MEASURED_KINDS, "reduce", "barrier", "all_to_all", "send"]),
+    span=st.sampled_from([Span(2, 1), Span(3, 1), Span(16, 1), Span(2, 2), Span(32, 2)]),
+    sizes=st.lists(st.integers(0, 10**11), min_size=2, max_size=2).map(sorted),
+)
+def test_every_card_and_fabric_has_a_time_for_every_collective(gpu, fabric, kind, span, sizes):
+    links = links_of(gpu, 2, 16, fabric=fabric)
+    small, large = (links.seconds(kind, size, span) for size in sizes)
+    assert 0 < small <= large * (1 + 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("name", "spellings"),
+    [
+        ("infiniband_200", ["InfiniBand 200", "IB200", "HDR", "200 Gb/s InfiniBand", "ib-hdr"]),
+        ("infiniband_400", ["infiniband-400", "IB 400G", "NDR", "NDR400", "InfiniBand NDR 400 Gbps"]),
+        ("efa", ["EFA", "AWS EFA", "aws_efa"]),
+        ("ethernet_100", ["100GbE", "100 Gb Ethernet", "ethernet-100g", "100G RoCE", "eth100"]),
+    ],
+)
+def test_a_fabric_is_read_as_people_write_it(name, spellings):
+    assert {cluster(nodes=2, fabric=each).hardware.emulate.fabric for each in spellings} == {name}
+
+
+def test_a_fabric_is_assumed_and_no_faster_than_the_links_within_a_node():
+    assert links_of(nodes=2, fabric="100GbE").summary.endswith("10 GB/s between nodes (assumed for 100 Gb Ethernet)")
+    assert (
+        links_of("A100", 2, fabric="efa").inter_node_gb_per_s * 8 == links_of(nodes=2, fabric="efa").inter_node_gb_per_s
+    )
+    on_pcie = links_of("RTX 4090", 2, fabric="NDR")
+    assert on_pcie.gb_per_s(on_pcie.world) < 15 < on_pcie.inter_node_gb_per_s
+    assert on_pcie.seconds("all_gather", 1e9, on_pcie.world) > on_pcie.seconds("all_gather", 1e9, Span(8, 1))
+
+
+def test_what_a_job_gives_wins_over_the_card_and_the_fabric():
+    across = [each.model_copy(update={"ranks": 8, "nodes": 2}) for each in CURVES]
+    profile = PROFILE.model_copy(update={"curves": (*CURVES, *across)}).model_dump(mode="json")
+    measured = links_of(nodes=2, devices_per_node=4, fabric="efa", profile=profile)
+    assert measured.summary.count("(measured)") == 2
+    given = links_of(nodes=2, fabric="efa", intra_node_gb_per_s=7, inter_node_gb_per_s=9)
+    assert given.summary == "7 GB/s within a node (assumed) and 9 GB/s between nodes (assumed)"
+    assert given.model_dump().keys() == {
+        "nodes",
+        "devices_per_node",
+        "intra_node_gb_per_s",
+        "inter_node_gb_per_s",
+        "profile",
+    }
+    assert links_of(card={"memory_gib": 80, "link_gb_per_s": 33}).summary == "33 GB/s within a node (assumed)"
+
+
+def test_a_measured_all_to_all_is_used_and_kept_where_the_first_release_does_not_look():
+    slow = CURVES[0].model_copy(update={"kind": "all_to_all", "seconds": (1, 2, 3)})
+    links = Links(nodes=1, devices_per_node=4, profile=PROFILE.model_copy(update={"exchanges": (slow,)}))
+    assert links.seconds("all_to_all", 10**6, links.world) == 2
+    assert "exchanges" not in PROFILE.model_dump()
+
+
+def test_a_worker_of_the_first_release_gets_no_job_that_rests_on_curves():
+    job = cluster()
+    old = Registration(name="w", machine=described_machine(job).model_copy(update={"knobs": ()}), engines=job.engines)
+    assert old.mismatch(job).field == "hardware.emulate"
+    assert old.mismatch(cluster(nodes=2, intra_node_gb_per_s=1, fabric="efa")).field == "hardware.emulate.fabric"
+    assert old.mismatch(cluster(intra_node_gb_per_s=1)) is None
 
 
 def test_a_large_collective_runs_at_the_bus_bandwidth():
@@ -61,6 +163,15 @@ def test_nothing_is_free_and_more_bytes_take_no_less(kind, span, sizes):
     ("hardware", "search", "field", "words"),
     [
         ({"emulate": {}}, {}, "hardware.emulate.intra_node_gb_per_s", "bus bandwidth within a node"),
+        ({"gpu": "Z9", "emulate": {}}, {}, "hardware.emulate.intra_node_gb_per_s", "names no card"),
+        (
+            {"nodes": 2, "gpu": "H100", "emulate": {}},
+            {},
+            "hardware.emulate.inter_node_gb_per_s",
+            "fabric: infiniband_200",
+        ),
+        ({"gpu": "H100", "emulate": {"fabric": "InfiniBand"}}, {}, "hardware.emulate.fabric", "infiniband_400"),
+        ({"gpu": "H100", "emulate": {"fabric": "25 GbE"}}, {}, "hardware.emulate.fabric", "ethernet_100"),
         ({"emulate": True}, {}, "hardware.emulate", "such as intra_node_gb_per_s"),
         ({"emulate": {"intra_node_gbps": 1}}, {}, "hardware.emulate.intra_node_gbps", "intra_node_gb_per_s?"),
         ({"emulate": {"intra_node_gb_per_s": 0}}, {}, "hardware.emulate.intra_node_gb_per_s", "0.001"),

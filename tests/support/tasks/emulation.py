@@ -2,6 +2,7 @@
 
 import time
 import weakref
+from collections import Counter
 
 import torch
 import torch.distributed as dist
@@ -9,8 +10,12 @@ from torch.distributed import _functional_collectives as functional
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
+from autotune.trial import Split
 from autotune_worker.emulation import NotEmulated, Peers, emulated_peers
 from autotune_worker.training.group import join
+from autotune_worker.training.meters import CpuMeter
+from autotune_worker.training.runner import Setup
+from autotune_worker.training.timing import Loop
 
 
 def values(rank, _):
@@ -103,6 +108,29 @@ def finished_beside_a_slow_one(rank, _):
         dist.all_reduce(small, group=group)
         found[name] = not slow.done()
     return found
+
+
+class _TwoGroups(Loop):
+    """Each step is nothing but two all-reduces between nodes, in different groups and at the same time."""
+
+    _shortened = _trained = _evaluation_inputs = None
+
+    def _warm_up(self):
+        self.groups = dist.group.WORLD, dist.new_group([0, 2])
+
+    def _step(self, micro_steps, data, typical):
+        log, started = self._begin_step(), time.perf_counter()
+        for work in [dist.all_reduce(torch.ones(250_000), group=each, async_op=True) for each in self.groups]:
+            work.wait()
+        seconds = time.perf_counter() - started
+        split = Split(forward_s=0, backward_s=seconds, optimizer_s=0)
+        return self._settle(seconds, seconds, split, 0, True, None, False, Counter(log))
+
+
+def two_groups_on_one_link(rank, assignment):
+    plan = assignment.plan
+    setup = Setup(assignment.job, plan.config, assignment.architecture, {}, join(rank), sharded_build=False)
+    return _TwoGroups(setup, plan, CpuMeter(), emulated_peers()).run()
 
 
 def slow_all_reduce(rank, _):

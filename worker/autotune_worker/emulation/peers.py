@@ -3,6 +3,7 @@
 That is below every process group and subgroup, so it also catches what DDP calls from C++.
 """
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from torch.testing._internal.distributed import fake_pg
 
 from autotune.links import CollectiveKind, Links, Span
 from autotune_worker.emulation.collectives import COLLECTIVES, Call, Member, NotEmulated
+from autotune_worker.emulation.corrections import HostCost
 from autotune_worker.emulation.exchanges import EXCHANGES
 from autotune_worker.emulation.transport import CpuTransport, CudaTransport, Pending, Transfer
 
@@ -51,6 +53,7 @@ class Peers:
         """These are the groups that have carried GPU tensors. NCCL would hold memory for each."""
         self.log: list[Sent] = []
         """These are the collectives since `free` began."""
+        self.host_cost = HostCost()
         self._free = False
         self._library: torch.library.Library | None = None
         self._cpu, self._cuda = CpuTransport(), CudaTransport()
@@ -91,7 +94,7 @@ class Peers:
     def _find_cost(self, kind: CollectiveKind, size: int, span: Span) -> tuple[float, float]:
         return self.links.seconds(kind, size, span), self.links.busy(kind, span)
 
-    def _send(self, call: Call, group: dist.ProcessGroup, *, blocking: bool) -> Pending:
+    def _send(self, call: Call, group: dist.ProcessGroup, began: float, *, blocking: bool) -> Pending:
         place = self._place(group)
         span = place.span_of(call)
         size = sum(tensor.nbytes for tensor in call.whole) if call.size is None else call.size
@@ -107,7 +110,16 @@ class Peers:
         # Where the backend gathers a batch of sends into one piece of work, nobody will wait for this one.
         dropped = bool(call.partners) and group in dist.distributed_c10d._world.pg_coalesce_state
         transfer = Transfer(call, size, seconds, busy, (place.lane, call.incoming), blocking or dropped)
-        self._recent.append(work := (self._cuda if on_gpu else self._cpu).send(transfer))
+        if on_gpu:
+            idle = self._cuda.is_idle()
+            work = self._cuda.send(transfer)
+            self.host_cost.add(time.perf_counter() - began, on_gpu=True, device_idle=idle)
+        else:
+            # What follows is the modelled time itself. A barrier has waited for the GPU, as a real one would.
+            if not torch.cuda.is_initialized():
+                self.host_cost.add(time.perf_counter() - began, on_gpu=False, device_idle=True)
+            work = self._cpu.send(transfer)
+        self._recent.append(work)
         if dropped:
             work.wait()
         return work
@@ -122,12 +134,13 @@ class Peers:
         group_at, async_at = names.index("process_group"), names.index("async_op") if "async_op" in names else -1
 
         def kernel(*arguments: Any, **_: Any) -> Any:
+            began = time.perf_counter()
             if operator not in _KNOWN:
                 raise NotEmulated(f"the collective {operator.strip('_')} cannot be emulated; run this on real ranks")
             group = dist.ProcessGroup.unbox(arguments[group_at])
             call = _KNOWN[operator](self._place(group).me, *arguments[:group_at], *arguments[group_at + 1 :])
             # Arguments at their default are left out, and async_op's is true.
-            work = self._send(call, group, blocking=0 <= async_at < len(arguments) and not arguments[async_at])
+            work = self._send(call, group, began, blocking=0 <= async_at < len(arguments) and not arguments[async_at])
             return work.boxed() if alone else (arguments[0], work.boxed())
 
         return kernel

@@ -16,7 +16,7 @@ def summarise(sent: Counter[Sent], links: Links, exposed_s: float) -> tuple[Coll
         (kind, span): sum(count * links.seconds(kind, size, span) for size, count in sizes.items())
         for (kind, span), sizes in groups.items()
     }
-    return tuple(
+    collectives = tuple(
         Collective(
             kind=kind,
             ranks=span.ranks,
@@ -24,7 +24,14 @@ def summarise(sent: Counter[Sent], links: Links, exposed_s: float) -> tuple[Coll
             count=groups[kind, span].total(),
             bytes=sum(size * count for size, count in groups[kind, span].items()),
             link_s=round(seconds, 6),
-            exposed_s=round(exposed_s * seconds / sum(link_s.values()), 6),
+            exposed_s=0,
         )
         for (kind, span), seconds in sorted(link_s.items(), key=lambda item: -item[1])
     )
+    return with_exposed(collectives, exposed_s)
+
+
+def with_exposed(collectives: tuple[Collective, ...], exposed_s: float) -> tuple[Collective, ...]:
+    """Share the exposed time among the collectives, by their time on the link."""
+    share = exposed_s / (sum(each.link_s for each in collectives) or 1)
+    return tuple(each.model_copy(update={"exposed_s": round(share * each.link_s, 6)}) for each in collectives)

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from autotune_worker.emulation.collectives import Call
 
 # Writing a collective's output takes a part of its modelled time: on an H100, this much for each byte.
-_FILL_S = {"all_gather": 1.2e-12, "all_reduce": 0.7e-12, "reduce": 0.7e-12, "all_to_all": 1.2e-12}
+FILL_S = {"all_gather": 1.2e-12, "all_reduce": 0.7e-12, "reduce": 0.7e-12, "all_to_all": 1.2e-12}
 _CLOCK_FRESH_S = 0.2
 
 
@@ -65,6 +65,14 @@ class CudaTransport:
     def _device(self) -> int:
         return torch.cuda.current_device()
 
+    @cached_property
+    def _compute(self) -> torch.cuda.Stream:
+        return torch.cuda.default_stream(self._device)
+
+    def is_idle(self) -> bool:
+        """Return whether the GPU has finished all its compute, and so waits for the host."""
+        return bool(self._compute.query())
+
     def _cycles(self, seconds: float) -> int:
         # The kernel counts cycles, and a loaded card lowers its clock.
         if time.monotonic() > self._read_at + _CLOCK_FRESH_S:
@@ -82,7 +90,7 @@ class CudaTransport:
             if (last := self._last.get(transfer.lane)) and last[0] != stream:
                 last[1].wait(stream)
             transfer.call.fill()
-            if (left_s := transfer.seconds - transfer.size * _FILL_S.get(transfer.call.kind, 0)) > 0:
+            if (left_s := transfer.seconds - transfer.size * FILL_S.get(transfer.call.kind, 0)) > 0:
                 torch.cuda._sleep(self._cycles(left_s))
         finally:
             if stream is not caller:

@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,17 +20,20 @@ from autotune_worker.training.models import DTYPES
 
 _SMALLEST_BYTES = 2**10
 _LARGEST_BYTES = {"cuda": 2**28, "cpu": 2**26}
+# A job's own probe spends less than this on each size. It leaves out all-to-all, which connects every pair of ranks.
+_THOROUGH_POINT_S = 0.1
 
 
 def _collective(kind: CollectiveKind, pool: torch.Tensor, elements: int, group: Any) -> Callable[[], Any]:
     """Each call takes the next stretch of the pool, since training's tensors are not in the processor's cache."""
-    share = elements // dist.get_world_size(group)
+    share = elements if kind == "all_to_all" else elements // dist.get_world_size(group)
     starts = itertools.cycle(range(0, len(pool) - elements - share + 1, elements + share))
     calls: dict[CollectiveKind, Callable[[torch.Tensor, torch.Tensor], Any]] = {
         "all_reduce": lambda whole, _: dist.all_reduce(whole, group=group),
         "all_gather": lambda whole, part: dist.all_gather_into_tensor(whole, part, group=group),
         "reduce_scatter": lambda whole, part: dist.reduce_scatter_tensor(part, whole, group=group),
         "broadcast": lambda whole, _: dist.broadcast(whole, group=group, group_src=0),
+        "all_to_all": lambda whole, other: dist.all_to_all_single(other, whole, group=group),
     }
     return lambda: calls[kind](*pool.narrow(0, next(starts), elements + share).split([elements, share]))
 
@@ -78,29 +81,45 @@ def _blaming_the_machine() -> Iterator[None]:
         raise MachineFault(f"the ranks' collectives fail with no model loaded: {cause}") from error
 
 
+def _repeat_once(curves: Iterable[Curve], group: Any, pool: torch.Tensor) -> None:
+    """Send each curve's sizes once through another group, so that NCCL sets up all that they need there too."""
+    for curve in curves:
+        note(Progress(f"in one {curve.kind.replace('_', '-')} among {curve.ranks} ranks"))
+        # gloo holds nothing that is worth measuring.
+        for size in curve.sizes if pool.is_cuda else curve.sizes[:1]:
+            _collective(curve.kind, pool, size // pool.itemsize, group)()
+
+
 def measure_links(rank: Rank, test: LinkTest) -> LinkProfile:
     note(Progress("connecting to one another"))
-    device = join(rank, connect=False)
-    meter, one = meter_for(device, rank), torch.zeros(1, device=device)
+    device, dtype = join(rank, connect=False), DTYPES[test.precision]
+    meter, world = meter_for(device, rank), Span(rank.world, rank.world // rank.local_world)
+    pool = torch.zeros(2 * _LARGEST_BYTES[device.type] // dtype.itemsize, dtype=dtype, device=device)
+    curves: dict[Span, list[Curve]] = {}
     with _blaming_the_machine():
         # A node's own group, or where that is one rank, a second group of all: either shows what a communicator takes.
         further = dist.new_subgroups(rank.local_world)[0] if rank.local_world > 1 else dist.new_group()
+        groups = [(world, dist.group.WORLD), (Span(rank.local_world, 1) if rank.local_world > 1 else world, further)]
         outside_gib = [meter.outside_gib()]
-        for group in (dist.group.WORLD, further):
-            note(Progress(f"in a first all-reduce among {dist.get_world_size(group)} ranks"))
-            dist.all_reduce(one, group=group)
+        for span, group in groups:
+            note(Progress(f"in a first all-reduce among {span.ranks} ranks"))
+            dist.all_reduce(pool[:1], group=group)
             meter.wait()
+            if span not in curves:
+                curves[span] = [_curve(kind, span, group, test, pool, meter) for kind in MEASURED_KINDS]
+            else:
+                _repeat_once(curves[span], group, pool)
+            meter.wait()
+            # NCCL takes the buffers of an algorithm when a message first calls for it, so this is read afterwards.
             outside_gib.append(meter.outside_gib())
-    groups = {Span(rank.local_world, 1): further, Span(rank.world, rank.world // rank.local_world): dist.group.WORLD}
-    dtype = DTYPES[test.precision]
-    pool = torch.zeros(2 * _LARGEST_BYTES[device.type] // dtype.itemsize, dtype=dtype, device=device)
-    with _blaming_the_machine():
-        curves = tuple(
-            _curve(kind, span, group, test, pool, meter)
-            for span, group in groups.items()
-            for kind in MEASURED_KINDS
-            if span.ranks > 1
-        )
+        thorough = groups[: len(curves)] if test.point_s >= _THOROUGH_POINT_S else []
+        exchanges = tuple(_curve("all_to_all", span, group, test, pool, meter) for span, group in thorough)
     worst([0])
     grown = tuple(round(after - before, 3) for before, after in itertools.pairwise(outside_gib))
-    return LinkProfile(device=rank.device, name=test.name, curves=curves, nccl_gib=grown if pool.is_cuda else None)
+    return LinkProfile(
+        device=rank.device,
+        name=test.name,
+        curves=tuple(curve for span in sorted(curves) for curve in curves[span]),
+        exchanges=exchanges,
+        nccl_gib=grown if pool.is_cuda else None,
+    )

@@ -13,11 +13,12 @@ from typing import Any
 
 import torch
 
-from autotune.trial import Outcome, Plan, Split, TrialState, spread_of
+from autotune.trial import Collective, Outcome, Plan, Split, TrialState, spread_of
 from autotune.values import LaterPhase
 from autotune_worker.emulation import Peers
+from autotune_worker.emulation.corrections import HostCost, crowding_s, nccl_kernels_s
 from autotune_worker.emulation.peers import Sent
-from autotune_worker.emulation.traffic import summarise
+from autotune_worker.emulation.traffic import summarise, with_exposed
 from autotune_worker.launch.progress import Progress, note
 from autotune_worker.node.host import core_wait_s
 from autotune_worker.training import phases
@@ -32,6 +33,8 @@ _MAX_TIMED_STEPS = 40
 _MAX_SKIPPED_STEPS = 40
 _FREE_STEPS, _FREE_S = 5, 0.2
 _MAX_COMPILING_STEPS = 4
+# Threads can pay the cost at the same time, so its sum is no sure part of the step.
+_MOST_HOST_COST = 0.25
 # Dropout, rounding and a sharded build's other weights move the norm by far less.
 _NORM_TOLERANCE = 0.15
 
@@ -54,6 +57,13 @@ class Step:
     compiled: bool
     sent: Counter[Sent]
     """These are its collectives, where they were logged."""
+    host_cost_s: float = 0
+    """Standing in for the collectives held the step up for this long, which `seconds` leaves out."""
+    device_bound: float = 0
+
+
+def _scaled(split: Split, factor: float) -> Split:
+    return Split(**{name: seconds * factor for name, seconds in split})
 
 
 class Loop(ABC):
@@ -180,7 +190,31 @@ class Loop(ABC):
             # With no peer to wait for, anything beyond the link's own time is noise.
             exposed_s = min(exposed_s, sum(each.link_s for each in summarise(steps[0].sent, peers.links, 0)))
         collectives = summarise(steps[0].sent, peers.links, exposed_s)
-        return outcome.model_copy(update={"exposed_s": round(exposed_s, 6), "collectives": collectives})
+        outcome = outcome.model_copy(update={"exposed_s": round(exposed_s, 6), "collectives": collectives})
+        return self._as_a_real_rank(outcome, collectives) if self.plan.emulated else outcome
+
+    def _as_a_real_rank(self, outcome: Outcome, collectives: tuple[Collective, ...]) -> Outcome:
+        """Lengthen an emulated step by what NCCL's kernels and a crowded link would add to it."""
+        step_s, kernels_s = statistics.median(outcome.step_s), 0.0
+        if (device := self.setup.device).type == "cuda":
+            multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+            device_bound = statistics.median(step.device_bound for step in self.timed)
+            kernels_s = nccl_kernels_s(collectives, multiprocessors, device_bound)
+        crowded_s = crowding_s(collectives, step_s + kernels_s)
+        factor, link_s = 1 + (kernels_s + crowded_s) / step_s, sum(each.link_s for each in collectives)
+        exposed_s = min((outcome.exposed_s or 0) + kernels_s + crowded_s, link_s)
+        host_cost_s = statistics.median(step.host_cost_s for step in self.timed)
+        corrections = {"host_cost": -host_cost_s, "nccl_kernels": kernels_s, "crowding": crowded_s}
+        return outcome.model_copy(
+            update={
+                "tokens_per_s": (outcome.tokens_per_s or 0) / factor,
+                "step_s": tuple(round(each * factor, 6) for each in outcome.step_s),
+                "split": outcome.split and _scaled(outcome.split, factor),
+                "exposed_s": round(exposed_s, 6),
+                "collectives": with_exposed(collectives, exposed_s),
+                "corrections_s": {name: round(seconds, 6) for name, seconds in corrections.items() if seconds},
+            }
+        )
 
     def _thrashing(self) -> Ended:
         limit = self.plan.limit_gib
@@ -228,6 +262,8 @@ class Loop(ABC):
         self._compiled_before_s = CLOCK.seconds
         log = self.peers.log if self.peers else []
         log.clear()
+        if self.peers:
+            self.peers.host_cost = HostCost()
         return log
 
     def _settle(
@@ -244,6 +280,10 @@ class Loop(ABC):
         """Turn this rank's view of a step into the one that all ranks share."""
         grad_norm = None if norm is None else float(norm)
         broken = not math.isfinite(loss) or (applied and not math.isfinite(grad_norm or 0))
+        cost = self.peers.host_cost if self.peers else HostCost()
+        # A shortened step's cost is extrapolated with the rest of it.
+        share = min(cost.seconds / spent_s, _MOST_HOST_COST)
+        host_cost_s, seconds, split = seconds * share, seconds * (1 - share), _scaled(split, 1 - share)
         own = [seconds, spent_s, retried, broken, CLOCK.seconds > self._compiled_before_s]
         seconds, spent_s, retried_anywhere, broken_anywhere, compiled = self.agree(own)
         # Made-up peers make made-up losses.
@@ -252,7 +292,18 @@ class Loop(ABC):
         if not applied:
             self.skipped_s.append(seconds)
             return None
-        return Step(seconds, spent_s, split, loss, grad_norm, bool(retried_anywhere), bool(compiled), sent)
+        return Step(
+            seconds,
+            spent_s,
+            split,
+            loss,
+            grad_norm,
+            bool(retried_anywhere),
+            bool(compiled),
+            sent,
+            host_cost_s,
+            cost.device_bound,
+        )
 
     def _tokens(self) -> float:
         length = self.setup.job.sample_tokens(self.setup.architecture.kind == "encoder_decoder")
