@@ -3,7 +3,7 @@
 import pkgutil
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, computed_field
 
 from autotune.facts import Machine
 from autotune.knobs import Config
@@ -51,6 +51,8 @@ class Launch(Frozen):
     """The download needs these packages, and ran with these versions."""
     changes: tuple[Change, ...] = ()
     """These are the differences from the baseline."""
+    launcher: str = omitted("trainer")
+    """This is the job's `search.launcher`, which decides among `command`, `accelerate_command` and `python`."""
 
 
 class Finalist(Frozen):
@@ -107,7 +109,7 @@ class Result(Frozen):
     keep_baseline: bool = False
     """Nothing beat the baseline by more than the noise."""
     projection: Projection | None = None
-    """This is the winner's, if the job has `training.tokens`."""
+    """This is the recommended config's, if the job has `training.tokens`."""
     explanation: str
     findings: tuple[ResultFinding, ...] = ()
     """These are the explanation and the warnings as data."""
@@ -128,6 +130,11 @@ class Result(Frozen):
     trials: tuple[Trial, ...] = ()
     files: dict[str, str] = Field(default_factory=dict)
     """This holds the text of every download, by its name."""
+
+    @property
+    def recommended(self) -> Trial | None:
+        """Return the trial to train with. That is `best`, unless a baseline that may not be `best` was as fast."""
+        return self.baseline if self.keep_baseline else self.best
 
     def training_arguments(self, **own: Any) -> Any:
         """Return the winner's `transformers.TrainingArguments`, and set the variables of its launch.
@@ -166,6 +173,13 @@ class Estimates(Frozen):
     candidates: tuple[CandidateEstimate, ...]
     warnings: tuple[str, ...] = ()
     """These say in what the estimate differs from the training that was described."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def recommended(self) -> CandidateEstimate | None:
+        """Return the fitting candidate that is expected to be fastest. Between equals, it is the smaller."""
+        fitting = (each for each in self.candidates if each.fits)
+        return max(fitting, key=lambda each: (each.tokens_per_s or 0, -each.peak_memory_gib), default=None)
 
 
 class PlanOption(Frozen):

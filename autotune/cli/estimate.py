@@ -1,13 +1,20 @@
-"""`autotune estimate` gives the memory of each candidate, with no GPU."""
+"""`autotune estimate` gives the likely best config and the memory of each candidate, with no GPU."""
 
+import shlex
+from collections.abc import Callable, Hashable
 from typing import Annotated
 
 import typer
 
 from autotune import api
 from autotune.cli import display
+from autotune.cli.answer import show_headline, show_memory
 from autotune.cli.options import Gpus, JobFile, on_gpus
 from autotune.command import NOTHING_FITS
+from autotune.cost.speed import LIKELY_RANGE
+from autotune.knobs import Config
+from autotune.report.summary import Figure, Memory, roughly
+from autotune.report.words import batch_in_words, batch_legend, in_words
 from autotune.result import CandidateEstimate, Estimates
 
 _TERMS = {
@@ -26,39 +33,87 @@ _TERMS = {
 def estimate(
     job_file: JobFile,
     gpus: Gpus = None,
+    details: Annotated[bool, typer.Option("--details", help="Add the memory of every kind of config.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Every candidate.")] = False,
 ) -> None:
-    """Estimate each candidate's memory. Needs no GPU and runs no trial."""
+    """Estimate the best config, and each candidate's memory. Needs no GPU and runs no trial."""
     found = api.estimate(on_gpus(job_file, gpus))
     if as_json:
         print(found.model_dump_json(indent=2))
     else:
-        _show(found)
-        for warning in found.warnings:
-            display.say(f"Warning: {warning}", "yellow")
+        _show(found, shlex.join(["autotune", "run", str(job_file), *["--gpus", str(gpus)] * bool(gpus)]), details)
     raise typer.Exit(NOTHING_FITS if found.explanation else 0)
 
 
-def _show(found: Estimates) -> None:
-    groups: dict[tuple[object, ...], list[CandidateEstimate]] = {}
-    for each in found.candidates:
-        config = each.config
-        shape = config.family, config.offload_optimizer, config.offload_param, config.activation_checkpointing
-        groups.setdefault((*shape, config.partly_offloaded, config.on_nvme), []).append(each)
-    rows = []
-    for _, group in sorted(groups.items(), key=lambda item: item[0]):
-        each = max(
-            (each for each in group if each.fits),
-            key=lambda each: (each.config.micro_batch, -each.host_memory_gib),
-            default=min(group, key=lambda each: each.allocated_gib),
+def _show(found: Estimates, command: str, details: bool) -> None:
+    display.say(f"{found.parameters:,} parameters on {found.ranks} x {found.device}. No trial was run.", "dim")
+    if best := found.recommended:
+        _show_best(best, found, details)
+    else:
+        display.heading("Nothing fits")
+        for line in (found.explanation or "").splitlines():
+            display.paragraph(line)
+    display.heading("The best of each method")
+    rows = (
+        (
+            each.config.label,
+            roughly(each.tokens_per_s or 0) if each.fits else "",
+            *(display.figure(size, 1) for size in (each.peak_memory_gib, each.host_memory_gib)),
+            "yes" if each.fits else "no",
         )
+        for each in _best_of_each(found, lambda config: config.family)
+    )
+    display.aligned(("Config", ">Tokens/s", ">Peak GiB", ">Host GiB", "Fits"), rows)
+    if not best:
+        display.paragraph(batch_legend(found.candidates[0].config), "dim")
+    if details:
+        _show_terms(found)
+    print()
+    for warning in found.warnings:
+        display.paragraph(f"Warning: {warning}", "yellow", indent="")
+    if best:
+        display.say(f"To measure it and get its files: {command}")
+    display.say("--details adds the memory of every kind of config, and --json lists every candidate.", "dim")
+
+
+def _show_best(best: CandidateEstimate, found: Estimates, details: bool) -> None:
+    speed = best.tokens_per_s or 0
+    likely = " to ".join(roughly(speed * share).lstrip("~") for share in LIKELY_RANGE)
+    figures = (
+        Figure("Speed", roughly(speed), f"tokens/s (likely {likely})", found.fidelity),
+        Figure("Memory", f"{best.peak_memory_gib:.1f}", f"of {found.limit_gib:.1f} GiB allowed", found.fidelity),
+    )
+    show_headline(f"Likely the fastest that fits: {in_words(best.config)}", batch_in_words(best.config), figures)
+    print()
+    rest = {
+        "fragmentation": best.peak_memory_gib - best.allocated_gib - best.outside_gib,
+        "outside_the_allocator": best.outside_gib,
+    }
+    show_memory(Memory.of(best.terms_gib | rest, ""), details=details)
+
+
+def _best_of_each(found: Estimates, kind: Callable[[Config], Hashable]) -> list[CandidateEstimate]:
+    """Return the fastest candidate that fits of each kind, or else its smallest. The best come first."""
+
+    def rank(each: CandidateEstimate) -> tuple[bool, float, float]:
+        return not each.fits, -(each.tokens_per_s or 0) * each.fits, each.peak_memory_gib
+
+    bests: dict[Hashable, CandidateEstimate] = {}
+    for each in sorted(found.candidates, key=rank):
+        bests.setdefault(kind(each.config), each)
+    return list(bests.values())
+
+
+def _shape(config: Config) -> Hashable:
+    offload = config.offload_optimizer, config.offload_param, config.partly_offloaded, config.on_nvme
+    return config.family, config.activation_checkpointing, offload
+
+
+def _show_terms(found: Estimates) -> None:
+    display.heading("Estimated GiB at the peak, for the best of each kind of config")
+    rows = []
+    for each in _best_of_each(found, _shape):
         sizes = (*map(each.terms_gib.get, _TERMS), each.peak_memory_gib, each.host_memory_gib)
         rows.append((each.config.label, *(display.figure(size, 1) for size in sizes), "yes" if each.fits else "no"))
-    display.table(("Config", *(f">{name}" for name in (*_TERMS.values(), "Peak", "Host")), "Fits"), rows)
-    display.say(
-        f"Estimated GiB at the peak, for {found.parameters:,} parameters on {found.ranks} x {found.device}, "
-        f"against a limit of {found.limit_gib:.1f}. Each row has the largest micro-batch that fits; --json lists "
-        "the rest. Peak adds fragmentation and what lies outside the allocator. Host is for a whole node."
-    )
-    if found.explanation:
-        display.say(found.explanation)
+    display.aligned(("Config", *(f">{name}" for name in (*_TERMS.values(), "Peak", "Host")), "Fits"), rows)
+    display.paragraph("Peak adds fragmentation and what lies outside the allocator. Host is for a whole node.", "dim")

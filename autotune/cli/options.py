@@ -16,6 +16,7 @@ MaxTrials = Annotated[int | None, typer.Option(min=1, help="The search runs at m
 MaxMinutes = Annotated[float | None, typer.Option(min=0.01, help="Trials take at most this long.")]
 Out = Annotated[Path, typer.Option(help="The folder for the result. Run again with it to resume.")]
 Fresh = Annotated[bool, typer.Option("--fresh", help="Discard the trials already in that folder.")]
+Details = Annotated[bool, typer.Option("--details", help="Add the runners-up, and what the trials showed.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Server = Annotated[str, typer.Option(envvar="AUTOTUNE_SERVER", help="The token comes from AUTOTUNE_TOKEN.")]
 

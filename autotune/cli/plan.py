@@ -9,6 +9,7 @@ from autotune.cli import display
 from autotune.cli.options import AsJson, JobFile
 from autotune.command import NOTHING_FITS
 from autotune.report.plan import typed_choices
+from autotune.report.words import batch_legend
 from autotune.result import ClusterPlan
 
 
@@ -40,6 +41,8 @@ def _show(found: ClusterPlan) -> None:
         for each in found.options
     )
     display.table(("Cluster", "Config", ">Tokens/s", ">Likely", ">Hours", ">Cost"), rows)
+    if config := next((each.config for each in found.options if each.config), None):
+        display.say(batch_legend(config), "dim")
     display.say(f"All figures are estimated, for {found.tokens:,} tokens. * Nothing is both faster and cheaper.", "dim")
     display.say("Offload takes host memory as ample, unless the job has hardware.host_memory_gib.", "dim")
     display.say("--json gives each row's assumed links, and the job that would prove it on one such card.", "dim")

@@ -10,12 +10,14 @@ from pydantic import ValidationError
 
 from autotune.api import connect, tune
 from autotune.cli import display
-from autotune.cli.options import AsJson, Gpus, JobFile, Server, on_gpus
+from autotune.cli.answer import show_result, show_trials
+from autotune.cli.options import AsJson, Details, Gpus, JobFile, Server, on_gpus
 from autotune.cli.run import finish
 from autotune.client import DEFAULT_SERVER, Refused
 from autotune.errors import BadInput
 from autotune.files import write_atomically
 from autotune.jobs.loading import load_job
+from autotune.report.instructions import is_empty
 from autotune.spec import Budget
 
 JobId = Annotated[str, typer.Argument(metavar="ID")]
@@ -27,13 +29,14 @@ def submit(
     out: Annotated[Path | None, typer.Option(help="Wait, then write the result's files to this folder.")] = None,
     key: Annotated[str | None, typer.Option(help="Submitting again with the same key gives the same job.")] = None,
     gpus: Gpus = None,
+    details: Details = False,
     server: Server = DEFAULT_SERVER,
 ) -> None:
     """Submit a job to a server, and print its id."""
     source = on_gpus(job_file, gpus)
     if wait or out:
         announce = partial(print, flush=True)
-        finish(tune(source, out, server, key=key, on_submit=announce, raise_on_error=False), out)
+        finish(tune(source, out, server, key=key, on_submit=announce, raise_on_error=False), out, details)
     job = connect(server).submit(load_job(source), key)
     print(job.id)
     if job.waiting_for:
@@ -43,6 +46,7 @@ def submit(
 def status(
     job_id: Annotated[str | None, typer.Argument(metavar="[ID]")] = None,
     as_json: AsJson = False,
+    details: Details = False,
     server: Server = DEFAULT_SERVER,
 ) -> None:
     """Show a job's trials and its answer so far; with no id, the newest jobs."""
@@ -50,7 +54,8 @@ def status(
     if as_json:
         print((client.of_job("GET", job_id, "/result") if job_id else client.request("GET", "/jobs")).text)
     elif job_id:
-        display.show_result(client.result(job_id))
+        show_trials(result := client.result(job_id))
+        show_result(result, details=details)
     else:
         rows = (
             (job.id, job.name, job.owner, job.state, _ago(job.created_at), job.waiting_for) for job in client.jobs()
@@ -80,7 +85,10 @@ def best(
         print(text, end="")
     for name, launch in result.launch_by_engine.items():
         if name == engine or (not engine and launch == result.launch):
-            display.say(f"As {launch.file}, launch with: {launch.command}", error=True)
+            lead = "This config needs no file, so" if is_empty(text) else f"As {launch.file},"
+            display.say(f"{lead} launch with: {launch.command}", error=True)
+    if result.recommended != result.best:
+        display.say("This is the search's best, and it did not beat your own config. Keep yours.", error=True)
     if result.environment and result.environment.emulated and result.environment.links:
         card, links = result.environment.name, result.environment.links.summary
         display.say(f"It was emulated on one {card}, with {links}.", error=True)

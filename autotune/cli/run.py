@@ -7,7 +7,9 @@ import typer
 
 from autotune import api
 from autotune.cli import display
-from autotune.cli.options import Fresh, Gpus, JobFile, MaxMinutes, MaxTrials, Out, on_gpus
+from autotune.cli.answer import show_result
+from autotune.cli.options import Details, Fresh, Gpus, JobFile, MaxMinutes, MaxTrials, Out, on_gpus
+from autotune.report.instructions import is_empty
 from autotune.result import Result
 
 
@@ -21,14 +23,18 @@ def run(
     ranks_per_device: Annotated[
         int, typer.Option(min=1, max=16, help="Let ranks share a device, to try multi-rank configs. Times mean little.")
     ] = 1,
+    details: Details = False,
 ) -> None:
     """Run a job on this machine, and write its result and config files."""
     job = on_gpus(job_file, gpus, max_trials=max_trials, max_minutes=max_minutes)
-    finish(api.tune(job, out, fresh=fresh, ranks_per_device=ranks_per_device, raise_on_error=False), out)
+    finish(api.tune(job, out, fresh=fresh, ranks_per_device=ranks_per_device, raise_on_error=False), out, details)
 
 
-def finish(result: Result, out: Path | None) -> NoReturn:
-    display.show_result(result, out)
+def finish(result: Result, out: Path | None, details: bool) -> NoReturn:
+    """Show the answer of a job whose trials were printed as they ended, and exit."""
+    print()
+    show_result(result, out, details=details)
     if out:
-        display.say(f"Wrote {', '.join(('result.json', 'report.html', *result.files))} to {out}")
+        names = [name for name, text in result.files.items() if not is_empty(text)]
+        display.paragraph(f"Wrote {', '.join(('report.html', 'result.json', *names))} to {out}", indent="")
     raise typer.Exit(display.exit_status(result))

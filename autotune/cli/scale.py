@@ -14,6 +14,7 @@ from autotune.jobs.parse import parse_job
 from autotune.local.outputs import OutputFolder, output_names
 from autotune.local.run import prepare, run_to_folder, serving
 from autotune.report.scaling import Scaling, compare_sizes, resized
+from autotune.report.words import batch_legend
 from autotune.result import Result
 
 SUMMARY = "scale.json"
@@ -79,4 +80,6 @@ def _show(scaling: Scaling) -> None:
         for each in scaling.sizes
     )
     display.table((">Devices", "Best config", ">Tokens/s", "Origin", ">Per device", ">Efficiency", ">Peak GiB"), rows)
+    if best := next((each.best for each in scaling.sizes if each.best), None):
+        display.say(batch_legend(best.config), "dim")
     display.say(scaling.explanation)

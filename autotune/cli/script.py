@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from autotune import api
-from autotune.cli.options import Fresh, MaxMinutes, MaxTrials, Out
+from autotune.cli.options import Details, Fresh, MaxMinutes, MaxTrials, Out
 from autotune.cli.run import finish
 from autotune.jobs.typed_command import take_apart
 from autotune.local.script import script_job
@@ -30,6 +30,7 @@ def script(
     trial_timeout: Annotated[float | None, typer.Option(min=1, help="Seconds after which a trial is stopped.")] = None,
     out: Out = Path("out"),
     fresh: Fresh = False,
+    details: Details = False,
 ) -> None:
     """Tune a script for Trainer, TRL, accelerate, Lightning or DeepSpeed. Autotune's options go before the command."""
     typed = take_apart(command)
@@ -37,4 +38,4 @@ def script(
     job = script_job(typed, seq_len, devices, global_batch, trial_timeout or Budget().trial_timeout_s)
     budget = {"max_trials": max_trials, "max_minutes": max_minutes, "trial_timeout_s": trial_timeout}
     job["search"] = job.get("search", {}) | {name: value for name, value in budget.items() if value}
-    finish(api.tune(job, out, fresh=fresh, raise_on_error=False), out)
+    finish(api.tune(job, out, fresh=fresh, raise_on_error=False), out, details)

@@ -12,6 +12,7 @@ from rich.text import Text
 from autotune.client import Client
 from autotune.command import plain
 from autotune.protocol import ENDED, JobStatus
+from autotune.report.words import batch_legend
 from autotune.trial import PENDING, Trial
 
 _POLL_S = 0.5
@@ -54,23 +55,31 @@ def _status_line() -> Iterator[Callable[[str], None]]:
         handle.update({"text/plain": ""}, raw=True)
 
 
-def follow(client: Client, job_id: str, check: Callable[[JobStatus], None] = lambda _: None) -> None:
-    """Print each trial as it ends, until the job does. `check` may raise to give up."""
+def follow(client: Client, job_id: str, check: Callable[[JobStatus], None] | None = None) -> None:
+    """Print each trial as it ends, until the job does.
+
+    A caller that has started the job's worker itself gives a `check`, which raises if that worker will never run the
+    job. Until then the worker is only starting, and nobody is told that one is missing.
+    """
     console, shown, waiting = Console(stderr=True), 0, None
     with _status_line() as show_status:
         while True:
             status = client.job(job_id)
             fresh = client.trials(job_id, offset=shown)
             while fresh and fresh[0].state not in PENDING:
+                if not shown:
+                    say(batch_legend(fresh[0].config), "dim", error=True)
                 say(_trial_line(fresh.pop(0)), error=True)
                 shown += 1
             if status.state in ENDED:
                 return
-            check(status)
+            if check:
+                check(status)
             running = [f"trial {trial.number}: {trial.config.label}" for trial in fresh if trial.state == "running"]
             idle = "probing the model" if status.state == "running" and not (shown or fresh) else status.state
-            show_status("; ".join(running) or status.waiting_for or idle)
-            if status.waiting_for not in (None, waiting) and not (console.is_terminal or console.is_jupyter):
+            lacking = "starting the worker" if check and status.waiting_for else status.waiting_for
+            show_status("; ".join(running) or lacking or idle)
+            if status.waiting_for not in (None, waiting) and not (check or console.is_terminal or console.is_jupyter):
                 say(status.waiting_for or "", error=True)
             waiting = status.waiting_for
             time.sleep(_POLL_S)

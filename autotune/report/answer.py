@@ -9,11 +9,13 @@ from autotune.protocol import JobStatus
 from autotune.report.communication import where_it_loses
 from autotune.report.diagnoses import diagnoses
 from autotune.report.downloads import download_of
-from autotune.report.explain import explain, utilisation, where
+from autotune.report.explain import explain, explain_kept, utilisation, where
 from autotune.report.findings import Findings, explanation, found
+from autotune.report.memory import memory_terms
 from autotune.report.projection import project, whole_run
 from autotune.report.suggestions import explain_infeasible
 from autotune.report.warnings import warnings
+from autotune.report.waterfall import waterfall
 from autotune.result import NOT_COVERED, PLAIN_FOLDER, Environment, Finalist, Result, ResultFinding
 from autotune.search import baseline
 from autotune.search.candidates import Candidates
@@ -73,8 +75,9 @@ def build_result(
     bests = {engine: top for engine in ENGINES if (top := choose(ranked, engine))}
     own, own_trial = baseline.standing_of(trials), baseline.shown_trial(trials)
     comparison = baseline.Comparison(own, best) if own and best else None
-    if own and comparison and comparison.keep and baseline.may_win(own, candidates):
-        best = own
+    kept = own if comparison and comparison.keep else None
+    if kept and baseline.may_win(kept, candidates):
+        best = kept
     if best:
         # A tie is settled among different rivals for each file; the overall winner's own file must be the winner.
         bests[best.config.engine] = best
@@ -121,10 +124,19 @@ def build_result(
         if plain and plain is not best:
             update["launch_plain"], files = download_of(plain.trial, candidates, plain=True)
             update["files"] |= {PLAIN_FOLDER + name: text for name, text in files.items()}
-        findings = list(explain(best, plain, ranked, trials, candidates))
+        pick = kept or best
+        findings = [
+            *(
+                explain(best, plain, ranked, trials, candidates)
+                if pick is best
+                else explain_kept(pick, ranked, candidates)
+            ),
+            *(() if kept else waterfall(best, own_trial, trials, candidates)),
+            memory_terms(pick, candidates),
+        ]
         if tokens := job.training.tokens:
-            update["projection"] = project(job, tokens, best.tokens_per_s)
-            findings += whole_run(job, tokens, best.tokens_per_s, own.tokens_per_s if own else None)
+            update["projection"] = project(job, tokens, pick.tokens_per_s)
+            findings += whole_run(job, tokens, pick.tokens_per_s, own.tokens_per_s if own else None)
     elif status.state == "infeasible":
         searched = [trial for trial in trials if trial.purpose != "baseline"]
         findings = list(explain_infeasible(candidates, searched))
@@ -141,5 +153,8 @@ def build_result(
         update["speedup_at_least"], own_findings = bound, [_of_cut_off_baseline(own_trial, bound)]
     # A comparison is the headline. Without one, the baseline is an aside.
     findings = own_findings + findings if comparison or "speedup_at_least" in update else findings + own_findings
-    findings += (*diagnoses(best.trial if best else None, own_trial, candidates), *warnings(best, trials, candidates))
+    findings += (
+        *diagnoses(best.trial if best and not kept else None, own_trial, candidates),
+        *warnings(best, trials, candidates),
+    )
     return _with_findings(result.model_copy(update=update), findings)

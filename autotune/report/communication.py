@@ -12,6 +12,8 @@ from autotune.trial import Trial
 
 # Shares of a step, from which something counts as its limit.
 _BOUND, _MINOR = 0.25, 0.1
+# Below this share, the network is not worth anyone's work.
+_NOTICED = 0.05
 
 
 def _traffic(trial: Trial) -> list[dict[str, Any]]:
@@ -31,7 +33,7 @@ def network_cost(trial: Trial, candidates: Candidates) -> Findings:
     if share >= _BOUND:
         yield found("network_bound" if link_s >= (trial.exposed_s or 0) / 2 else "ranks_wait", share=share)
         return
-    yield found("network_hidden", share=share)
+    yield found("network_costs" if share >= _NOTICED else "network_hidden", share=share)
     if forecast(trial.config, candidates.job, candidates.facts).shares["host"] >= 2 * _BOUND:
         yield found("host_bound")
 

@@ -26,6 +26,7 @@ def download_of(trial: Trial, candidates: Candidates, *, plain: bool = False, ru
         launch_for(config, job, machine, model, baseline=baseline),
         downloads(config, job, model, baseline=baseline),
     )
+    launch = launch.model_copy(update={"launcher": job.search.launcher})
     if plain and job.needs_apply(config):
         usual, own = apply_call(config), apply_call(config, plain=True)
         calls = tuple(own if each == usual else each for each in launch.calls)

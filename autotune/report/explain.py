@@ -57,8 +57,20 @@ def explain(
         yield found("screened", emulated=emulated, real=len(trials) - emulated)
 
 
-def _against(best: Standing, run: Trial, tokens_per_s: float) -> dict[str, Any]:
-    return {"gap": tokens_per_s / best.tokens_per_s - 1, "fidelity": run.fidelity, "trial": run.number}
+def explain_kept(own: Standing, ranked: Sequence[Standing], candidates: Candidates) -> Findings:
+    """Explain a baseline that nothing beat, but that is no candidate. The search's best is then a runner-up."""
+    if own.peak_memory_gib > candidates.limit_gib:
+        yield found("baseline_over_limit", peak_gib=own.peak_memory_gib, limit_gib=candidates.limit_gib)
+    else:
+        yield found("baseline_outside")
+    yield from _time(own, candidates)
+    yield from network_cost(own.trial, candidates)
+    yield from _runners_up(own, ranked)
+
+
+def _against(best: Standing, run: Trial) -> dict[str, Any]:
+    """A gap lies between two trials, and not two medians, so that it agrees with the table of trials."""
+    return {"gap": run.speed / best.trial.speed - 1, "fidelity": run.fidelity, "trial": run.number}
 
 
 def where(candidates: Candidates) -> str:
@@ -73,7 +85,7 @@ def _need_for_sharding(best: Standing, ranked: Sequence[Standing], candidates: C
     if plain is best:
         yield found("no_sharding")
     elif plain:
-        yield found("unsharded_fits", config=plain.config.label, gap=plain.tokens_per_s / best.tokens_per_s - 1)
+        yield found("unsharded_fits", config=plain.config.label, **_against(best, plain.trial))
     elif candidates.job.hardware.ranks == 1:
         yield found("one_device")
 
@@ -84,7 +96,7 @@ def _cut_off_default(best: Standing, ranked: Sequence[Standing], trials: Sequenc
     runs = [trial for trial in trials if trial.config.family in default and trial.state == "pruned"]
     if runs and not any(each.config.family in default for each in (best, *ranked)):
         run = max(runs, key=lambda trial: trial.speed)
-        yield found("cut_off", config=run.config.label, **_against(best, run, run.speed))
+        yield found("cut_off", config=run.config.label, **_against(best, run))
         yield from where_it_loses(best.trial, run)
 
 
@@ -121,7 +133,7 @@ def _limits(best: Standing, trials: Sequence[Trial], candidates: Candidates) -> 
         if run and run.state in MEMORY_FAILURES:
             yield found("change_out_of_memory", change=change, trial=run.number)
         elif run and run.tokens_per_s:
-            yield found("change_measured", change=change, **_against(best, run, run.speed))
+            yield found("change_measured", change=change, **_against(best, run))
         elif feasibility.chance(other) < 0.5:
             needed = feasibility.allocated_gib(other) + other.memory.outside_gib
             yield found("change_too_large", change=change, needed_gib=needed)
@@ -137,12 +149,13 @@ def _runners_up(best: Standing, ranked: Sequence[Standing]) -> Findings:
         if name == best.config.label:
             changed = sorted(other.config.settings.items() - best.config.settings.items())
             name = f"the same with {', '.join(f'{knob}={show(value)}' for knob, value in changed)}"
-        figures = _against(best, other.trial, other.tokens_per_s)
+        figures = _against(best, other.trial)
         yield found("runner_up", config=name, **figures)
         # A faster config that ran whole steps can only have lost on memory.
-        if (figures["gap"] > 0 and other.reruns) or (
+        faster = other.tokens_per_s > best.tokens_per_s
+        if (faster and other.reruns) or (
             ties(other, best) and ties(best, other) and other.trial.fidelity != "estimated"
         ):
-            yield found("tie_on_memory" if figures["gap"] > 0 else "tie")
+            yield found("tie_on_memory" if faster else "tie")
         elif figures["gap"] < -0.01:
             yield from where_it_loses(best.trial, other.trial)

@@ -11,6 +11,7 @@ from autotune.result import ResultFinding
 Findings = Iterator[ResultFinding]
 
 _TOPICS = {kind: topic for topic, sentences in SENTENCES.items() for kind in sentences}
+_NOT_PROSE = ("warning", "waterfall", "memory")
 _CHANGES = {"activation_checkpointing": "Without checkpointing it", "offload_optimizer": "Without offload it"}
 
 
@@ -57,13 +58,17 @@ def found(kind: str, **figures: Any) -> ResultFinding:
     return ResultFinding(kind=kind, topic=_TOPICS[kind], figures=figures, text=text)
 
 
+def paragraphs(findings: Iterable[ResultFinding]) -> list[tuple[str, str]]:
+    """Return the findings that are told in prose, as pairs of a topic and a paragraph."""
+    lines: list[tuple[str, list[str]]] = []
+    for each in (each for each in findings if each.topic not in _NOT_PROSE):
+        # A stored result may hold a kind of another release.
+        breaks = SENTENCES.get(each.topic, {}).get(each.kind, "").startswith("\n")
+        if breaks or not lines or each.topic not in (lines[-1][0], "loss"):
+            lines.append((each.topic, []))
+        lines[-1][1].append(each.text)
+    return [(topic, " ".join(texts)) for topic, texts in lines]
+
+
 def explanation(findings: Iterable[ResultFinding]) -> str:
-    """Return the findings other than warnings as prose."""
-    lines: list[list[str]] = []
-    topic = None
-    for each in (each for each in findings if each.topic != "warning"):
-        if each.topic not in (topic, "loss") or not lines or SENTENCES[each.topic][each.kind].startswith("\n"):
-            lines.append([])
-            topic = each.topic
-        lines[-1].append(each.text)
-    return "\n".join(" ".join(line) for line in lines)
+    return "\n".join(text for _, text in paragraphs(findings))

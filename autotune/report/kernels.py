@@ -26,8 +26,8 @@ def kernels(best: Standing, plain: Standing | None, trials: Sequence[Trial], can
 
 def _against_plain(best: Standing, plain: Standing | None, trials: Sequence[Trial], candidates: Candidates) -> Findings:
     if plain:
-        ratio = best.tokens_per_s / plain.tokens_per_s
-        yield found("kernels_gain", ratio=ratio, config=plain.config.label, tokens_per_s=plain.tokens_per_s)
+        ratio = best.trial.speed / plain.trial.speed
+        yield found("kernels_gain", ratio=ratio, config=plain.config.label, tokens_per_s=plain.trial.speed)
     else:
         yield found("no_plain")
     # Only the first trial with this code found none of it in the cache.

@@ -1,13 +1,13 @@
 """Holds the sentence of every kind of finding, by topic. A sentence is a format string over the finding's figures.
 
-Each topic starts a line of the explanation, and so does a sentence that begins with a line break.
-`findings.py` defines the formats beyond Python's own.
+Each topic starts a line of the explanation, and so does a sentence that begins with a line break. Warnings, the
+waterfall and the memory's terms are shown apart from it. `findings.py` defines the formats beyond Python's own.
 """
 
 _YOURS = "{config}: {tokens_per_s:,.0f} tokens/s, {fidelity}, {peak_gib:.2f} GiB"
 _RATIO = "{speedup:.2f}x (spread {spread:.2f})"
 _FREE = "with free communication the step is {share:.0%} shorter."
-_RUN = "{gap:+.1%} ({fidelity}, trial {trial})"
+_RUN = "{gap:+z.1%} ({fidelity}, trial {trial})"
 _BETWEEN = "Most of that is between nodes, where it"
 
 SENTENCES: dict[str, dict[str, str]] = {
@@ -25,6 +25,22 @@ SENTENCES: dict[str, dict[str, str]] = {
         "included, one takes at least {step_s:.3g} s. Raise search.{budget} to measure it.",
         "baseline_alone": "Your config ({config}) ran at {tokens_per_s:,.0f} tokens/s ({fidelity}) in "
         "{peak_gib:.2f} GiB; a candidate may take {limit_gib:.2f}.",
+    },
+    "keeping": {
+        "baseline_over_limit": "Yours peaks at {peak_gib:.2f} GiB, above the {limit_gib:.2f} that a candidate may "
+        "take. If you need that headroom, take the search's best.",
+        "baseline_outside": "Yours is outside what the job allows or asks to prove, so the result's files are those of "
+        "the search's best. You do not need them.",
+    },
+    "waterfall": {
+        "step_ran": "{change}: {tokens_per_s:,.0f} tokens/s ({fidelity}, trial {trial}).",
+        "step_failed": "{change}: ended as {state} (trial {trial}).",
+        "step_estimated": "{change}: an estimated {tokens_per_s:,.0f} tokens/s; this config was not run.",
+        "step_too_large": "{change}: would need an estimated {needed_gib:.1f} GiB; this config was not run.",
+    },
+    "memory": {
+        "memory_terms": "{config} is estimated at {estimated_gib:.2f} GiB: {terms_gib:sum}. "
+        "Its trials peaked at {peak_gib:.2f}.",
     },
     "winner": {
         "winner": "{config} is the fastest config that fits: {tokens_per_s:,.0f} tokens/s{spread:spread}, {fidelity} "
@@ -62,6 +78,7 @@ SENTENCES: dict[str, dict[str, str]] = {
         "weights cross the slower link. Each of a node's {ranks} ranks sends its own part, and they share that link.",
         "network_bound": f"The network is a limit: {_FREE}",
         "ranks_wait": f"The link is fast enough, but ranks wait for one another: {_FREE}",
+        "network_costs": f"The network costs some time: {_FREE}",
         "network_hidden": f"The network is not the limit: {_FREE}",
         "host_bound": "By the speed model, the device waits for the host to launch kernels and run the engine's hooks.",
     },
@@ -72,7 +89,7 @@ SENTENCES: dict[str, dict[str, str]] = {
         "change_too_large": "{change:change} would need an estimated {needed_gib:.1f} GiB before fragmentation, "
         "so memory is the limit.",
         "no_sharding": "No sharding is needed.",
-        "unsharded_fits": "No sharding is needed to fit: {config} fits too, at {gap:+.1%}.",
+        "unsharded_fits": "No sharding is needed to fit: {config} fits too, at {gap:+z.1%}.",
         "one_device": "One device has nothing to shard across; the stages differ only in how they hold and update "
         "the state.",
     },

@@ -9,6 +9,7 @@ from autotune.errors import BadInput
 from autotune.facts import Facts
 from autotune.knobs import Config
 from autotune.report.findings import Findings, found
+from autotune.report.memory import peak_terms
 from autotune.search.candidates import Candidates
 from autotune.search.feasibility import Feasibility
 from autotune.search.space import Space, check_space
@@ -40,9 +41,7 @@ def explain_infeasible(candidates: Candidates, trials: Sequence[Trial] = ()) -> 
     host_fits = [each for each in candidates.starts if each.memory.host_memory_gib <= candidates.host_limit_gib]
     smallest = min(host_fits or candidates.starts, key=lambda each: each.memory.allocated_gib)
     memory = smallest.memory
-    terms = {name: size for name, size in sorted(memory.terms.items(), key=lambda term: -term[1]) if size >= 0.005}
-    terms["fragmentation"] = memory.allocated_gib * (memory.fragmentation - 1)
-    terms["outside_the_allocator"] = memory.outside_gib
+    terms = peak_terms(memory)
     yield found(
         "nothing_fits", limit_gib=limit, config=smallest.config.label, peak_gib=memory.peak_memory_gib, terms_gib=terms
     )

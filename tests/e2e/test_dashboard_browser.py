@@ -45,7 +45,7 @@ def test_a_real_job_from_login_to_download(start_server, start_worker, page, tmp
     result = server.client.result(page.url.rpartition("/")[2])
     assert column(page, "Config")[0].startswith(result.baseline.config.label)
     expect(page.locator("#trial-rows tr")).to_have_count(len(result.trials))
-    expect(page.locator("#verdict")).to_have_text(result.best.config.label)
+    expect(page.locator("#verdict")).to_contain_text(result.recommended.config.method)
     expect(page.locator("#answer")).to_contain_text(f"{result.speedup:.2f}")
     expect(page.locator("#figure-progress .point")).to_have_count(sum(bool(t.tokens_per_s) for t in result.trials))
     saved = download(page, "ds_config.json")
@@ -57,7 +57,8 @@ def test_a_real_job_from_login_to_download(start_server, start_worker, page, tmp
 
 
 def test_autotune_run_prints_a_live_link_and_writes_a_report(page, errors, tmp_path):
-    job = write_job(tmp_path, tiny_job(hardware={"devices_per_node": 1}, search={"max_trials": 1, "engines": "fsdp"}))
+    search = {"max_trials": 1, "engines": "fsdp", "space": {"stage": 2}}
+    job = write_job(tmp_path, tiny_job(hardware={"devices_per_node": 1}, search=search))
     words = command("run", job, "--out", tmp_path / "out")
     with running(words) as (run, lines):
         page.goto(next(line for line in lines if "http://" in line).split()[-1])

@@ -39,6 +39,7 @@ def test_the_result_and_its_files(finished):
     assert best["config"]["micro_batch"] * best["config"]["grad_accum"] * 2 == 8
     assert result["environment"]["versions"].keys() >= {"torch", "deepspeed", "transformers"}
     assert "training.precision=fp32" in done.stdout and "trial 0" in done.stderr
+    assert "Waiting for" not in done.stderr and "Seconds" not in done.stdout
     [job_id] = optuna.get_all_study_names(storage := f"sqlite:///{out}/.autotune/data/optuna.db")
     assert len(optuna.load_study(study_name=job_id, storage=storage).trials) == len(result["trials"])
 

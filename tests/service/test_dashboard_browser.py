@@ -91,7 +91,7 @@ def test_an_update_keeps_what_the_reader_did_and_the_buttons_steer(start_server,
     job_id, worker = server.client.submit(gpt2_job("x")).id, ProtocolWorker(server.client, "w", "x")
     worker.report(worker.next_trial())
     visit(page, server, f"/jobs/{job_id}")
-    page.get_by_text("As TrainingArguments").first.click()
+    page.get_by_text("Other ways to launch it").first.click()
     chart = page.locator("#figure-tradeoff .chart")
     chart.drag_to(chart, source_position={"x": 200, "y": 80}, target_position={"x": 350, "y": 200}, steps=5, force=True)
     shown_range = "chart => !chart.layout.xaxis.autorange && chart.layout.xaxis.range"

@@ -4,10 +4,13 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
+from rich.text import Text
 from sqlalchemy.orm import Session
 
 from autotune.protocol import ENDED, JobStatus
-from autotune.result import Result
+from autotune.report.instructions import Instructions, instructions
+from autotune.report.summary import Summary
+from autotune.result import Launch, Result
 from autotune.search.candidates import Candidates
 from autotune.spec import Job
 from autotune.trial import PENDING, Trial
@@ -29,7 +32,7 @@ def searched(trials: tuple[Trial, ...]) -> int:
 class JobView:
     """A result alone makes a page. The rest adds the downloads, the estimates and the job's own text."""
 
-    result: Result
+    answer: Result
     status: JobStatus | None = None
     job: Job | None = None
     candidates: Candidates | None = None
@@ -38,6 +41,11 @@ class JobView:
     def of(cls, session: Session, settings: Settings, row: JobRow) -> "JobView":
         status = views.status(session, settings, row)
         return cls(views.result(session, settings, row), status, parse_spec(row.spec), usable_candidates(row))
+
+    @cached_property
+    def result(self) -> Result:
+        """Return the result with the recommended trial as its `best`, which is what tables and charts star."""
+        return self.answer.model_copy(update={"best": self.answer.recommended})
 
     @property
     def ended(self) -> bool:
@@ -55,10 +63,17 @@ class JobView:
     def figures(self) -> dict[str, Figure]:
         return figures(self.result, self.candidates)
 
+    @cached_property
+    def summary(self) -> Summary:
+        return Summary(self.answer)
+
+    def instructions(self, launch: Launch, files: dict[str, str]) -> Instructions:
+        return instructions(launch, files)
+
     @property
-    def asides(self) -> list[str]:
-        """Return the findings that a job with no winner still has, which are about its baseline."""
-        return [each.text for each in self.result.findings if each.topic not in ("status", "warning")]
+    def error_log(self) -> str:
+        """Return the log of a failed job, without its colour codes."""
+        return Text.from_ansi((self.result.error and self.result.error.log_tail) or "").plain
 
     @property
     def job_text(self) -> str:

@@ -28,7 +28,7 @@ def render_view(view: JobView) -> str:
         viewer=None,
         live=False,
         policy=f"{POLICY}; script-src {' '.join(scripts)}" if scripts else POLICY,
-        styles=[(STATIC / name).read_text(encoding="utf-8") for name in ("base.css", "parts.css")],
+        styles=[(STATIC / name).read_text(encoding="utf-8") for name in ("base.css", "parts.css", "answer.css")],
         scripts=scripts.values(),
         csv=trials_csv(view.result.trials),
     ).decode()

@@ -1,0 +1,175 @@
+"""Leads from the user's config, or from Trainer's defaults, to the winner, one change at a time.
+
+The way goes through as many configs that have run as it can. Each other config on it is estimated, and says so.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from autotune.declarations import Shape
+from autotune.engines.registry import ENGINES
+from autotune.knobs import Config, knobs_of
+from autotune.report.findings import Findings, found
+from autotune.report.route import Moves, Route
+from autotune.result import ResultFinding
+from autotune.search.candidates import Candidates
+from autotune.search.feasibility import Feasibility
+from autotune.search.standings import Standing, standings
+from autotune.search.surrogate import Surrogate
+from autotune.trial import PENDING, Trial
+
+_TRAINER_MICRO_BATCH = 8
+# Neighbouring changes that were not run, and are expected to matter less than this, share one bar.
+_SLIGHT = 0.01
+_NOISE, _MOST_CONFIGS = 0.01, 60
+
+
+class Stop(NamedTuple):
+    """This is one config on the way."""
+
+    moves: Moves
+    config: Config
+    trial: Trial | None
+    tokens_per_s: float | None
+    """This is the trial's, or else an estimate. A config that failed, or would not fit, has none."""
+
+
+def trainer_defaults(winner: Config, candidates: Candidates) -> Config | None:
+    """Return what Trainer runs when it is told only the job's precision and global batch, if that can be shared out."""
+    job = candidates.job
+    per_rank, rest = divmod(job.samples_per_step(winner), job.hardware.ranks)
+    if rest:
+        return None
+    micro_batch = next(size for size in range(_TRAINER_MICRO_BATCH, 0, -1) if per_rank % size == 0)
+    engine = next(each for each in ENGINES.values() if each.default_stage is not None)
+    stated = {"engine": engine.name, "stage": engine.default_stage, "micro_batch": micro_batch}
+    config = Config.model_validate(stated | {"grad_accum": per_rank // micro_batch})
+    acting = knobs_of(config.engine, Shape(config.stage, offload_optimizer=False, offload_param=False))
+    return Config.model_validate({name: knob.default for name, knob in acting.items()} | config.knobs)
+
+
+class _Way:
+    def __init__(self, route: Route, runs: dict[Moves, Trial], trials: Sequence[Trial], candidates: Candidates) -> None:
+        self.route, self.runs, self.candidates = route, runs, candidates
+        self.feasibility = Feasibility(candidates, [trial for trial in trials if trial.purpose != "baseline"])
+        known = {trial.config: trial for trial in (*trials, *runs.values()) if trial.tokens_per_s}
+        timed = sorted(known.values(), key=lambda trial: (trial not in runs.values(), -trial.speed))[:_MOST_CONFIGS]
+        self.surrogate = Surrogate(
+            [candidates[trial.config].features for trial in timed],
+            [math.log(trial.speed / candidates[trial.config].tokens_per_s) for trial in timed],
+            [_NOISE] * len(timed),
+        )
+
+    def expected(self, config: Config) -> float:
+        """Return the speed model's figure, as this job's trials correct it."""
+        candidate = self.candidates[config]
+        return candidate.tokens_per_s * math.exp(self.surrogate.predict([candidate.features])[0][0])
+
+    def needed_gib(self, config: Config) -> float:
+        memory = (candidate := self.candidates[config]).memory
+        return self.feasibility.allocated_gib(candidate) * memory.fragmentation + memory.outside_gib
+
+    def _stop(self, moves: Moves, config: Config) -> Stop:
+        if trial := self.runs.get(moves):
+            return Stop(moves, config, trial, trial.tokens_per_s)
+        fits = self.needed_gib(config) <= self.candidates.limit_gib
+        return Stop(moves, config, None, self.expected(config) if fits else None)
+
+    def stops(self) -> list[Stop]:
+        way = [self._stop(frozenset(), self.route.start)]
+        for goal in self._longest_chain():
+            leg = [way.pop()]
+            while leg[-1].moves != goal:
+                leg.append(self._next(leg[-1].moves, goal))
+            way += _without_slight_stops(self._tied_to_its_ends(leg))
+        return way
+
+    def _longest_chain(self) -> list[Moves]:
+        """Return as many timed configs as lie on one way, in order. The winner is the last."""
+        chains: dict[Moves, list[Moves]] = {}
+        for moves in sorted((each for each, trial in self.runs.items() if each and trial.tokens_per_s), key=len):
+            chains[moves] = [
+                *max((chain for each, chain in chains.items() if each < moves), key=len, default=[]),
+                moves,
+            ]
+        return chains[frozenset(self.route.moves)]
+
+    def _next(self, done: Moves, goal: Moves) -> Stop:
+        """Take the change that gains most without passing the goal, or while nothing fits, that saves most memory."""
+        left, most = [move for move in self.route.moves if move in goal - done], self.runs[goal].speed * (1 + _SLIGHT)
+        # Some changes make a config only together.
+        for size in (1, 2, len(left)):
+            reached = (done.union(moves) for moves in itertools.combinations(left, size))
+            if options := [self._stop(each, config) for each in reached if (config := self.route.after(each))]:
+                break
+
+        def appeal(stop: Stop) -> tuple[int, float]:
+            if not (speed := stop.tokens_per_s):
+                return 0, -self.needed_gib(stop.config)
+            return (2, speed) if speed <= most else (1, -speed)
+
+        return max(options, key=appeal)
+
+    def _tied_to_its_ends(self, leg: list[Stop]) -> list[Stop]:
+        """Share out what the model still misses between two trials, so that the last change does not get all of it."""
+        timed = [stop for stop in leg if stop.tokens_per_s]
+        logs = [math.log(self.expected(stop.config)) for stop in timed]
+        misses = [math.log(stop.trial.speed) - log for stop, log in zip(timed, logs, strict=True) if stop.trial]
+        walked = [0, *itertools.accumulate(abs(b - a) + _SLIGHT / 10 for a, b in itertools.pairwise(logs))]
+        speeds = {
+            stop.moves: math.exp(log + misses[0] + (misses[-1] - misses[0]) * far / walked[-1])
+            for stop, log, far in zip(timed, logs, walked, strict=True)
+            if not stop.trial
+        }
+        return [stop._replace(tokens_per_s=speeds.get(stop.moves, stop.tokens_per_s)) for stop in leg]
+
+
+def _is_slight(a: Stop, b: Stop, changes: int = 1) -> bool:
+    return bool(a.tokens_per_s and b.tokens_per_s and abs(b.tokens_per_s / a.tokens_per_s - 1) < changes * _SLIGHT)
+
+
+def _without_slight_stops(leg: list[Stop]) -> Iterator[Stop]:
+    yield leg[0]
+    triples = zip(leg, leg[1:], leg[2:], strict=False)
+    yield from (stop for before, stop, after in triples if not (_is_slight(before, stop) and _is_slight(stop, after)))
+    yield leg[-1]
+
+
+def _finding(stop: Stop, way: _Way, **figures: object) -> ResultFinding:
+    figures["config"] = stop.config.label
+    if stop.trial and stop.tokens_per_s:
+        run = {"fidelity": stop.trial.fidelity, "trial": stop.trial.number}
+        return found("step_ran", tokens_per_s=stop.tokens_per_s, **run, **figures)
+    if stop.trial:
+        return found("step_failed", state=stop.trial.state, trial=stop.trial.number, **figures)
+    if stop.tokens_per_s:
+        return found("step_estimated", tokens_per_s=float(f"{stop.tokens_per_s:.4g}"), **figures)
+    return found("step_too_large", needed_gib=way.needed_gib(stop.config), **figures)
+
+
+def waterfall(best: Standing, own: Trial | None, trials: Sequence[Trial], candidates: Candidates) -> Findings:
+    """Return one finding for the start, and one for each change. `own` is the baseline's trial."""
+    job = candidates.job
+    if not (start := candidates.baseline or trainer_defaults(best.config, candidates)):
+        return
+    route = Route(start, best.config, job, candidates.facts.model)
+    if not route.moves:
+        return
+    ended = [trial for trial in trials if trial.state not in (*PENDING, "cancelled") and trial.purpose != "baseline"]
+    # A config that has never failed is shown by its typical run, as everywhere else in the result.
+    shown = {trial.config: trial for trial in (*ended, *(each.trial for each in standings(trials)))}
+    runs = {moves: trial for config, trial in shown.items() if (moves := route.position(config)) is not None}
+    runs |= {frozenset(): own} if own and own.state not in PENDING else {}
+    way = _Way(route, runs | {frozenset(route.moves): best.trial}, trials, candidates)
+    stops = way.stops()
+    has_trainer = not job.model.factory and job.search.launcher != "torch"
+    name = "Your config" if candidates.baseline else "Trainer's defaults" if has_trainer else "PyTorch's defaults"
+    yield _finding(stops[0], way, change=name, knobs={}, reason="")
+    for before, stop in itertools.pairwise(stops):
+        made = [move for move in route.moves if move in stop.moves - before.moves]
+        title, reason = ", ".join(move.title for move in made), made[0].reason if len(made) == 1 else ""
+        if len(made) > 1 and _is_slight(before, stop, len(made)):
+            title, reason = f"{len(made)} small changes", title
+        yield _finding(stop, way, change=title, knobs=route.changed(made), reason=reason)
