@@ -131,7 +131,7 @@ def build_result(
                 if pick is best
                 else explain_kept(pick, ranked, candidates)
             ),
-            *(() if kept else waterfall(best, own_trial, trials, candidates)),
+            *(() if kept else waterfall(best, own_trial, ranked, trials, candidates)),
             memory_terms(pick, candidates),
         ]
         if tokens := job.training.tokens:

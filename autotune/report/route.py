@@ -42,6 +42,8 @@ class Route:
     def __init__(self, start: Config, end: Config, job: Job, model: ModelFacts) -> None:
         self.start, self.end, self.job, self.model = start, end, job, model
         self._before, self._after = self.values(start), self.values(end)
+        shared = (self._before.keys() & self._after.keys()) - {"grad_accum"}
+        self._seen = {name: (self._before[name], self._after[name]) for name in shared}
         self.moves = tuple(self._find_moves())
         self._made: dict[Moves, Config | None] = {frozenset(): start, frozenset(self.moves): end}
 
@@ -96,6 +98,9 @@ class Route:
 
     def position(self, config: Config) -> Moves | None:
         """Return the moves that lead to this config, if it lies on the route."""
+        # Of a thousand trials, this cheap test leaves a few.
+        if any(value not in self._seen.get(name, (value,)) for name, value in config.knobs.items()):
+            return None
         values = self.values(config)
         made = frozenset(
             move

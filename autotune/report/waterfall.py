@@ -16,14 +16,14 @@ from autotune.report.route import Moves, Route
 from autotune.result import ResultFinding
 from autotune.search.candidates import Candidates
 from autotune.search.feasibility import Feasibility
-from autotune.search.standings import Standing, standings
+from autotune.search.standings import Standing
 from autotune.search.surrogate import Surrogate
 from autotune.trial import PENDING, Trial
 
 _TRAINER_MICRO_BATCH = 8
 # Neighbouring changes that were not run, and are expected to matter less than this, share one bar.
 _SLIGHT = 0.01
-_NOISE, _MOST_CONFIGS = 0.01, 60
+_NOISE, _MOST_TRIALS = 0.01, 60
 
 
 class Stop(NamedTuple):
@@ -53,9 +53,9 @@ def trainer_defaults(winner: Config, candidates: Candidates) -> Config | None:
 class _Way:
     def __init__(self, route: Route, runs: dict[Moves, Trial], trials: Sequence[Trial], candidates: Candidates) -> None:
         self.route, self.runs, self.candidates = route, runs, candidates
-        self.feasibility = Feasibility(candidates, [trial for trial in trials if trial.purpose != "baseline"])
-        known = {trial.config: trial for trial in (*trials, *runs.values()) if trial.tokens_per_s}
-        timed = sorted(known.values(), key=lambda trial: (trial not in runs.values(), -trial.speed))[:_MOST_CONFIGS]
+        fastest = sorted(trials, key=lambda trial: -trial.speed)[:_MOST_TRIALS]
+        timed = list({trial.config: trial for trial in (*fastest, *runs.values()) if trial.tokens_per_s}.values())
+        self.feasibility = Feasibility(candidates, timed)
         self.surrogate = Surrogate(
             [candidates[trial.config].features for trial in timed],
             [math.log(trial.speed / candidates[trial.config].tokens_per_s) for trial in timed],
@@ -149,7 +149,9 @@ def _finding(stop: Stop, way: _Way, **figures: object) -> ResultFinding:
     return found("step_too_large", needed_gib=way.needed_gib(stop.config), **figures)
 
 
-def waterfall(best: Standing, own: Trial | None, trials: Sequence[Trial], candidates: Candidates) -> Findings:
+def waterfall(
+    best: Standing, own: Trial | None, ranked: Sequence[Standing], trials: Sequence[Trial], candidates: Candidates
+) -> Findings:
     """Return one finding for the start, and one for each change. `own` is the baseline's trial."""
     job = candidates.job
     if not (start := candidates.baseline or trainer_defaults(best.config, candidates)):
@@ -159,8 +161,8 @@ def waterfall(best: Standing, own: Trial | None, trials: Sequence[Trial], candid
         return
     ended = [trial for trial in trials if trial.state not in (*PENDING, "cancelled") and trial.purpose != "baseline"]
     # A config that has never failed is shown by its typical run, as everywhere else in the result.
-    shown = {trial.config: trial for trial in (*ended, *(each.trial for each in standings(trials)))}
-    runs = {moves: trial for config, trial in shown.items() if (moves := route.position(config)) is not None}
+    shown = (*ended, *(each.trial for each in ranked))
+    runs = {moves: trial for trial in shown if (moves := route.position(trial.config)) is not None}
     runs |= {frozenset(): own} if own and own.state not in PENDING else {}
     way = _Way(route, runs | {frozenset(route.moves): best.trial}, trials, candidates)
     stops = way.stops()
