@@ -144,6 +144,14 @@ class Route:
         if not all(engine.narrowed({name: (value,) for name, value in knobs.items()}, offload).values()):
             return None
         config = Config.model_validate(knobs)
-        # A move whose knob does not act yet has to wait for the one that makes it act.
-        waiting = (name for name, owner in source.items() if owner is end and name in end.knobs and name not in knobs)
-        return None if any(waiting) else config
+        return config if all(self._holds(config, name, owner) for name, owner in source.items()) else None
+
+    def _holds(self, config: Config, name: str, owner: Config) -> bool:
+        """Return whether a knob can have in this config the value that it has in `owner`, which is one of the ends."""
+        if name not in owner.knobs:
+            return True
+        if name not in config.knobs:
+            # A move whose knob does not act yet has to wait for the one that makes it act.
+            return owner is self.start
+        # A way to divide the ranks is only known to work under the engine and stage with which it came.
+        return not KNOBS[name].splits_ranks or config.family == owner.family
