@@ -22,6 +22,8 @@ class Move:
     knobs: tuple[str, ...]
     title: str
     reason: str
+    minor: bool = False
+    """No label would mention it, as with the size of a bucket."""
 
 
 Moves = frozenset[Move]
@@ -75,7 +77,8 @@ class Route:
             # A knob that only begins to act comes with the change that makes it act, unless it is worth naming.
             named = name in end.knobs and name in used and (name in NEWER_KNOBS or knob.label(new))
             if old != new and name not in (*_FAMILY, *_BATCH, *_OFFLOAD) and (name in shared or named):
-                yield Move((name,), self._title(name), self._reason(name))
+                labelled = any(knob.label(value) for value in (old, new) if value is not None)
+                yield Move((name,), self._title(name), self._reason(name), minor=not labelled)
 
     def _title(self, name: str) -> str:
         old, new = self._before.get(name), self._after.get(name)

@@ -21,7 +21,7 @@ from autotune.search.surrogate import Surrogate
 from autotune.trial import PENDING, Trial
 
 _TRAINER_MICRO_BATCH = 8
-# Neighbouring changes that were not run, and are expected to matter less than this, share one bar.
+# Neighbouring minor changes that were not run, and are expected to matter less than this, share one bar.
 _SLIGHT = 0.01
 _NOISE, _MOST_TRIALS = 0.01, 60
 
@@ -126,8 +126,11 @@ class _Way:
         return [stop._replace(tokens_per_s=speeds.get(stop.moves, stop.tokens_per_s)) for stop in leg]
 
 
-def _is_slight(a: Stop, b: Stop, changes: int = 1) -> bool:
-    return bool(a.tokens_per_s and b.tokens_per_s and abs(b.tokens_per_s / a.tokens_per_s - 1) < changes * _SLIGHT)
+def _is_slight(a: Stop, b: Stop) -> bool:
+    moves = b.moves - a.moves
+    if not (a.tokens_per_s and b.tokens_per_s and all(move.minor for move in moves)):
+        return False
+    return abs(b.tokens_per_s / a.tokens_per_s - 1) < len(moves) * _SLIGHT
 
 
 def _without_slight_stops(leg: list[Stop]) -> Iterator[Stop]:
@@ -172,6 +175,6 @@ def waterfall(
     for before, stop in itertools.pairwise(stops):
         made = [move for move in route.moves if move in stop.moves - before.moves]
         title, reason = ", ".join(move.title for move in made), made[0].reason if len(made) == 1 else ""
-        if len(made) > 1 and _is_slight(before, stop, len(made)):
+        if len(made) > 1 and _is_slight(before, stop):
             title, reason = f"{len(made)} small changes", title
         yield _finding(stop, way, change=title, knobs=route.changed(made), reason=reason)
