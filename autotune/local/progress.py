@@ -20,7 +20,6 @@ PURPOSES = {"search": "", "final": "re-run", "baseline": "baseline"}
 
 
 def say(text: str, style: str = "", *, error: bool = False) -> None:
-    # While a status line is shown, rich stands in for standard error and keeps that line below what is printed.
     if (console := Console(file=sys.stderr if error else None)).is_jupyter:
         # A notebook shows standard error as a failure, and each of rich's prints as a block of its own.
         print(plain(text), file=sys.stdout, flush=True)
@@ -40,17 +39,21 @@ def _trial_line(trial: Trial) -> str:
 
 
 @contextmanager
-def _status_line() -> Iterator[Callable[[str], None]]:
-    """Yield a function that replaces the text of one line, which is gone afterwards."""
+def status_line() -> Iterator[tuple[Callable[[str], None], Callable[[str], None]]]:
+    """Yield a function that replaces the text of one line, which is gone afterwards, and one that prints above it."""
     console = Console(stderr=True)
     if not console.is_jupyter:
         with console.status("") as spinner:
-            yield lambda text: spinner.update(Text(plain(text)))
+            # Only the spinner's own console knows that it has to erase that line first.
+            yield (
+                lambda text: spinner.update(Text(plain(text))),
+                lambda text: console.print(Text(plain(text)), soft_wrap=True),
+            )
         return
     # rich would need ipywidgets for this.
     handle = importlib.import_module("IPython.display").display({"text/plain": ""}, raw=True, display_id=True)
     try:
-        yield lambda text: handle.update({"text/plain": plain(text)}, raw=True)
+        yield lambda text: handle.update({"text/plain": plain(text)}, raw=True), say
     finally:
         handle.update({"text/plain": ""}, raw=True)
 
@@ -62,14 +65,14 @@ def follow(client: Client, job_id: str, check: Callable[[JobStatus], None] | Non
     job. Until then the worker is only starting, and nobody is told that one is missing.
     """
     console, shown, waiting = Console(stderr=True), 0, None
-    with _status_line() as show_status:
+    with status_line() as (show_status, tell):
         while True:
             status = client.job(job_id)
             fresh = client.trials(job_id, offset=shown)
             while fresh and fresh[0].state not in PENDING:
                 if not shown:
-                    say(batch_legend(fresh[0].config), "dim", error=True)
-                say(_trial_line(fresh.pop(0)), error=True)
+                    tell(batch_legend(fresh[0].config))
+                tell(_trial_line(fresh.pop(0)))
                 shown += 1
             if status.state in ENDED:
                 return
@@ -80,6 +83,6 @@ def follow(client: Client, job_id: str, check: Callable[[JobStatus], None] | Non
             lacking = "starting the worker" if check and status.waiting_for else status.waiting_for
             show_status("; ".join(running) or lacking or idle)
             if status.waiting_for not in (None, waiting) and not (check or console.is_terminal or console.is_jupyter):
-                say(status.waiting_for or "", error=True)
+                tell(status.waiting_for or "")
             waiting = status.waiting_for
             time.sleep(_POLL_S)

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 from autotune import api
 from autotune.cli import app
 from autotune.cli.answer import show_result, show_trials
+from autotune.local.progress import status_line
 from autotune.report.communication import network_cost
 from autotune.report.instructions import instructions
 from autotune.report.summary import Summary
@@ -142,6 +143,15 @@ def test_the_sentence_on_the_network_agrees_with_its_figure(share, words):
     trial = result.best.model_copy(update={"step_s": (0.5,), "exposed_s": share / 2})
     said = " ".join(each.text for each in network_cost(trial, candidates))
     assert f"The network {words}: with free communication the step is {share:.0%} shorter" in said
+
+
+def test_a_trial_s_line_takes_the_place_of_the_spinner(monkeypatch, capsys):
+    for name, value in {"TTY_COMPATIBLE": "1", "TTY_INTERACTIVE": "1", "TERM": "xterm"}.items():
+        monkeypatch.setenv(name, value)
+    with status_line() as (show_status, tell):
+        show_status("running")
+        tell("[red]trial 0")
+    assert "\x1b[2K[red]trial 0\n" in capsys.readouterr().err
 
 
 def test_estimate_recommends_the_fastest_config_that_fits(monkeypatch):
