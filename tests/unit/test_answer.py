@@ -150,6 +150,8 @@ def test_a_trial_s_line_takes_the_place_of_the_spinner(monkeypatch, capsys):
         monkeypatch.setenv(name, value)
     with status_line() as (show_status, tell):
         show_status("running")
+        # The spinner is first drawn below this line.
+        tell("a legend")
         tell("[red]trial 0")
     assert "\x1b[2K[red]trial 0\n" in capsys.readouterr().err
 
