@@ -161,3 +161,8 @@ def apply(model: Any, tuned: PathLike | Result, engine: EngineName | None = None
     if not (best := tuned.best_plain if plain else tuned.best_by_engine.get(engine) if engine else tuned.best):
         raise BadInput("tuned", f"job {tuned.id} is {tuned.state}, and has no such config that has run")
     pkgutil.resolve_name("autotune.edits.model:edit")(model, best.config.knobs)
+    if best.config.edited_layout and tuned.environment:
+        types = tuned.launch_by_engine[best.config.engine].number_types
+        dims = best.config.dims(tuned.environment.nodes * tuned.environment.devices_per_node)
+        arguments = dims.distributed_config(mixed_precision=types["compute"] != types["master_weights"] == "fp32")
+        pkgutil.resolve_name("autotune.edits.parallel:distribute")(model, arguments)

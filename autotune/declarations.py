@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args, get_origin
 from autotune.values import EngineName
 
 if TYPE_CHECKING:
-    from autotune.facts import Machine, ModelFacts
+    from autotune.facts import Machine, ModelFacts, Splits
     from autotune.spec.job import Job
 
 KnobValue = Any
@@ -41,6 +41,30 @@ class Context(NamedTuple):
     def tries_kernels(self) -> bool:
         return self.tries_switches and self.job.search.kernels
 
+    @property
+    def splits(self) -> "Splits":
+        """Return how the model can be divided. Ask only if `layout_obstacle` has found nothing."""
+        assert self.model.splits
+        return self.model.splits
+
+
+def layout_obstacle(context: Context, *, divides_weights: bool = False) -> str | None:
+    """Return what a job lacks for any layout that goes beyond data parallelism."""
+    job, model = context.job, context.model
+    if job.model.own_code:
+        return "a model that Autotune builds itself, from model.preset, model.hf or model.config"
+    if job.search.launcher != "trainer" or job.has_own_loss:
+        return "search.launcher: trainer, with the model's own loss"
+    if job.training.task != "sft":
+        return "training.task: sft"
+    if not model.splits:
+        return "a causal language model with ordinary attention heads"
+    if divides_weights and (job.model.lora or model.trainable_parameters < model.parameters):
+        return "a model whose weights all train, with no adapters"
+    if divides_weights and job.optimizer.by_matrix:
+        return f"an optimizer other than {job.training.optimizer}, which needs each matrix whole"
+    return None
+
 
 @dataclass(frozen=True)
 class Knob:
@@ -66,6 +90,8 @@ class Knob:
     """Under any other launcher, `autotune.apply` can set it."""
     clashes_with: str | None = None
     """It is combined with this other knob only if the job lists both."""
+    excludes: tuple[str, ...] = ()
+    """These knobs do not work beside it, and stay at their defaults."""
     default: KnobValue = None
     """The library uses this value when the knob is not set."""
     in_first_release: bool = False
@@ -134,3 +160,5 @@ class EngineDeclaration:
     separate: SeparateInstall | None = None
     switches: tuple[str, ...] | None = None
     """Only these of the optional switches work under it. None means all."""
+    by_edit: tuple[str, ...] = ()
+    """Under it, these switches have no flag, and need `autotune.apply`."""

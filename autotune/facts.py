@@ -63,6 +63,28 @@ class Switches(Frozen):
     head_trains: bool = False
 
 
+class Splits(Frozen):
+    """This says how a causal model's work on one sample can be divided among ranks."""
+
+    ways: tuple[Literal["context", "ulysses", "autotp", "autoep", "tp_plan", "ep_plan"], ...]
+    """The model and the installed libraries support these implementations."""
+    attention: str
+    heads: Count
+    kv_heads: Count
+    head_size: Count
+    width: Count
+    tensor_parts: Count = 1
+    """A degree of tensor parallelism must divide this."""
+    tensor_elements: Whole = 0
+    """It divides these weights of all blocks."""
+    tensor_activations: Whole = 0
+    """It divides these of the elements that all blocks keep for one token."""
+    experts: Whole = 0
+    experts_per_token: Whole = 0
+    expert_elements: Whole = 0
+    """These are the routed experts' weights in all blocks."""
+
+
 class TensorGroup(Frozen):
     elements: Count
     count: Count
@@ -143,6 +165,7 @@ class ModelFacts(Architecture):
     """
     fp32_buffers_checkpointed: Trace | None = None
     switches: Switches = omitted(Switches())
+    splits: Splits | None = omitted()
     reference_model: bool = omitted(False)
     """A frozen copy of the model is held too, as in DPO."""
     packed_away: Whole = omitted(0)

@@ -9,6 +9,7 @@ from pydantic import Field, SerializerFunctionWrapHandler, create_model, model_s
 
 from autotune.declarations import EngineDeclaration, Knob, Shape
 from autotune.declarations import KnobValue as KnobValue
+from autotune.parallel import Layout, ParallelDims
 from autotune.values import Count, EngineName, Frozen, Whole
 
 Stage = Annotated[Whole, Field(le=3)]
@@ -93,6 +94,11 @@ def knobs_of(engine: EngineName, shape: Shape | None = None) -> dict[str, Knob]:
     return {knob.name: knob for knob in knobs if not shape or knob.acts(shape)}
 
 
+def method(engine: EngineName, stage: int) -> str:
+    """Return the name by which people know this engine and stage."""
+    return ENGINE_DECLARATIONS[engine].methods.get(stage, f"{engine} stage {stage}")
+
+
 def _field(knob: Knob) -> Any:
     if knob.name in _OPTIONAL:
         return knob.type | None, Field(None, description=knob.doc)
@@ -150,7 +156,21 @@ class Config(_Fields):
 
     @property
     def needs_edits(self) -> bool:
-        return any(KNOBS[name].edits(value) for name, value in self.knobs.items())
+        return self.edited_layout or any(KNOBS[name].edits(value) for name, value in self.knobs.items())
+
+    @property
+    def edited_layout(self) -> bool:
+        """Return whether its engine has no flag for its layout, so that `autotune.apply` divides the model."""
+        return any(self.__dict__[name] for name in ENGINE_DECLARATIONS[self.engine].by_edit)
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.of(self.__dict__)
+
+    def dims(self, ranks: int) -> ParallelDims:
+        layout = self.layout
+        copy = (self.shard_group_size or ranks) if self.stage else layout.sample_ranks
+        return ParallelDims(ranks // copy, copy // layout.sample_ranks, *layout)
 
     @property
     def kept_for_reuse(self) -> float:
@@ -177,7 +197,7 @@ class Config(_Fields):
 
     @property
     def method(self) -> str:
-        return ENGINE_DECLARATIONS[self.engine].methods.get(self.stage, f"{self.engine} stage {self.stage}")
+        return method(self.engine, self.stage)
 
     @property
     def label(self) -> str:

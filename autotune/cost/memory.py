@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from autotune.cost.layouts import rank_model
 from autotune.cost.network import links_for
 from autotune.cost.switches import MicroStep
 from autotune.engines.footprint import Terms, optimizer_bytes
@@ -90,8 +91,9 @@ def estimate(config: Config, job: Job, facts: Facts, length_share: float = 1) ->
     `length_share` scales the sequence, taking memory as linear in it.
     """
     engine, model, machine = ENGINES[config.engine], facts.model, facts.machine
-    footprint = engine.footprint(config, job, model)
-    step, samples = MicroStep(config, job, model), config.micro_batch * length_share
+    dims = job.dims(config)
+    footprint = engine.footprint(config, job, rank_model(config, model))
+    step, samples = MicroStep(config, job, model), config.micro_batch * length_share / dims.context
     during = (held | footprint.during(moment) for moment, held in step.moments(samples))
     cuda = machine.device == "cuda"
     state: Counter[str] = Counter(footprint.state)
@@ -100,11 +102,13 @@ def estimate(config: Config, job: Job, facts: Facts, length_share: float = 1) ->
     terms = state + Counter(max((*during, *footprint.updating), key=lambda part: sum(part.values())))
     terms.update(weights=model.buffer_bytes, temporaries=_WORKSPACE_BYTES * cuda)
     # Paged state is on the card for as long as there is room, but not in torch's allocator.
-    paged = cuda * job.optimizer.paged * optimizer_bytes(job) * model.trainable_parameters / job.dims(config).shard
+    paged = cuda * job.optimizer.paged * optimizer_bytes(job) * model.trainable_parameters * dims.replicate / dims.world
     terms.subtract(optimizer_state=paged)  # type: ignore[call-overload]
     allocated = terms.total() / GIB
     if cuda:
-        outside = paged / GIB + _OUTSIDE_GIB["cuda"] + nccl_gib(footprint.communicators, links_for(job, facts))
+        # Each kind of parallelism has a group, and the ranks that hold the same experts have another.
+        communicators = footprint.communicators + len(config.layout.knobs) + (1 < dims.expert < dims.world)
+        outside = paged / GIB + _OUTSIDE_GIB["cuda"] + nccl_gib(communicators, links_for(job, facts))
         host_state = sum(footprint.host.values()) / GIB
         host = _HOST_BASE_GIB + _HOST_SLACK * host_state + (footprint.host_waste + step.host_bytes(samples)) / GIB
     else:

@@ -1,6 +1,7 @@
 """Adds the network's part to the rough model of step time."""
 
 from autotune.cards.clusters import cluster_links
+from autotune.cost.layouts import gathered_share, rank_model
 from autotune.engines.base import NetworkTimes
 from autotune.engines.registry import ENGINES
 from autotune.facts import Facts, ModelFacts
@@ -24,13 +25,15 @@ def _element_s(job: Job, links: Links | None, span: Span) -> float:
 
 def network_s(config: Config, job: Job, model: ModelFacts, links: Links | None) -> tuple[float, float]:
     """Return the seconds that overlap each micro-step, and those that are exposed in each optimizer step."""
-    dims, world = job.dims(config), Span(job.hardware.ranks, job.hardware.nodes)
-    group = config.shard_group_size or config.hpz_partition_size or world.ranks
-    element_s = _element_s(job, links, world)
+    dims, gathered = job.dims(config), gathered_share(config, job, model)
+    model, world = rank_model(config, model), Span(dims.world // dims.tensor, job.hardware.nodes)
+    group = config.shard_group_size or config.hpz_partition_size or dims.world
+    element_s = gathered * _element_s(job, links, world)
+    near = Span(group // dims.tensor, links.neighbours(group).nodes) if links and group > 1 else world
     bucket = config.reduce_bucket_size or model.unit_parameters
     times = NetworkTimes(
         world=element_s,
-        nearby=_element_s(job, links, links.neighbours(group)) if links and group > 1 else element_s,
+        nearby=gathered * _element_s(job, links, near),
         across=_element_s(job, links, Span(dims.replicate, min(dims.replicate, world.nodes))),
         scatter=model.trainable_parameters * element_s,
         latency=_COLLECTIVE_S * model.trainable_parameters / bucket,

@@ -14,7 +14,7 @@ _THREAD_ELEMENTS_PER_S, _NODE_ELEMENTS_PER_S = 0.1e9, 1e9
 def host_elements(config: Config, job: Job, facts: Facts) -> float:
     """Return what one rank's CPU updates in a step."""
     share = ENGINES[config.engine].host_share(config, job, facts.model)
-    return share * facts.model.trainable_parameters / job.dims(config).shard
+    return share * facts.model.trainable_parameters / job.dims(config).state_shards
 
 
 def threads_of(config: Config, job: Job, facts: Facts) -> int:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from autotune.cards import rates
+from autotune.cost.layouts import exchange_s, rank_model
 from autotune.cost.network import links_for, network_s
 from autotune.cost.offload import host_elements, offload_s
 from autotune.cost.switches import MicroStep
@@ -38,14 +39,21 @@ def forecast(config: Config, job: Job, facts: Facts) -> Forecast:
     memory_rate = card.memory_gb_per_s * 1e9 * _MEMORY_EFFICIENCY
     flop_rate = (card.fp32_tflops if job.precision == "fp32" else card.half_tflops) * 1e12 * _MATMUL_EFFICIENCY
     samples = config.micro_batch * (job.training.typical_seq_len or job.training.seq_len) / job.training.seq_len
-    shard = model.trainable_parameters / job.dims(config).shard
+    dims, links, own = job.dims(config), links_for(job, facts), rank_model(config, model)
+    samples /= dims.context
+    shard = own.trainable_parameters / dims.state_shards
 
     step = MicroStep(config, job, model)
     work = step.work(samples)
     pass_s = work.flops / flop_rate + work.traffic_bytes / memory_rate + work.copied_bytes / _HOST_COPY_BYTES_PER_S
     # Each micro-step reads the weights, then writes and accumulates their gradients.
-    fixed_s = (4 * model.parameters + (24 if autocast else 12) * model.trainable_parameters) / memory_rate
-    overlapped, exposed = network_s(config, job, model, links_for(job, facts))
+    fixed_s = (4 * own.parameters + (24 if autocast else 12) * own.trainable_parameters) / memory_rate
+    if dims.expert > 1:
+        fixed_s *= own.block_parameters * model.blocks / (own.parameters - own.root_parameters)
+    overlapped, exposed = network_s(config, job, model, links)
+    if links and config.layout.knobs:
+        tokens = samples * job.training.seq_len
+        exposed += config.grad_accum * exchange_s(config, job, model, links, tokens, step.recomputed)
     together = {
         "device": pass_s + fixed_s + work.operations * _KERNEL_TAIL_S,
         "host": work.operations * _LAUNCH_S * (1 + 0.4 * step.recomputed) + engine.hooks_s(config, model),

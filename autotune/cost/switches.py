@@ -49,6 +49,26 @@ class MicroStep:
         self._kept, self._left = self.plain.kept or _NOTHING, self.checkpointed.kept or _NOTHING
         self._fused_away = self._kept.eager - self._kept.fused if config.compile or config.fused_layers else 0
         self._offloaded = self._kept.block_inputs * self.recomputed if config.offload_activations else 0
+        self._tensor_left, self._exchanged = self._under_layout()
+
+    def _under_layout(self) -> tuple[float, Terms]:
+        """Return the share of a block's activations that a rank holds, and the bytes that exchanges add to a sample."""
+        (context, tensor, expert), splits, job = self.config.layout, self.model.splits, self.job
+        if not splits:
+            return 1, {}
+        # The ranks also divide the tokens that go to experts, each of which keeps about as much as an MLP.
+        inner = splits.expert_elements / max(splits.experts, 1) / splits.width / 3
+        routed = splits.experts_per_token * (4 * inner + 2 * splits.width * self.model.blocks) * bool(splits.experts)
+        token_bytes = (splits.tensor_activations + routed) * job.compute_bytes
+        divided = token_bytes * self._sample_tokens / max(self._kept.eager, 1)
+        added: Terms = {"activations": 0, "temporaries": 0}
+        if context > 1:
+            attention = ENGINES[self.config.engine].attention(context, job, splits)
+            kept_blocks = max(self.model.blocks * (1 - self.recomputed), 1)
+            added = {"activations": attention.kept * kept_blocks, "temporaries": attention.passing}
+        if expert > 1:
+            added["temporaries"] += 2 * splits.experts_per_token * splits.width * job.compute_bytes / tensor
+        return 1 - min(divided, 1) * (1 - 1 / tensor), {name: n * self._sample_tokens for name, n in added.items()}
 
     def moments(self, samples: float) -> Iterator[tuple[Moment, Terms]]:
         """Return each moment that may be the peak, with the bytes that the pass itself then holds."""
@@ -71,10 +91,14 @@ class MicroStep:
         return max(moment.sample_bytes - away, 0)
 
     def _terms(self, moment: Moment, sample_bytes: float, samples: float) -> Terms:
+        # Every rank of a tensor-parallel group holds the whole input of each block.
+        whole = min(sample_bytes, self._kept.block_inputs * self.recomputed - self._offloaded)
+        sample_bytes -= (sample_bytes - whole) * (1 - self._tensor_left)
         terms: Terms = {
-            "activations": sample_bytes * samples,
+            "activations": (sample_bytes + self._exchanged.get("activations", 0)) * samples,
             "logits": moment.logit_bytes * samples,
-            "temporaries": moment.fixed_bytes,
+            "temporaries": moment.fixed_bytes
+            + self._exchanged.get("temporaries", 0) * samples * (not moment.logit_bytes),
         }
         head, size, tokens = self.model.switches, self.job.compute_bytes, samples * self._sample_tokens
         if moment.logit_bytes and self.loss:
@@ -128,4 +152,9 @@ class MicroStep:
         if config.float8:
             flops -= _FLOAT8_SAVES * 2 * products * head.float8_elements * tokens
             traffic *= _FLOAT8_TRAFFIC[bool(config.compile)]
-        return Work(flops, traffic + in_loss, operations, 2 * samples * self._offloaded)
+        return Work(
+            flops / config.layout.tensor_parallel,
+            traffic * self._tensor_left + in_loss,
+            operations,
+            2 * samples * self._offloaded,
+        )

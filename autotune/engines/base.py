@@ -6,9 +6,12 @@ from typing import Any, ClassVar, NamedTuple
 from autotune.configs.paths import Data
 from autotune.configs.settings import UserFile
 from autotune.configs.writing import Export
+from autotune.declarations import Context
 from autotune.engines.footprint import Footprint
-from autotune.facts import Architecture, Machine, ModelFacts, Trace
+from autotune.facts import Architecture, Machine, ModelFacts, Splits, Trace
 from autotune.knobs import ENGINE_DECLARATIONS, KNOBS, Config, KnobValue
+from autotune.links import CollectiveKind
+from autotune.parallel import Layout
 from autotune.spec.job import Job
 from autotune.values import EngineName
 
@@ -48,6 +51,17 @@ class NetworkTimes(NamedTuple):
     """It takes this long to start the collectives of all buckets."""
     tail: float
     """This share of the gradients is in the last bucket, which starts only when backward has ended."""
+
+
+class Attention(NamedTuple):
+    """Context parallelism adds this to one block. Sizes are bytes for each token of the rank's part of a sequence."""
+
+    kept: float
+    """Forward keeps these for backward."""
+    passing: float
+    """These are held only while attention runs."""
+    forward: tuple[tuple[CollectiveKind, float], ...]
+    backward: tuple[tuple[CollectiveKind, float], ...]
 
 
 class Engine(ABC):
@@ -99,6 +113,14 @@ class Engine(ABC):
         """Return the knobs whose other values are known to crash here. `search.space` overrides this."""
         return {}
 
+    def layout_obstacle(self, layout: Layout, stage: int, context: Context) -> str | None:
+        """Return what this layout lacks under this engine and stage, beyond what its knobs need under any."""
+        return "another engine"
+
+    def beside_layout(self, layout: Layout, choices: Choices, job: Job) -> Choices:
+        """Return the choices that go with this layout. A knob that is left with none rules it out."""
+        return choices
+
     def narrowed(self, choices: Choices, offload: Offload) -> Choices:
         """Return the choices that go with this offload setting. A knob that is left with none rules it out."""
         return choices
@@ -124,6 +146,10 @@ class Engine(ABC):
     @abstractmethod
     def hooks_s(self, config: Config, model: ModelFacts) -> float:
         """Return the time of the Python that it runs around modules and parameters in one micro-step."""
+
+    def attention(self, degree: int, job: Job, splits: Splits) -> Attention:
+        """Return what its context parallelism of this degree holds and sends."""
+        raise NotImplementedError
 
     def update_s(self, config: Config, model: ModelFacts, byte_s: float) -> float:
         """Return the time of the update on the device. `byte_s` moves one byte of each element that it updates."""
@@ -245,6 +271,13 @@ class Engine(ABC):
     def caveat(self, config: Config, job: Job) -> str | None:
         """Return a warning about training with this config's download, if there is one."""
         return None
+
+
+def layout_caveats(layout: Layout, length_multiple: int) -> list[str]:
+    """Return the warnings about a layout that hold under every engine."""
+    padding = f"Pad every batch on the right, to a multiple of {length_multiple} tokens."
+    routing = "Trials route tokens evenly. With a real router, the rank of a popular expert needs more memory and time."
+    return [padding] * (layout.context_parallel > 1) + [routing] * (layout.expert_parallel > 1)
 
 
 def binds_cores(config: Config, job: Job) -> bool:

@@ -9,6 +9,7 @@ from autotune.engines.registry import ENGINES
 from autotune.errors import BadInput, suggest
 from autotune.links import Span
 from autotune.search.space import check_space
+from autotune.spec.batch import possible_sample_ranks
 from autotune.spec.fabrics import FabricName
 from autotune.spec.job import PLAIN_LAUNCHERS, Job
 from autotune.spec.presets import PRESETS
@@ -101,7 +102,9 @@ def _check_training(job: Job) -> None:
     if low > high:
         raise BadInput("training.global_batch", f"training.global_batch has min {low} above max {high}; swap them")
     below = high // ranks * ranks
-    if below < low:
+    # Only Trainer has flags that let several ranks train on one sample.
+    sharing = possible_sample_ranks(job) if job.search.launcher == "trainer" and not job.model.own_code else [1]
+    if all(high - high % (ranks // size) < low for size in sharing):
         given = low if low == high else f"{low} to {high}"
         fix = f"{below} or {below + ranks}" if below else ranks
         raise BadInput(

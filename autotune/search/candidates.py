@@ -2,13 +2,17 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from autotune.cost.memory import Estimate, estimate, host_limit_gib, limit_gib
 from autotune.cost.network import links_for
 from autotune.cost.speed import forecast
+from autotune.declarations import Context
 from autotune.engines.registry import ENGINES
 from autotune.facts import Facts
 from autotune.knobs import NO_KERNELS, Config
+from autotune.parallel import Layout
+from autotune.search.layouts import check_baseline
 from autotune.search.space import SHAPE, Space
 from autotune.search.surrogate import Features, features
 from autotune.spec import Job
@@ -16,6 +20,9 @@ from autotune.trainers.baseline import baseline_config
 
 # An estimate this near a limit may be on either side of it.
 _NEAR = 0.85
+_SURELY = 0.97
+# Another layout may win if communication takes more than this share of a step.
+_EXPOSED = 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,17 +35,41 @@ class Candidate:
     ceiling: float
     """It would reach this many tokens a second if only the device's own work took time."""
     ceiling_features: Features
+    network_share: float
+    """This share of its step goes to communication."""
 
 
 class Candidates:
     def __init__(self, job: Job, facts: Facts) -> None:
         self.job, self.facts = job, facts
-        self.space = Space(job, facts.model, facts.machine)
+        self._narrow = Space(job, facts.model, facts.machine, wide=False)
         self.limit_gib = limit_gib(job, facts.machine)
         self.host_limit_gib = host_limit_gib(job, facts.machine)
         self.links = links_for(job, facts)
         self.baseline = baseline_config(job, facts.model)
+        if self.baseline:
+            check_baseline(self.baseline, Context(job, facts.model, facts.machine))
         self._known: dict[Config, Candidate] = {}
+
+    @cached_property
+    def layout_cause(self) -> Literal["batch", "memory", "network"] | None:
+        """Return why data parallelism alone may not do for this job. Only then are other layouts searched unasked."""
+        job, narrow = self.job, self._narrow
+        if not job.has_samples_for_all:
+            return "batch"
+        if job.hardware.ranks == 1 or not self.facts.model.splits or self.facts.machine.device != "cuda":
+            return None
+        starts = [self[each] for family in narrow.families for each in narrow.starts(family)]
+        on_device = (each for each in starts if not each.config.offload_optimizer)
+        fitting = (each for each in on_device if each.memory.peak_memory_gib < _SURELY * self.limit_gib)
+        best = max(fitting, key=lambda each: each.tokens_per_s, default=None)
+        if not best or (best.config.activation_checkpointing and best.config.micro_batch == 1):
+            return "memory"
+        return "network" if best.network_share > _EXPOSED else None
+
+    @cached_property
+    def space(self) -> Space:
+        return Space(self.job, self.facts.model, self.facts.machine) if self.layout_cause else self._narrow
 
     def __getitem__(self, config: Config) -> Candidate:
         if not (candidate := self._known.get(config)):
@@ -51,6 +82,7 @@ class Candidates:
                 features(config, speed.shares),
                 speed.ceiling * tokens,
                 features(config, {"device": 1, "host": 0}),
+                speed.shares["network"],
             )
         return candidate
 
@@ -59,7 +91,9 @@ class Candidates:
         space = self.space
         usual = [config for family in space.families for config in space.starts(family)]
         # Of a shape's two starts, the lean one comes second.
-        leanest = {(config.family, config.plain, *map(config.knobs.get, SHAPE)): config for config in usual}
+        leanest = {
+            (config.family, config.layout, config.plain, *map(config.knobs.get, SHAPE)): config for config in usual
+        }
         tight = [each for each in leanest.values() if self[each].memory.peak_memory_gib > _NEAR * self.limit_gib]
         divided = [each for config in leanest.values() if config.offload_optimizer for each in self._divided(config)]
         return [self[config] for config in dict.fromkeys((*usual, *divided, *map(space.at_any_price, tight)))]
@@ -84,7 +118,7 @@ class Candidates:
             and whole.memory.peak_memory_gib < _NEAR * self.limit_gib
         ):
             return []
-        shape = {knob: leanest.settings[knob] for knob in (*SHAPE, *NO_KERNELS)}
+        shape = {knob: leanest.settings[knob] for knob in (*SHAPE, *NO_KERNELS, *Layout._fields)}
         return self.space.placements(
             leanest.family, shape, unpinned=memory.host_memory_gib > _NEAR * self.host_limit_gib
         )

@@ -10,8 +10,10 @@ from autotune.engines.base import Choices, Knobs, Offload
 from autotune.engines.registry import ENGINES
 from autotune.errors import BadInput
 from autotune.facts import Machine, ModelFacts, Script
-from autotune.knobs import KNOBS, NEWER_KNOBS, NO_KERNELS, Config, KnobValue, knobs_of, show
-from autotune.spec.batch import accumulations
+from autotune.knobs import KNOBS, NEWER_KNOBS, NO_KERNELS, Config, KnobValue, knobs_of, method, show
+from autotune.parallel import Layout
+from autotune.search import layouts
+from autotune.spec.batch import accumulations, possible_sample_ranks
 from autotune.spec.job import Job, Listed
 from autotune.trainers.frameworks.registry import FRAMEWORKS
 from autotune.values import EngineName
@@ -60,9 +62,9 @@ def families(job: Job) -> list[Family]:
 
 def check_space(job: Job) -> None:
     listed, training = job.search.space, job.training
-    if not accumulations(job):
+    if not any(accumulations(job, size) for size in possible_sample_ranks(job)):
         low, high = training.batch_bounds
-        valid = ", ".join(map(str, list(accumulations(job.changed("search", space=Listed())))[-12:]))
+        valid = ", ".join(map(str, list(accumulations(job.changed("search", space=Listed())))[-12:] or [1]))
         raise BadInput(
             "search.space.micro_batch",
             f"search.space.micro_batch is {list(listed.values('micro_batch'))}, and none of these makes a global "
@@ -91,7 +93,8 @@ def check_space(job: Job) -> None:
 
 
 class Space:
-    def __init__(self, job: Job, model: ModelFacts, machine: Machine) -> None:
+    def __init__(self, job: Job, model: ModelFacts, machine: Machine, *, wide: bool = True) -> None:
+        """Without `wide`, it has only the layouts that the job lists, or that its batch needs."""
         self.job, self.model, context = job, model, Context(job, model, machine)
         _check_named(context)
         self.families = [each for each in families(job) if _script_runs(model.script, each, job)]
@@ -100,26 +103,68 @@ class Space:
             raise BadInput(
                 field, f"{field} and search.space leave out DDP, which this script needs; allow fsdp at stage 0"
             )
-        self.accumulations = accumulations(job)
         self.offloads = {family: offloads(job, family) for family in self.families}
+        self.layouts = self._layouts(context, wide=wide and context.tries_switches)
+        self.families = list(self.layouts)
+        used = {layout.sample_ranks for each in self.layouts.values() for layout in each}
+        self.divides_samples = any(layout.knobs for each in self.layouts.values() for layout in each)
+        self.accumulations = accumulations(job)
+        """Its keys are the micro-batches of all layouts."""
+        if self.divides_samples:
+            self.accumulations = dict(sorted(each for size in used for each in accumulations(job, size).items()))
         self.choices = {engine: _choices(engine, context) for engine, _ in self.families}
-        self._acting: dict[tuple[EngineName, Shape], Choices] = {}
+        self._acting: dict[tuple[EngineName, Shape, Layout], Choices] = {}
         possible = KNOBS["activation_checkpointing"].values(context)
         self.checkpointing = [on for on in possible if on in (job.search.space.activation_checkpointing or possible)]
         if not self.checkpointing:
             field = "search.space.activation_checkpointing"
             raise BadInput(field, f"{field} is true, but this model cannot checkpoint; remove it")
 
+    def _layouts(self, context: Context, *, wide: bool) -> dict[Family, list[Layout]]:
+        """Return the layouts that can run, for each family that has any."""
+        found: dict[Family, list[Layout]] = {}
+        lacks: dict[str, list[str]] = {}
+        for layout, family in itertools.product(layouts.asked_for(context, wide=wide), self.families):
+            lack = layouts.obstacle(layout, *family, context) or layouts.pinned_obstacle(layout, family[0], self.job)
+            if not (lack or self._offloads(family, layout)):
+                lack = "a config without offload"
+            if not lack:
+                found.setdefault(family, []).append(layout)
+            elif layout.knobs and accumulations(self.job, layout.sample_ranks):
+                lacks.setdefault(lack, []).append(f"{' with '.join(layout.knobs)} under {method(*family)}")
+        if not found:
+            raise layouts.refusal(self.job, lacks)
+        return {family: found[family] for family in self.families if family in found}
+
+    def _offloads(self, family: Family, layout: Layout) -> list[Offload]:
+        return [each for each in self.offloads[family] if not (any(each) and layout.divides_weights)]
+
+    def _placed(self, family: Family, values: Mapping[str, KnobValue]) -> Knobs:
+        """Return the layout, the batch and the shape that come nearest to these values."""
+        allowed, micro = self.layouts.get(family, [Layout()]), values["micro_batch"]
+        layout = wanted if (wanted := Layout.of(values)) in allowed else allowed[0]
+        sizes = accumulations(self.job, layout.sample_ranks)
+        if self.divides_samples and micro not in sizes:
+            micro = max((size for size in sizes if size < micro), default=min(sizes, default=micro))
+        shape = {knob: values[knob] for knob in SHAPE} | {"micro_batch": micro, "grad_accum": sizes[micro]}
+        if layout.divides_weights:
+            shape |= {"offload_optimizer": False, "offload_param": False}
+        return shape | layout.knobs
+
     def acting(self, family: Family, values: Mapping[str, KnobValue]) -> Choices:
         """Return the choices of each knob that acts at the shape which these values give."""
-        (name, stage), checkpointing = family, bool(values["activation_checkpointing"])
-        offload = bool(values["offload_optimizer"]), bool(values["offload_param"])
-        shape = Shape(stage, *offload, self.accumulations[values["micro_batch"]] > 1, checkpointing)
-        if (key := (name, shape)) not in self._acting:
+        return self._acting_at(family, self._placed(family, values))
+
+    def _acting_at(self, family: Family, placed: Knobs) -> Choices:
+        (name, stage), checkpointing = family, bool(placed["activation_checkpointing"])
+        offload = bool(placed["offload_optimizer"]), bool(placed["offload_param"])
+        shape, layout = Shape(stage, *offload, placed["grad_accum"] > 1, checkpointing), Layout.of(placed)
+        if (key := (name, shape, layout)) not in self._acting:
             forced = ENGINES[name].forced(self.job, checkpointing=checkpointing)
             choices = self.choices[name] | {k: v for k, v in forced.items() if not self.job.search.space.values(k)}
             acting = {knob: choices[knob] for knob in knobs_of(name, shape) if knob in choices}
-            self._acting[key] = ENGINES[name].narrowed(acting, offload)
+            acting = layouts.choices_beside(layout, name, ENGINES[name].narrowed(acting, offload), self.job)
+            self._acting[key] = {knob: values for knob, values in acting.items() if values}
         return self._acting[key]
 
     def _held_back(self, knob: str) -> bool:
@@ -132,7 +177,7 @@ class Space:
 
     def make(self, family: Family, values: Mapping[str, KnobValue], *, lean: bool = False) -> Config:
         """Make a config from these values. Knobs that do not act are dropped, and the rest get a default if need be."""
-        acting = self.acting(family, values)
+        acting = self._acting_at(family, placed := self._placed(family, values))
 
         def default(knob: str) -> KnobValue:
             free = not (self._held_back(knob) or KNOBS[knob].kernel or KNOBS[knob].costly)
@@ -140,8 +185,7 @@ class Space:
 
         knobs: Knobs = {
             "stage": family[1],
-            "grad_accum": self.accumulations[values["micro_batch"]],
-            **{knob: values[knob] for knob in SHAPE},
+            **placed,
             **{knob: values[knob] if values.get(knob) in acting[knob] else default(knob) for knob in acting},
         }
         knobs = ENGINES[family[0]].settled(self._without_clashes(knobs), self.job, self.model)
@@ -162,8 +206,13 @@ class Space:
 
     def shapes(self, family: Family) -> Iterator[dict[str, KnobValue]]:
         """Return every setting of the knobs that all configs have."""
-        for micro, on, offload in itertools.product(self.accumulations, self.checkpointing, self.offloads[family]):
-            yield dict(zip(SHAPE, (micro, on, *offload), strict=True))
+        for layout in self.layouts[family]:
+            sizes = list(accumulations(self.job, layout.sample_ranks))
+            for micro, on, offload in itertools.product(sizes, self.checkpointing, self._offloads(family, layout)):
+                # Dividing a sequence further is faster than offloading for the sake of a larger micro-batch.
+                if not (layout.knobs and any(offload) and micro > sizes[0]):
+                    shape: Knobs = dict(zip(SHAPE, (micro, on, *offload), strict=True))
+                    yield shape | layout._asdict() if self.divides_samples else shape
 
     def starts(self, family: Family) -> list[Config]:
         """Return every shape, with the other knobs set for speed and set for memory, without kernels and with them."""
@@ -227,6 +276,8 @@ def _script_runs(script: Script | None, family: Family, job: Job) -> bool:
 def _choices(engine: EngineName, context: Context) -> Choices:
     search, choices = context.job.search, {}
     for name, knob in knobs_of(engine).items():
+        if name in Layout._fields:
+            continue
         known = name not in NEWER_KNOBS or name in context.machine.knobs
         listed = search.space.values(name)
         usual = tuple(value for value in (knob.values(context) if known else ()) if not _lacks(knob, value, context))

@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 
+from autotune.parallel import Layout
 from autotune.spec.job import Job
 
 _MAX_MICRO_BATCH = 2**14
@@ -40,12 +41,23 @@ def _accumulations(low: int, high: int, ranks: int, listed: tuple[int, ...]) -> 
     most = high // ranks
     offered = sorted(listed) or range(1, min(most, _MAX_MICRO_BATCH) + 1)
     sizes = [size for size in offered if size * (most // size) * ranks >= low]
-    if not listed and low < high:
+    if sizes and not listed and low < high:
         # A range admits nearly every size. Sizes of three significant bits are at most a quarter apart.
         sizes = [size for size in sizes if size in (_leading_bits(size, 3), sizes[-1])]
     return _Accumulations(most, sizes if listed or len(sizes) <= _MAX_SIZES else _thinned(sizes))
 
 
-def accumulations(job: Job) -> dict[int, int]:
-    """Return the micro-batches that can hold the global batch, smallest first, each with its accumulation."""
-    return _accumulations(*job.training.batch_bounds, job.dims().data_parallel, job.search.space.values("micro_batch"))
+def accumulations(job: Job, sample_ranks: int = 1) -> dict[int, int]:
+    """Return the micro-batches that can hold the global batch, smallest first, each with its accumulation.
+
+    `sample_ranks` ranks train on the same samples.
+    """
+    ranks = job.hardware.ranks // sample_ranks
+    return _accumulations(*job.training.batch_bounds, ranks, job.search.space.values("micro_batch"))
+
+
+def possible_sample_ranks(job: Job) -> list[int]:
+    """Return the numbers of ranks that the job lets train on the same samples, before its model is known."""
+    ranks, named = job.hardware.ranks, job.named_knobs
+    free = not job.has_samples_for_all or any(name in named for name in Layout._fields)
+    return [size for size in range(1, ranks + 1) if ranks % size == 0] if free else [1]

@@ -101,9 +101,12 @@ class Job(Section):
 
     def dims(self, config: Config | None = None) -> ParallelDims:
         """Return the layout of the ranks under this config, or without one, under full sharding."""
-        ranks = self.hardware.ranks
-        shard = ranks if not config else (config.shard_group_size or ranks) if config.stage else 1
-        return ParallelDims(replicate=ranks // shard, shard=shard)
+        return config.dims(self.hardware.ranks) if config else ParallelDims(shard=self.hardware.ranks)
+
+    @property
+    def has_samples_for_all(self) -> bool:
+        """Return whether every rank can have samples of its own."""
+        return self.training.batch_bounds[1] >= self.hardware.ranks
 
     def samples_per_step(self, config: Config) -> int:
         return config.micro_batch * config.grad_accum * self.dims(config).data_parallel
@@ -161,6 +164,7 @@ class Job(Section):
         used = [path for path in _NEWER_FIELDS if _is_used(self, *path.split("."))]
         used += ["training.optimizer"] * (self.training.optimizer not in ("adamw", "adam", "sgd", "adafactor"))
         used += ["search.launcher"] * (self.search.launcher not in PLAIN_LAUNCHERS)
+        used += ["training.global_batch"] * (not self.has_samples_for_all)
         used += ["search.prove"] * ("loading" in self.search.prove)
         return next(iter(used), None)
 

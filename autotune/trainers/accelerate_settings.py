@@ -70,10 +70,11 @@ def accelerate_settings(data: Data, linked: Settings | None) -> Settings:
     else:
         settings = Settings("fsdp", 0 if kind in ("NO", *DATA_PARALLEL) else None)
     mesh = file.get("parallelism_config", {})
+    degrees = {short: mesh.get(f"parallelism_config_{short}_size", 1) for short in _OTHER_DEGREES}
+    # Each engine has its own name for dividing a sequence.
+    context = degrees.pop({"FSDP": "cp", "DEEPSPEED": "sp"}.get(kind or "", ""), 1)
     unsupported = [
-        f"parallelism_config asks for {name} parallelism"
-        for short, name in _OTHER_DEGREES.items()
-        if mesh.get(f"parallelism_config_{short}_size", 1) > 1
+        f"parallelism_config asks for {_OTHER_DEGREES[short]} parallelism" for short in degrees if degrees[short] > 1
     ]
     unsupported += [f"distributed_type asks for {kind}"] * (kind in ("XLA", "MEGATRON_LM"))
     unsupported += ["mixed_precision asks for fp8"] * (mixed == "fp8")
@@ -83,7 +84,10 @@ def accelerate_settings(data: Data, linked: Settings | None) -> Settings:
         settings,
         precisions=(_PRECISIONS[mixed],) if mixed in _PRECISIONS else settings.precisions,
         ranks=file.get("num_processes"),
-        shard_over=mesh.get(SHARDS, 1) if kind == "FSDP" and mesh.get(REPLICAS, 1) > 1 else settings.shard_over,
+        knobs=settings.knobs | ({"context_parallel": context} if context > 1 else {}),
+        shard_over=mesh.get(SHARDS, 1) * context
+        if kind == "FSDP" and mesh.get(REPLICAS, 1) > 1
+        else settings.shard_over,
         unsupported=(*settings.unsupported, *unsupported),
         findings=(*sieve.findings, *nested, *_launch(file, data), *_gpu_ids(file), *_mesh(file), *settings.findings),
     )

@@ -10,6 +10,8 @@ from autotune.engines.registry import ENGINES
 from autotune.errors import BadInput, either, suggest
 from autotune.facts import Architecture
 from autotune.knobs import COMMON_KNOBS, KNOBS, Config, knobs_of, show
+from autotune.parallel import Layout
+from autotune.spec.batch import possible_sample_ranks
 from autotune.spec.job import Job
 from autotune.trainers.batch import split_batch
 from autotune.trainers.frameworks.settings import read_training
@@ -30,7 +32,7 @@ def adopt_baseline(job: Job) -> Job:
         if theirs.settings.launcher and "launcher" not in job.search.model_fields_set:
             job = job.changed("search", launcher=theirs.settings.launcher)
     low, high = job.training.batch_bounds
-    if high - high % job.dims().data_parallel < low:
+    if all(high - high % (job.hardware.ranks // size) < low for size in possible_sample_ranks(job)):
         # No baseline could make this batch, and the job's own rules say why.
         return job
     engine = _stated(job)["engine"]
@@ -135,7 +137,7 @@ def _stated(job: Job) -> Data:
                 f"baseline.config.{knob}", f"baseline.config.{knob} is missing; give {fix}, or baseline.file"
             )
     knobs["micro_batch"], knobs["grad_accum"] = split_batch(
-        job, theirs, {knob: knobs[knob] for knob in _BATCH if knob in knobs}
+        job, theirs, {knob: knobs[knob] for knob in _BATCH if knob in knobs}, Layout.of(knobs)
     )
     _check_knobs(job, knobs, given)
     return knobs

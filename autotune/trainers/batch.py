@@ -6,6 +6,7 @@ from autotune.configs.settings import UserFile
 from autotune.engines.deepspeed.file import tunes, understood
 from autotune.engines.deepspeed.keys import ACCUM, BATCH_KEYS, MICRO, TOTAL
 from autotune.errors import BadInput
+from autotune.parallel import Layout
 from autotune.spec.job import Job
 
 FIELD = "baseline.config.micro_batch"
@@ -15,9 +16,12 @@ class Unresolved(BadInput):
     """Nothing says what the micro-batch is."""
 
 
-def split_batch(job: Job, theirs: UserFile | None, given: Data) -> tuple[int, int]:
+def split_batch(job: Job, theirs: UserFile | None, given: Data, layout: Layout) -> tuple[int, int]:
     """Return the baseline's micro-batch and its accumulation."""
-    ranks, (low, high) = job.dims().data_parallel, job.training.batch_bounds
+    (ranks, left), (low, high) = divmod(job.hardware.ranks, layout.sample_ranks), job.training.batch_bounds
+    if left:
+        problem = f"the baseline has {layout.sample_ranks} ranks train on each sample"
+        raise BadInput("baseline", f"{problem}, which does not split {job.hardware.ranks} ranks; correct the hardware")
     written = (theirs and theirs.settings.deepspeed) or {}
     file = understood(written)
     total, micro, accum = (None if file.get(key) == AUTO else file.get(key) for key in BATCH_KEYS)
@@ -38,7 +42,7 @@ def split_batch(job: Job, theirs: UserFile | None, given: Data) -> tuple[int, in
     if not micro:
         if tunes(written):
             micro = get(file, "autotuning.min_train_micro_batch_size_per_gpu") or 1
-        elif accum or most == 1 or (total and MICRO not in file and ACCUM not in file):
+        elif accum or most <= 1 or (total and MICRO not in file and ACCUM not in file):
             micro = max(most // (accum or 1), 1)
         else:
             why = f'the file leaves {MICRO} to the trainer ("auto")' if written else "the baseline does not hold it"

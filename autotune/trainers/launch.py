@@ -51,7 +51,7 @@ def launch_for(
         },
         files=file_names(config.engine),
         accelerate_command=_accelerate_command(config, job, machine, accelerate_file) if engine.has_trainer else None,
-        python=plain_python(request, limit_gib(job, machine)) if request else "",
+        python=plain_python(request, limit_gib(job, machine)) if request and not config.layout.knobs else "",
         needs_own_loop=bool(job.model.factory) or not engine.has_trainer,
         changes=changes(config, job, model, files) if model else (),
     )

@@ -17,17 +17,11 @@ from autotune.trainers.launch import launch_for
 from autotune_worker.node import machine
 from autotune_worker.probe import probe_model
 from benchmarks.rig import choose
-from tests.support.commands import ROOT, USER_ENV
+from tests.support.commands import ROOT, SHARE_THE_CARD, USER_ENV
 from tests.support.jobs import CHECKPOINT, OFFLOAD
 
 pytestmark = pytest.mark.skipif(not machine.visible_gpus(), reason="there is no GPU")
 
-# NCCL refuses two ranks on one card unless it believes that they are on different hosts.
-SHARE_THE_CARD = """
-import os, runpy
-os.environ.update(NCCL_HOSTID=f"rank-{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo", LOCAL_RANK="0")
-runpy.run_path(EXAMPLE, run_name="__main__")
-"""
 KERNELS = {"compile": "blocks", "fused_loss": "liger", "fused_layers": True}
 KINDS = {
     "DDP": ("fsdp", 0, {"expandable_segments": True}, "DistributedDataParallel"),

@@ -21,6 +21,12 @@ ROOT = Path(__file__).parents[2]
 USER_ENV = {name: value for name, value in os.environ.items() if not name.startswith("AUTOTUNE_")}
 USER_ENV["PATH"] = f"{Path(sys.executable).parent}:{USER_ENV['PATH']}"
 _NEED_TORCH = {"run", "scale", "script", "estimate", "--job"}
+# NCCL refuses two ranks on one card unless it believes that they are on different hosts.
+SHARE_THE_CARD = """
+import os, runpy
+os.environ.update(NCCL_HOSTID=f"rank-{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo", LOCAL_RANK="0")
+runpy.run_path(EXAMPLE, run_name="__main__")
+"""
 
 
 def start(words, stdout, stderr, env=USER_ENV, cwd=None, cold=False, training=True, **place):

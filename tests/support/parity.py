@@ -11,11 +11,11 @@ def alone(rig, job, model):
     return in_ranks(rig, "train_alone", (job, model, 3), ranks=1)[0]
 
 
-def assert_trains_the_same(rig, candidates, config, tolerance=1):
+def assert_trains_the_same(rig, candidates, config, tolerance=1, task="train"):
     job, model = candidates.job, candidates.facts.model
     start, norms, expected = alone(rig, job, model)
     assert min(norms) > job.training.gradient_clipping
-    for before, found_norms, after in in_ranks(rig, "train", (job, model, config, 3), job.hardware.ranks):
+    for before, found_norms, after in in_ranks(rig, task, (job, model, config, 3), job.hardware.ranks):
         np.testing.assert_equal(before, start)
         assert found_norms == pytest.approx(norms, rel=1e-3 * tolerance)
         for name, weights in expected.items():

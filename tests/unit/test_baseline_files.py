@@ -107,7 +107,7 @@ FSDP_3 = {"engine": "fsdp", "stage": 3, **ONE}
         (ds({"train_batch_size": 64}), {}, {}, "training.global_batch", "train_batch_size is 64"),
         (ds({"gradient_accumulation_steps": 2}), {}, {}, "training.global_batch", "use a global batch of 16"),
         (ds(stge=1), {}, {}, "baseline.text", "rename it to stage"),
-        (ds({"tensor_parallel": {"autotp_size": 2}}), {}, {}, "baseline.text", "tensor parallelism"),
+        (ds({"sequence_parallel_size": 2}), {}, {}, "baseline.text", "sequence parallelism"),
         (ds(zero_hpz_partition_size=3), {}, {}, "baseline.config.hpz_partition_size", "does not split 4 ranks"),
         (ds(), {"stage": 2}, {}, "baseline.config.stage", "the file's is 3"),
         (accelerate("DEEPSPEED", deepspeed_config_file="a.json"), ONE, {}, "baseline.text", "was not sent"),

@@ -7,8 +7,10 @@ from autotune.configs.findings import Finding, finding
 from autotune.configs.paths import Data, get
 from autotune.configs.schema import AUTO, COUNT, FLAG, NUMBER, STAGE, TEXT, Block, Foreign, each, one_of
 from autotune.configs.settings import Settings
+from autotune.engines.deepspeed import layouts
 from autotune.engines.deepspeed.keys import ACCUM, MICRO, OFFLOADS, TOTAL, ZERO
 from autotune.engines.deepspeed.settings import deepspeed_settings
+from autotune.engines.mesh import set_mesh
 from autotune.knobs import Config
 from autotune.spec.job import Job
 
@@ -136,7 +138,7 @@ def _inline_findings(block: Data, inline: Settings) -> Iterator[Finding]:
 def launch_deepspeed(file: Data, config: Config, job: Job, file_name: str) -> None:
     """Make an accelerate file launch DeepSpeed with the file of this name."""
     file["distributed_type"] = "DEEPSPEED"
-    for key in ("mixed_precision", "fp16", "fsdp_config", "parallelism_config"):
+    for key in ("mixed_precision", "fp16", "fsdp_config"):
         if file.get(key) not in (None, {}):
             del file[key]
     block = {key: value for key, value in (file.get("deepspeed_config") or {}).items() if key not in INLINE}
@@ -147,3 +149,4 @@ def launch_deepspeed(file: Data, config: Config, job: Job, file_name: str) -> No
         # The default wants a hostfile and ssh between the nodes.
         block.setdefault("deepspeed_multinode_launcher", "standard")
     file["deepspeed_config"] = block
+    set_mesh(file, layouts.mesh(config, job))

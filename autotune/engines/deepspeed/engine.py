@@ -6,9 +6,10 @@ from autotune.configs.paths import Data, get
 from autotune.configs.schema import AUTO
 from autotune.configs.settings import UserFile
 from autotune.configs.writing import Export
-from autotune.engines.base import Choices, Engine, FileRequest, Knobs, Lines, NetworkTimes, Offload
+from autotune.declarations import Context
+from autotune.engines.base import Attention, Choices, Engine, FileRequest, Knobs, Lines, NetworkTimes, Offload
 from autotune.engines.deepspeed import file as meaning
-from autotune.engines.deepspeed import revision, speed
+from autotune.engines.deepspeed import layouts, revision, speed
 from autotune.engines.deepspeed.accelerate import launch_deepspeed, linked_path
 from autotune.engines.deepspeed.autotuning import adopt_autotuning
 from autotune.engines.deepspeed.keys import ACCUM, TOTAL
@@ -16,8 +17,10 @@ from autotune.engines.deepspeed.lines import deepspeed_lines
 from autotune.engines.deepspeed.memory import zero_footprint
 from autotune.engines.deepspeed.offload import SubGroups, offload_blocks, sub_groups, uses_nvme
 from autotune.engines.footprint import Footprint
-from autotune.facts import Architecture, ModelFacts
+from autotune.engines.mesh import mesh_variables
+from autotune.facts import Architecture, ModelFacts, Splits
 from autotune.knobs import Config
+from autotune.parallel import Layout
 from autotune.spec.job import Job
 
 
@@ -28,7 +31,7 @@ class DeepSpeed(Engine):
     space_rules = "deepspeed offloads the optimizer from stage 1, and parameters with it at stage 3"
     file_arguments = ("deepspeed",)
     key_reasons: ClassVar = {
-        (TOTAL,): "It is the global batch that ran",
+        (TOTAL,): "It is the global batch that ran, and is left out where several ranks train on one sample",
         ("gradient_clipping", "bf16", "fp16", "bfloat16"): "It states the job's own setting, as every loader reads it",
         ("autotuning",): "With this block, DeepSpeed stops training after a few steps",
         ("gather_16bit_weights_on_model_save",): "Without it, a model saved at stage 3 holds no weights",
@@ -50,6 +53,12 @@ class DeepSpeed(Engine):
         if stage == 3 and job.model.quantization == "int8":
             return "an int8 base cannot be sharded"
         return super().exclusion(job, stage)
+
+    def layout_obstacle(self, layout: Layout, stage: int, context: Context) -> str | None:
+        return layouts.obstacle(layout, stage, context)
+
+    def attention(self, degree: int, job: Job, splits: Splits) -> Attention:
+        return layouts.attention(degree, job, splits)
 
     def settled(self, knobs: Knobs, job: Job, model: ModelFacts) -> Knobs:
         if knobs.get("nvme_optimizer"):
@@ -101,6 +110,7 @@ class DeepSpeed(Engine):
             file["data_types"] = {"buffer_dtype": job.precision}
         if not (job.optimizer.offloads or job.optimizer.by_matrix):
             file["zero_allow_untested_optimizer"] = True
+        layouts.spell(file, config.layout)
         return file
 
     def trainer_arguments(self, config: Config, job: Job) -> dict[str, Any]:
@@ -188,6 +198,12 @@ class DeepSpeed(Engine):
     def environment(self, config: Config, job: Job) -> dict[str, str]:
         on_cpu = {"DS_ACCELERATOR": "cpu", "LOCAL_SIZE": str(job.hardware.devices_per_node)}
         return on_cpu if job.hardware.device == "cpu" else {}
+
+    def torchrun_environment(self, config: Config, job: Job, model: Architecture | None) -> dict[str, str]:
+        return mesh_variables(layouts.mesh(config, job))
+
+    def caveat(self, config: Config, job: Job) -> str | None:
+        return " ".join(layouts.caveats(config.layout)) or None
 
     def number_types(self, config: Config, job: Job, file: Data) -> dict[str, str]:
         paths = {"accumulation": "data_types.grad_accum_dtype", "reduction": "communication_data_type"}

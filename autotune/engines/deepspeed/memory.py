@@ -15,6 +15,10 @@ def zero_footprint(config: Config, job: Job, model: ModelFacts) -> Footprint:
     policy = {0: _replicated, 3: _parameters_sharded}.get(config.stage, _optimizer_sharded)(config, job, model)
     # TRL shards the reference model only at stage 3, and offloads it with the other parameters.
     size = model.reference_model * job.compute_bytes * model.parameters / (job.dims().shard if config.stage == 3 else 1)
+    if config.tensor_parallel:
+        # AutoTP divides a model that was built whole.
+        whole = job.compute_bytes * model.parameters * (config.tensor_parallel + 1)
+        policy = replace(policy, updating=(*policy.updating, {"temporaries": whole - sum(policy.state.values())}))
     if config.offload_param:
         return replace(policy, host=policy.host | {"reference_model": size})
     return replace(policy, state=policy.state | {"reference_model": size})
@@ -43,7 +47,7 @@ def _replicated(config: Config, job: Job, model: ModelFacts) -> Footprint:
 
 def _optimizer_sharded(config: Config, job: Job, model: ModelFacts) -> Footprint:
     low, trainable = job.compute_bytes, model.trainable_parameters
-    shard = trainable / job.dims().shard
+    shard = trainable / job.dims(config).state_shards
     bucket = config.reduce_bucket_size or 0
     accumulates, offload = config.grad_accum > 1, config.offload_optimizer
     # Each reduction flattens a copy of the bucket, or of a gradient too large for it.
@@ -86,7 +90,7 @@ def _optimizer_sharded(config: Config, job: Job, model: ModelFacts) -> Footprint
 
 
 def _parameters_sharded(config: Config, job: Job, model: ModelFacts) -> Footprint:
-    low, ranks, trainable = job.compute_bytes, job.dims().shard, model.trainable_parameters
+    low, ranks, trainable = job.compute_bytes, job.dims(config).state_shards, model.trainable_parameters
     shard = trainable / ranks
     bucket = config.reduce_bucket_size or 0
     threshold = config.param_persistence_threshold or 0
@@ -96,10 +100,12 @@ def _parameters_sharded(config: Config, job: Job, model: ModelFacts) -> Footprin
     copies = low if ranks > 1 or config.offload_param else 0
     in_use = max([*loose, model.block_parameters if config.leaf_blocks else 0]) if loose else 0
     ahead = min(config.prefetch_bucket_size or 0, config.max_live_parameters or 0)
+    # Other ranks' experts are never gathered.
+    used = model.root_parameters + model.blocks * model.block_parameters if config.expert_parallel else model.parameters
 
     def during(moment: Moment) -> Terms:
-        still_kept = max(min(config.kept_for_reuse, model.parameters) - moment.gradients * model.parameters, 0)
-        gathered = min(persistent + max(still_kept, ahead) + in_use, model.parameters)
+        still_kept = max(min(config.kept_for_reuse, used) - moment.gradients * used, 0)
+        gathered = min(persistent + max(still_kept, ahead) + in_use, used)
         in_flight = low * min(bucket, trainable) if moment.gradients else 0
         return {"gathered_parameters": copies * gathered, "buckets": in_flight}
 

@@ -5,6 +5,7 @@ import copy
 from autotune.configs.paths import Data, get, put
 from autotune.configs.schema import AUTO
 from autotune.engines.deepspeed import file as meaning
+from autotune.engines.deepspeed import layouts
 from autotune.engines.deepspeed.keys import ACCUM, AUTO_PATHS, BATCH_KEYS, MICRO, OFFLOADS, ZERO
 from autotune.engines.deepspeed.offload import offload_blocks
 from autotune.facts import Architecture
@@ -49,6 +50,7 @@ def revised(theirs: Data, config: Config, job: Job, model: Architecture, *, base
     _suit_stage(file, config.stage, before)
     if config.stage and not job.optimizer.offloads:
         file["zero_allow_untested_optimizer"] = True
+    layouts.spell(file, config.layout)
     return file
 
 
@@ -142,6 +144,7 @@ def for_trial(file: Data, config: Config, job: Job, model: Architecture) -> Data
         put(file, path, value)
     for name in OFFLOADS:
         file[ZERO].get(name, {}).pop("nvme_path", None)
+    layouts.spell(file, config.layout)
     return _without_auto(file)
 
 

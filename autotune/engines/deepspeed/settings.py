@@ -4,6 +4,7 @@ from autotune.configs.paths import Data, get
 from autotune.configs.schema import AUTO
 from autotune.configs.settings import PRECISIONS, Settings
 from autotune.engines.deepspeed import file as meaning
+from autotune.engines.deepspeed import layouts
 from autotune.engines.deepspeed.keys import ZERO
 from autotune.engines.deepspeed.rules import deepspeed_findings
 from autotune.values import Precision
@@ -13,13 +14,11 @@ _SWITCHES = {
     "bf16.bf16_master_weights_and_grads": "16-bit master weights",
     "fp16.fp16_master_weights_and_grads": "16-bit master weights",
     "hybrid_engine.enabled": "generation during training",
-    "expert_parallel.enabled": "expert parallelism",
     "data_efficiency.enabled": "its own data pipeline",
     "quantization.subchannel.enabled": "quantised training",
     "weight_quantization": "quantised weights",
 }
 _DEGREES = {
-    "tensor_parallel.autotp_size": "tensor parallelism",
     "sequence_parallel_size": "sequence parallelism",
     "autotuning.mp_size": "model parallelism",
 }
@@ -38,7 +37,7 @@ def deepspeed_settings(data: Data) -> Settings:
         engine="deepspeed",
         stage=None if unknown and get(file, f"{ZERO}.stage") is None else meaning.stage_of(file),
         offloads=meaning.offloads_of(file),
-        knobs=meaning.stated_knobs(file),
+        knobs=meaning.stated_knobs(file) | layouts.stated(file),
         precisions=_precisions(file),
         added_by_trainer=tuple(name for name in PRECISIONS if name not in (*file, "fp32")),
         optimizers=_optimizers(file),

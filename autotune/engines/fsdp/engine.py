@@ -5,16 +5,18 @@ from typing import Any, ClassVar
 from autotune.configs.paths import Data, leaves
 from autotune.configs.settings import UserFile
 from autotune.configs.writing import Export
-from autotune.declarations import Shape
-from autotune.engines.base import Engine, FileRequest, Knobs, Lines, NetworkTimes, Offload
+from autotune.declarations import Context, Shape
+from autotune.engines.base import Attention, Choices, Engine, FileRequest, Knobs, Lines, NetworkTimes, Offload
 from autotune.engines.footprint import Footprint
-from autotune.engines.fsdp import revision
+from autotune.engines.fsdp import layouts, revision
 from autotune.engines.fsdp.knobs import KNOBS
 from autotune.engines.fsdp.lines import bucket_cap_mb, fsdp_lines
 from autotune.engines.fsdp.memory import ddp_footprint, fsdp_footprint
 from autotune.engines.fsdp.settings import CLASSES
-from autotune.facts import Architecture, ModelFacts
+from autotune.engines.mesh import mesh_variables
+from autotune.facts import Architecture, ModelFacts, Splits
 from autotune.knobs import Config
+from autotune.parallel import Layout
 from autotune.spec.job import PLAIN_LAUNCHERS, Job
 
 
@@ -45,9 +47,18 @@ class Fsdp(Engine):
             return f"under {job.search.launcher}, FSDP2 keeps fp32 master weights"
         return super().exclusion(job, stage)
 
+    def layout_obstacle(self, layout: Layout, stage: int, context: Context) -> str | None:
+        return layouts.obstacle(layout, stage, context)
+
+    def beside_layout(self, layout: Layout, choices: Choices, job: Job) -> Choices:
+        return layouts.choices_beside(layout, choices, job)
+
+    def attention(self, degree: int, job: Job, splits: Splits) -> Attention:
+        return layouts.attention(degree, job, splits)
+
     def file(self, config: Config, job: Job, model: Architecture) -> dict[str, Any]:
-        if config.stage == 0:
-            # DDP is Trainer's default and has no file of its own; the launch arguments hold its settings.
+        if config.stage == 0 or config.layout.divides_weights:
+            # DDP is Trainer's default and has no file of its own, and transformers shards what it has divided.
             return {}
         wrap = {"auto_wrap_policy": "TRANSFORMER_BASED_WRAP", "transformer_layer_cls_to_wrap": [*model.block_classes]}
         return {
@@ -60,7 +71,7 @@ class Fsdp(Engine):
 
     def _loads_lean(self, config: Config, model: Architecture) -> bool:
         # accelerate refuses it together with torchao's recipe.
-        return model.lean_loading and config.stage > 0 and not config.float8
+        return model.lean_loading and config.stage > 0 and not (config.float8 or config.layout.divides_weights)
 
     def loading_ranks(self, config: Config, job: Job, model: Architecture) -> int:
         return 1 if self._loads_lean(config, model) else super().loading_ranks(config, job, model)
@@ -68,16 +79,15 @@ class Fsdp(Engine):
     def trainer_arguments(self, config: Config, job: Job) -> dict[str, Any]:
         if config.stage == 0:
             return {"ddp_bucket_cap_mb": bucket_cap_mb(config), "ddp_find_unused_parameters": False}
+        if config.layout.divides_weights:
+            return {"save_only_model": True}
         # With `bf16`, accelerate would widen the trained weights.
         return {"fsdp": True, "fsdp_config": self.file_name} | ({"bf16": False} if job.master_bytes < 4 else {})
 
     def torchrun_environment(self, config: Config, job: Job, model: Architecture | None) -> dict[str, str]:
         # Only with this does from_pretrained leave the loading to the first rank.
         env = {"ACCELERATE_USE_FSDP": "true"} if model and self._loads_lean(config, model) else {}
-        if config.stage and (dims := job.dims(config)).replicate > 1:
-            env["ACCELERATE_USE_PARALLELISM_CONFIG"] = "true"
-            env["PARALLELISM_CONFIG_DP_REPLICATE_SIZE"] = str(dims.replicate)
-            env["PARALLELISM_CONFIG_DP_SHARD_SIZE"] = str(dims.shard)
+        env |= mesh_variables(layouts.mesh(config, job))
         if config.offload_param and job.hardware.device == "cuda":
             # The norm of offloaded gradients is reduced on the host, and only these make accelerate start gloo.
             env |= {"ACCELERATE_USE_FSDP": "true", "FSDP_OFFLOAD_PARAMS": "true"}
@@ -110,6 +120,8 @@ class Fsdp(Engine):
             return super().number_types(config, job, file)
         if config.stage == 0:
             return {"accumulation": "fp32", "reduction": "fp32"}
+        if config.layout.divides_weights:
+            return {"accumulation": "fp32", "reduction": "fp32"}
         unsynced = config.sync_each_micro_batch is False
         return {"accumulation": job.precision if unsynced else "fp32", "reduction": job.precision}
 
@@ -127,7 +139,7 @@ class Fsdp(Engine):
         if config.stage == 0:
             reduce = 2 * times.scatter * job.master_bytes / job.compute_bytes + times.latency
             return reduce / accum, reduce * times.tail
-        reduce = model.trainable_parameters * (times.nearby + 2 * times.across / job.dims(config).shard)
+        reduce = model.trainable_parameters * (times.nearby + 2 * times.across / job.dims(config).state_shards)
         reduces = 1 / accum if config.sync_each_micro_batch is False else 1
         gathers = config.stage - 1 - (config.reshard_after_backward is False) * (1 - 1 / accum)
         return model.parameters * times.nearby * gathers + reduce * reduces, reduce * times.tail
@@ -177,4 +189,4 @@ class Fsdp(Engine):
     def caveat(self, config: Config, job: Job) -> str | None:
         if config.stage and job.hardware.device == "cpu":
             return "Trainer runs FSDP only on GPUs. On CPU ranks, call fully_shard yourself or use ds_config.json."
-        return None
+        return " ".join(layouts.caveats(config, job)) or None

@@ -92,4 +92,6 @@ KNOBS = (
     ),
     *(replace(knob, acts=lambda shape: shape.stage > 0 and shape.offload_optimizer) for knob in HOST_KNOBS),
 )
-ENGINE = EngineDeclaration("fsdp", {0: "DDP", 2: "FSDP2 stage 2", 3: "FSDP2 stage 3"}, KNOBS)
+ENGINE = EngineDeclaration(
+    "fsdp", {0: "DDP", 2: "FSDP2 stage 2", 3: "FSDP2 stage 3"}, KNOBS, by_edit=("tensor_parallel", "expert_parallel")
+)

@@ -23,7 +23,7 @@ def sharding_options(config: Config, job: Job, file: Data) -> dict[str, Any]:
     dims = job.dims(config)
     return {
         "device": job.hardware.device,
-        "mesh": ({"replicate": dims.replicate} if dims.replicate > 1 else {}) | {"shard": dims.shard},
+        "mesh": ({"replicate": dims.replicate} if dims.replicate > 1 else {}) | {"shard": dims.state_shards},
         "classes": list(file.get(CLASSES, [])),
         "reshard": file["reshard_after_forward"],
         "offload": file["cpu_offload"],

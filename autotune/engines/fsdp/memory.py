@@ -37,7 +37,8 @@ def ddp_footprint(config: Config, job: Job, model: ModelFacts) -> Footprint:
 
 def fsdp_footprint(config: Config, job: Job, model: ModelFacts) -> Footprint:
     low, trainable = job.compute_bytes, model.trainable_parameters
-    replicas, ranks = job.dims(config)[:2]
+    dims = job.dims(config)
+    replicas, ranks = dims.replicate, dims.state_shards
     share = trainable / model.parameters
     block, embedding = model.block_parameters, model.embedding_parameters
     root = model.root_parameters - embedding
@@ -46,6 +47,8 @@ def fsdp_footprint(config: Config, job: Job, model: ModelFacts) -> Footprint:
     ahead = max(config.prefetch_blocks or 0, 1)
     # A collective's buffer sits beside the parameters or gradients that it carries; one rank needs none.
     staged = ranks > 1
+    # transformers reduces in fp32.
+    reduced = job.master_bytes if config.layout.divides_weights else low
 
     def during(moment: Moment) -> Terms:
         done = moment.gradients
@@ -63,14 +66,14 @@ def fsdp_footprint(config: Config, job: Job, model: ModelFacts) -> Footprint:
         else:
             gradients = sharded_gradients * (1 if accumulates else done)
             gradients += low * share * min(root + block, done * model.parameters)
-        reducing = low * share * block * (1 + 1 / ranks) if done else 0
+        reducing = reduced * share * block * (1 + 1 / ranks) if done else 0
         if model.reference_model and (config.stage == 2 or moment.phase == "forward"):
             # TRL shards it as one unit, which is gathered whole, and at stage 2 is never freed.
             gathered += model.parameters * (1 + staged * (config.stage == 3))
         return {"gathered_parameters": low * gathered, "gradients": gradients, "buckets": reducing}
 
     last_group = share * max(root, embedding)
-    ending = {"gradients": sharded_gradients, "buckets": low * last_group * (1 + 1 / ranks)}
+    ending = {"gradients": sharded_gradients, "buckets": reduced * last_group * (1 + 1 / ranks)}
     shards: Terms = {
         "weights": _weight_bytes(job, model) / ranks,
         "optimizer_state": optimizer_bytes(job) * trainable / ranks,

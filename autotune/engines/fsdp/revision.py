@@ -2,7 +2,9 @@
 
 from autotune.configs.paths import Data
 from autotune.configs.settings import UserFile
+from autotune.engines.fsdp import layouts
 from autotune.engines.fsdp.settings import BY_CLASS, BY_SIZE, CLASSES, FSDP1_ONLY, NO_WRAP
+from autotune.engines.mesh import set_mesh
 from autotune.facts import Architecture, ModelFacts
 from autotune.knobs import Config
 from autotune.spec.job import Job
@@ -67,16 +69,15 @@ def revised_accelerate_block(block: Data, file: Data) -> Data:
 def launch_fsdp(file: Data, config: Config, job: Job, engine_file: Data) -> None:
     """Make an accelerate file launch DDP, or FSDP2 as Trainer would from `engine_file`."""
     was_fsdp = file.get("distributed_type") == "FSDP"
-    if config.stage:
+    if engine_file:
         file["distributed_type"] = "FSDP"
         file["fsdp_config"] = revised_accelerate_block((was_fsdp and file.get("fsdp_config")) or {}, engine_file)
     elif job.hardware.ranks == 1 or file.get("distributed_type") not in DATA_PARALLEL:
         file["distributed_type"] = "MULTI_GPU" if job.hardware.ranks > 1 else "NO"
-    for key in ("deepspeed_config", "parallelism_config", *(() if config.stage else ("fsdp_config",))):
+    for key in ("deepspeed_config", *(() if engine_file else ("fsdp_config",))):
         if file.get(key):
             del file[key]
-    if config.stage and (dims := job.dims(config)).replicate > 1:
-        file["parallelism_config"] = {REPLICAS: dims.replicate, SHARDS: dims.shard}
+    set_mesh(file, layouts.mesh(config, job))
     file["mixed_precision"] = (
         "no" if job.precision == "fp32" or (config.stage and job.master_bytes < 4) else job.precision
     )

@@ -40,7 +40,7 @@ def _setup(rank, job, model, config, **options):
 def _step(runner, setup, step):
     size, accum = setup.config.micro_batch, setup.config.grad_accum
     for index in range(accum):
-        start = (dist.get_rank() * accum + index) * size
+        start = (setup.job.dims(setup.config).data_rank(dist.get_rank()) * accum + index) * size
         batch = make_batch(setup.job, setup.architecture, step, range(start, start + size))
         batch = tree_map_only(torch.Tensor, lambda each: each.to(setup.device), batch)
         runner.backward(runner.forward(batch, last=index == accum - 1))

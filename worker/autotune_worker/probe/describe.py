@@ -17,6 +17,7 @@ from autotune_worker.probe.architecture import brief, resolve
 from autotune_worker.probe.counts import count
 from autotune_worker.probe.images import image_input
 from autotune_worker.probe.kernels import TargetKernels
+from autotune_worker.probe.splits import splits
 from autotune_worker.probe.switches import supported, watching_logits
 from autotune_worker.probe.trace import trace_step
 from autotune_worker.probe.user_model import own_model
@@ -81,6 +82,7 @@ def probe_model(job: Job) -> ModelFacts:
         fp32_buffers_plain=widened[0] if widened else None,
         fp32_buffers_checkpointed=widened[1] if widened else None,
         switches=switches,
+        splits=None if job.model.own_code else splits(model, architecture),
     )
 
 

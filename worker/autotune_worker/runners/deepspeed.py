@@ -33,6 +33,7 @@ from autotune_worker.training.objective import Objective
 from autotune_worker.training.operators import building
 from autotune_worker.training.recipe import build_model, build_reference
 from autotune_worker.training.runner import Runner, Setup, Unrunnable
+from autotune_worker.training.sequences import Ulysses
 from autotune_worker.training.stepper import Stepper
 from autotune_worker.user_code.script import around, disable
 
@@ -71,7 +72,9 @@ class DeepSpeedRunner(Runner):
                 groups = _decay_groups(trainable) if config.partly_offloaded else trainable
                 optimizer = DeepSpeedCPUAdam(groups, lr=LEARNING_RATE, adamw_mode=adamw)
             given = {"optimizer": optimizer}
-        self.engine, *_ = deepspeed.initialize(model=self.model, config=file, **given)
+        self._ulysses = Ulysses(self.model, setup) if config.context_parallel else None
+        groups = self._ulysses and self._ulysses.groups
+        self.engine, *_ = deepspeed.initialize(model=self.model, config=file, mpu=groups, **given)
         compiling.inside_engine(self.engine, config)
         self.objective = Objective(job, self.model, self._reference(setup) if job.has_reference_model else None)
         self.trained = self.engine, self.engine.optimizer
@@ -139,12 +142,18 @@ class DeepSpeedRunner(Runner):
     @classmethod
     def checkpoint_state(cls, model: Any, optimizer: Any) -> Any:
         sharded = model.zero_optimization_stage() == 3
-        weights = model._zero3_consolidated_16bit_state_dict() if sharded else model.module.state_dict()
+        if getattr(model, "_has_autoep_layers", bool)():
+            # Each rank saves its own shards.
+            weights = None
+        elif model.autotp_size() > 1:
+            weights = model._consolidated_16bit_state_dict()
+        else:
+            weights = model._zero3_consolidated_16bit_state_dict() if sharded else model.module.state_dict()
         return weights if torch.distributed.get_rank() == 0 else None, optimizer.state_dict()
 
     def forward(self, batch: Batch, *, last: bool) -> torch.Tensor:
         self.engine.set_gradient_accumulation_boundary(last)
-        return self.objective(self.engine, batch)
+        return (self._ulysses.loss if self._ulysses else self.objective)(self.engine, batch)
 
     def backward(self, loss: torch.Tensor) -> None:
         self.engine.backward(loss)

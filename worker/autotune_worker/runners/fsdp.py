@@ -1,5 +1,7 @@
 """Runs PyTorch DDP and FSDP2 as Trainer sets them up from the download and the launch arguments."""
 
+import pkgutil
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
+from autotune.engines.fsdp.layouts import distributed_config, length_multiple
 from autotune.engines.fsdp.lines import bucket_cap_mb, sharding_options
 from autotune.engines.fsdp.sharding import shard
 from autotune_worker.switches import compile as compiling
@@ -18,6 +21,7 @@ from autotune_worker.training.models import DTYPES, make_optimizer
 from autotune_worker.training.objective import Objective
 from autotune_worker.training.recipe import build_model, build_reference
 from autotune_worker.training.runner import Runner, Setup
+from autotune_worker.training.sequences import RingAttention
 
 
 class FsdpRunner(Runner):
@@ -31,8 +35,14 @@ class FsdpRunner(Runner):
             self.model = build_model(job, setup.architecture, config, fp32_trainable=True)
         if config.stage == 0:
             self.wrapped: Any = compiling.around_wrapper(_replicate(self.model, setup), config)
+        elif config.layout.divides_weights:
+            self.wrapped = compiling.around_wrapper(_distribute(self.model, setup, on_meta), config)
         else:
             self.wrapped = _shard(compiling.before_sharding(self.model, config), setup, on_meta)
+        self._ring = (
+            RingAttention(self.model, setup, length_multiple(config.layout)) if config.context_parallel else None
+        )
+        self._passing = ExitStack()
         self.objective = Objective(job, self.model, _reference(setup) if job.has_reference_model else None)
         # Sharding replaces the parameters, so the optimizer comes after it.
         self.optimizer = make_optimizer(job, self.model)
@@ -51,20 +61,26 @@ class FsdpRunner(Runner):
         else:
             self.wrapped.set_requires_gradient_sync(last or bool(config.sync_each_micro_batch))
             self.wrapped.set_reshard_after_backward(last or config.reshard_after_backward is not False)
+        if self._ring:
+            batch = self._passing.enter_context(self._ring.part_of(batch))
         autocast = config.stage == 0 and job.precision != "fp32"
         with torch.autocast(self.setup.device.type, DTYPES[job.precision] if autocast else None, enabled=autocast):
             return self.objective(self.wrapped, batch)
 
     def backward(self, loss: torch.Tensor) -> None:
-        self.scaler.scale(loss / self.setup.config.grad_accum).backward()
+        with self._passing:
+            self.scaler.scale(loss / self.setup.config.grad_accum).backward()
 
     def step(self) -> tuple[bool, torch.Tensor | float | None]:
         self.scaler.unscale_(self.optimizer)
         # Trainer takes the norm even when it does not clip.
         limit = self.setup.job.training.gradient_clipping or float("inf")
-        norm = nn.utils.clip_grad_norm_(
-            [each for group in self.optimizer.param_groups for each in group["params"]], limit
-        )
+        if len(self.optimizer.param_groups) > 1 and self.setup.config.layout.divides_weights:
+            norm = pkgutil.resolve_name("transformers:Trainer")._mixed_mesh_grad_norm(None, self.model, limit)
+        else:
+            norm = nn.utils.clip_grad_norm_(
+                [each for group in self.optimizer.param_groups for each in group["params"]], limit
+            )
         scale = self.scaler.get_scale()
         self.scaler.step(self.optimizer)
         self.scaler.update()
@@ -98,4 +114,12 @@ def _shard(model: Any, setup: Setup, on_meta: bool) -> Any:
     if on_meta:
         options["before_unit"] = lambda part: materialise(part, model, setup.device)
     shard(model, DTYPES[setup.job.precision], **options)
+    return model
+
+
+def _distribute(model: Any, setup: Setup, on_meta: bool) -> Any:
+    # By name, since not every transformers has what it imports.
+    pkgutil.resolve_name("autotune.edits.parallel:distribute")(model, distributed_config(setup.config, setup.job))
+    if on_meta:
+        materialise(model, model, setup.device)
     return model

@@ -1,6 +1,7 @@
 """Builds a model with random weights, and its optimizer."""
 
 import pkgutil
+from collections import defaultdict
 from contextlib import nullcontext
 from typing import Any, cast
 
@@ -69,7 +70,12 @@ def make_optimizer(job: Job, model: nn.Module) -> torch.optim.Optimizer:
     """Make it as Trainer does by default. The rate is small so that random data cannot throw a trial off."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     options = job.optimizer.options | ({"model": model} if job.training.optimizer == "muon" else {})
-    made: Any = pkgutil.resolve_name(job.optimizer.factory)(parameters, lr=LEARNING_RATE, **options)
+    # A fused update cannot span device meshes.
+    by_mesh = defaultdict(list)
+    for parameter in parameters:
+        by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
+    groups = [{"params": each} for each in by_mesh.values()] if len(by_mesh) > 1 else parameters
+    made: Any = pkgutil.resolve_name(job.optimizer.factory)(groups, lr=LEARNING_RATE, **options)
     if options.get("optim_bits") == 8:
         for embedding in (each for each in model.modules() if isinstance(each, nn.Embedding)):
             made.mng.register_module_override(embedding, "weight", {"optim_bits": 32})

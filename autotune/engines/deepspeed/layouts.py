@@ -1,0 +1,92 @@
+"""Knows DeepSpeed's Ulysses, AutoTP and AutoEP: when they train, what they cost, and how they are spelt."""
+
+from autotune.configs.paths import Data, get
+from autotune.declarations import Context
+from autotune.engines.base import Attention, layout_caveats
+from autotune.engines.deepspeed import file as meaning
+from autotune.engines.deepspeed.keys import TOTAL, ZERO
+from autotune.facts import Splits
+from autotune.knobs import Config
+from autotune.parallel import Layout
+from autotune.spec.job import Job
+
+
+def obstacle(layout: Layout, stage: int, context: Context) -> str | None:
+    (sequence, tensor, expert), splits = layout, context.splits
+    if not stage:
+        return "a ZeRO stage of 1 or more"
+    if sequence > 1 and layout.divides_weights:
+        return "a context_parallel of 1, since DeepSpeed combines Ulysses with neither AutoTP nor AutoEP"
+    if sequence > 1 and "ulysses" not in splits.ways:
+        return "releases of DeepSpeed and transformers that have Ulysses"
+    if splits.heads % sequence or (splits.kv_heads % sequence and sequence % splits.kv_heads):
+        return f"a degree that suits {splits.heads} heads and {splits.kv_heads} key-value heads, which Ulysses divides"
+    if tensor > 1 and "autotp" not in splits.ways:
+        return "a release of DeepSpeed whose AutoTP follows transformers' plans"
+    if tensor > 1 and stage == 3:
+        return "ZeRO-1 or ZeRO-2, since from_pretrained refuses AutoTP under ZeRO-3"
+    if tensor > 1 and splits.experts:
+        return "a model without experts, since AutoTP and AutoEP have no ZeRO stage in common under Trainer"
+    if expert > 1 and "autoep" not in splits.ways:
+        return "a model that the installed DeepSpeed's AutoEP knows"
+    if expert > 1 and stage < 3:
+        return "ZeRO-3, since the other stages refuse Trainer's optimizer beside AutoEP"
+    return None
+
+
+def attention(degree: int, job: Job, splits: Splits) -> Attention:
+    """Ulysses trades a part of the sequence for a part of the heads, before attention and after it."""
+    query, key = (job.compute_bytes * splits.head_size * heads for heads in (splits.heads, splits.kv_heads))
+    # Each rank needs at least one key-value head.
+    repeated = key * max(degree / splits.kv_heads, 1)
+    sent = tuple(("all_to_all", size) for size in (query, repeated, repeated, query))
+    return Attention(query + 2 * (repeated - key), query + 2 * repeated, sent, sent)  # type: ignore[arg-type]
+
+
+def stated(file: Data) -> dict[str, int]:
+    """Return the degrees that an understood file asks for."""
+    experts = get(file, "expert_parallel.enabled") and get(file, "expert_parallel.autoep_size")
+    degrees = {"tensor_parallel": get(file, "tensor_parallel.autotp_size"), "expert_parallel": experts}
+    return {name: degree for name, degree in degrees.items() if isinstance(degree, int) and degree > 1}
+
+
+def spell(file: Data, layout: Layout) -> None:
+    """Make a file ask for this layout, keeping its other settings for the kinds that stay in use."""
+    blocks = {
+        "tensor_parallel": {"autotp_size": layout.tensor_parallel},
+        "expert_parallel": {"enabled": True, "autoep_size": layout.expert_parallel},
+    }
+    before = stated(meaning.understood(file))
+    for name, block in blocks.items():
+        if name in layout.knobs:
+            file[name] = (file.get(name) or {}) | block
+        elif name in before:
+            del file[name]
+    if layout.sample_ranks > 1:
+        # Trainer and DeepSpeed count it differently here, and each works it out if it is left out.
+        file.pop(TOTAL, None)
+    if layout.expert_parallel > 1:
+        file[ZERO][meaning.spelling(file[ZERO], meaning.GATHER_ON_SAVE)] = False
+
+
+def mesh(config: Config, job: Job) -> dict[str, int | str]:
+    """Return the settings of accelerate's ParallelismConfig that turn Ulysses on."""
+    dims = job.dims(config)
+    attention = job.model.attention or "sdpa"
+    settings: dict[str, int | str] = {"dp_shard_size": dims.shard, "sp_size": dims.context}
+    return settings | {"sp_backend": "deepspeed", "sp_attn_implementation": attention} if dims.context > 1 else {}
+
+
+def caveats(layout: Layout) -> list[str]:
+    found = layout_caveats(layout, layout.context_parallel)
+    if layout.context_parallel > 1:
+        found.append(
+            "Ulysses needs `position_ids` in every batch, and evaluates whole sequences on each rank. "
+            "Under it, Trainer may stop at the end of an epoch, so check the number of the last step."
+        )
+    if layout.expert_parallel > 1:
+        found.append(
+            "With AutoEP, Trainer saves DeepSpeed's own checkpoints, from which training resumes, "
+            "but no weights that from_pretrained loads. DeepSpeed's ds_to_universal.py converts them."
+        )
+    return found

@@ -1,0 +1,106 @@
+"""Lists the layouts that a job may try, and says why one cannot run, so that no trial is spent on learning it."""
+
+import itertools
+
+from autotune.declarations import Context
+from autotune.engines.base import Choices
+from autotune.engines.registry import ENGINES
+from autotune.errors import BadInput
+from autotune.knobs import KNOBS, Config, knobs_of, show
+from autotune.parallel import Layout
+from autotune.spec.batch import accumulations
+from autotune.spec.job import Job, Listed
+from autotune.values import EngineName
+
+# A shorter part of a sequence cannot keep a GPU busy.
+_LEAST_TOKENS = 1024
+_MOST_REASONS = 4
+
+
+def asked_for(context: Context, *, wide: bool) -> list[Layout]:
+    """Return the layouts of the listed degrees, plainest first. `wide` adds every other degree that may help."""
+    job = context.job
+    hardware = job.hardware
+    divisors = [size for size in range(1, hardware.ranks + 1) if hardware.ranks % size == 0]
+    # With too few samples, the ranks have to share them whatever it costs.
+    least = next((size for size in divisors if accumulations(job, size)), 1)
+
+    def degrees(knob: str) -> tuple[int, ...]:
+        if (listed := job.search.space.values(knob)) or not (wide or least > 1):
+            return listed or (1,)
+        # The other kinds send too much to cross nodes.
+        most = job.training.seq_len // _LEAST_TOKENS if knob == "context_parallel" else hardware.devices_per_node
+        return tuple(size for size in divisors if size <= max(most, least))
+
+    layouts = (Layout(*each) for each in itertools.product(*map(degrees, Layout._fields)))
+    return sorted(
+        (each for each in layouts if hardware.ranks % each.sample_ranks == 0),
+        key=lambda layout: (len(layout.knobs), layout.sample_ranks),
+    )
+
+
+def obstacle(layout: Layout, engine: EngineName, stage: int, context: Context) -> str | None:
+    """Return what this layout lacks under this engine and stage, if it cannot run."""
+    job = context.job
+    if not accumulations(job, layout.sample_ranks):
+        return f"a global batch that {job.hardware.ranks // layout.sample_ranks} ranks can share equally"
+    for name, degree in layout.knobs.items():
+        if name not in context.machine.knobs:
+            return "a worker with a newer Autotune"
+        if lack := KNOBS[name].obstacle(degree, context):
+            return lack
+    return ENGINES[engine].layout_obstacle(layout, stage, context) if layout.knobs else None
+
+
+def pinned_obstacle(layout: Layout, engine: EngineName, job: Job) -> str | None:
+    """Return the knob of `search.space` whose values all rule this layout out, if there is one."""
+    listed = {name: values for name in knobs_of(engine) if (values := job.search.space.values(name))}
+    for name, values in choices_beside(layout, engine, listed, job).items():
+        if not values:
+            return f"a search.space.{name} other than {' or '.join(map(show, listed[name]))}"
+    return None
+
+
+def choices_beside(layout: Layout, engine: EngineName, choices: Choices, job: Job) -> Choices:
+    """Return the choices that work under this layout."""
+    if not layout.knobs:
+        return choices
+    excluded = {other for name in layout.knobs for other in KNOBS[name].excludes}
+    kept = {
+        name: tuple(value for value in values if name not in excluded or value == KNOBS[name].default)
+        for name, values in choices.items()
+    }
+    return ENGINES[engine].beside_layout(layout, kept, job)
+
+
+def refusal(job: Job, lacks: dict[str, list[str]]) -> BadInput:
+    """Return the error of a job that no layout can run. `lacks` has each reason, with the layouts that it stops."""
+    reasons = "; ".join(f"{stopped[0]} needs {lack}" for lack, stopped in list(lacks.items())[:_MOST_REASONS])
+    ranks, most = job.hardware.ranks, job.training.batch_bounds[1]
+    if name := next(filter(job.search.space.values, Layout._fields), None):
+        reasons = reasons or f"{ranks} ranks and a global batch of {most} cannot be divided so"
+        field = f"search.space.{name}"
+        return BadInput(field, f"{field} leaves no layout that can run: {reasons}. Remove it, or add 1 to it")
+    field, why = "training.global_batch", f", and they cannot share its samples: {reasons}" * bool(reasons)
+    return BadInput(
+        field, f"{field} is {most}, which {ranks} ranks cannot share equally{why}; use {-(-most // ranks) * ranks}"
+    )
+
+
+def check_baseline(config: Config, context: Context) -> None:
+    layout = config.layout
+    if not (name := next(iter(layout.knobs), None)):
+        return
+    lack = obstacle(
+        layout,
+        config.engine,
+        config.stage,
+        context._replace(job=context.job.changed("search", space=Listed(), edits=True)),
+    )
+    own = {knob: (value,) for knob, value in config.knobs.items()}
+    clashes = [knob for knob, left in choices_beside(layout, config.engine, own, context.job).items() if not left]
+    if lack := lack or next((f"another value of {knob}" for knob in clashes), None):
+        field = f"baseline.config.{name}"
+        raise BadInput(
+            field, f"the baseline's {name} is {layout.knobs[name]}, which under {config.method} needs {lack}"
+        )

@@ -1,0 +1,30 @@
+"""Declares context parallelism, in which each rank takes a part of every sequence."""
+
+from autotune.declarations import Context, Knob, layout_obstacle
+from autotune.values import Count
+
+
+def _obstacle(degree: int, context: Context) -> str | None:
+    if lack := layout_obstacle(context):
+        return lack
+    if "context" not in context.splits.ways:
+        return "a model whose every layer attends to the whole sequence, by SDPA or flash attention"
+    return None if context.job.training.seq_len % degree == 0 else f"a training.seq_len that {degree} divides"
+
+
+KNOB = Knob(
+    "context_parallel",
+    Count,
+    "Divide each sequence among this many ranks: ring attention under FSDP2, and Ulysses under DeepSpeed.",
+    raised="Each rank holds a smaller part of every sequence",
+    lowered="Longer parts of a sequence fit, so ranks exchange less in attention",
+    obstacle=_obstacle,
+    leaner="larger",
+    launchers=("trainer",),
+    excludes=("hpz_partition_size",),
+    default=1,
+    effect=0.04,
+    splits_ranks=1,
+    keys=("parallelism_config_cp_size", "parallelism_config_sp_size"),
+    label=lambda degree: f"context parallel {degree}",
+)

@@ -1,0 +1,82 @@
+"""Context, tensor and expert parallelism train as one process does, on real ranks."""
+
+import statistics
+
+import pytest
+
+from autotune.parallel import Layout
+from tests.support.jobs import CHECKPOINT
+from tests.support.layouts import CHUNKED, MODELS, laid_out, named, probed
+from tests.support.parity import assert_trains_the_same
+from tests.support.ranks import in_ranks, probe
+
+
+@pytest.mark.parametrize(
+    ("model", "ranks", "engine", "stage", "layout", "knobs"),
+    [
+        ("llama", 2, "deepspeed", 2, Layout(2), {}),
+        ("tied", 4, "deepspeed", 3, Layout(2), CHECKPOINT | CHUNKED),
+        ("llama", 4, "deepspeed", 1, Layout(4), {}),
+        ("llama", 2, "deepspeed", 1, Layout(1, 2), {}),
+        ("tied", 4, "deepspeed", 2, Layout(1, 2), CHECKPOINT),
+        ("experts", 2, "deepspeed", 3, Layout(1, 1, 2), CHUNKED),
+        ("llama", 2, "fsdp", 2, Layout(2), {}),
+        ("tied", 4, "fsdp", 3, Layout(2), CHECKPOINT | CHUNKED),
+        ("llama", 4, "fsdp", 3, Layout(1, 2), CHECKPOINT),
+        ("tied", 4, "fsdp", 3, Layout(1, 2), {}),
+        ("experts", 2, "fsdp", 3, Layout(1, 1, 2), CHUNKED),
+        ("experts", 4, "fsdp", 3, Layout(1, 1, 2), {"shard_group_size": 2}),
+        ("experts", 4, "fsdp", 3, Layout(1, 2, 4), {}),
+    ],
+    ids=named,
+)
+def test_norms_and_weights_match_one_process(rig, model, ranks, engine, stage, layout, knobs):
+    candidates = probed(rig, model, ranks)
+    assert_trains_the_same(rig, candidates, laid_out(candidates, engine, stage, layout, **knobs), task="layouts:train")
+
+
+@pytest.mark.parametrize(
+    ("model", "engine", "stage", "layout"),
+    [
+        ("llama", "deepspeed", 3, Layout(2)),
+        ("llama", "deepspeed", 2, Layout(1, 2)),
+        ("llama", "fsdp", 3, Layout(1, 2)),
+        ("experts", "deepspeed", 3, Layout(1, 1, 2)),
+        ("experts", "fsdp", 3, Layout(1, 1, 2)),
+    ],
+    ids=named,
+)
+def test_an_emulated_rank_sends_what_real_ranks_do(rig, model, engine, stage, layout):
+    pair = probed(rig, model, 4), probed(rig, model, 4, {"intra_node_gb_per_s": 2})
+    real, emulated = (
+        rig.run(each, laid_out(each, engine, stage, layout), min_steps=1, min_seconds=0, prove=("evaluation", "saving"))
+        for each in pair
+    )
+    assert (real.state, emulated.state, real.proved) == ("ok", "ok", ("evaluation", "saving"))
+    assert real.tokens_per_s == pytest.approx(8 * 32 / statistics.median(real.step_s), rel=1e-3)
+    sent, modelled = ({(x.kind, x.ranks): (x.count, x.bytes) for x in each.collectives} for each in (real, emulated))
+    assert ("all_reduce" if layout.tensor_parallel > 1 else "all_to_all", 2) in sent
+    assert modelled.keys() == sent.keys()
+    for key, (count, size) in sent.items():
+        # What a real rank's experts send back depends on the routing.
+        assert modelled[key] == (count, pytest.approx(size, rel=0.2 * (key[0] == "all_to_all" and model == "experts")))
+
+
+@pytest.mark.parametrize(
+    ("model", "engine", "stage", "layout", "knobs"),
+    [
+        ("llama", "deepspeed", 2, Layout(2), CHECKPOINT),
+        ("llama", "fsdp", 3, Layout(4), {}),
+        ("tied", "deepspeed", 1, Layout(1, 2), {}),
+        ("experts", "fsdp", 3, Layout(1, 2, 4), {}),
+    ],
+    ids=named,
+)
+def test_the_estimate_is_near_the_live_tensors(rig, model, engine, stage, layout, knobs):
+    shape = MODELS[model] | {"hidden_size": 128, "head_dim": 32, "intermediate_size": 384, "num_hidden_layers": 4}
+    shape |= {"moe_intermediate_size": 192} if model == "experts" else {}
+    sections = {"training": {"seq_len": 256, "global_batch": 16}, "hardware": {"devices_per_node": 4}}
+    candidates = probe(rig, model={"config": shape}, search={"edits": True}, **sections)
+    config = laid_out(candidates, engine, stage, layout, **knobs)
+    peaks = in_ranks(rig, "layouts:peak_gib", (candidates.job, candidates.facts.model, config), 4)
+    assert candidates[config].memory.allocated_gib == pytest.approx(max(peaks), rel=0.15)

@@ -1,0 +1,86 @@
+"""Trains under context, tensor and expert parallelism inside real rank processes."""
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.experimental._context_parallel import _attention as ring
+
+from autotune_worker.runners import runner_class
+from autotune_worker.training.recipe import build_model
+from tests.support.tasks import training
+
+
+class _RingOnCpu(torch.autograd.Function):
+    """PyTorch's own ring, around the CPU's attention kernel, for which PyTorch does not register it."""
+
+    @staticmethod
+    def forward(ctx, group, query, key, value, scale):
+        ctx.group, ctx.scale, kernel = group, scale, torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        output, sums = ring._templated_ring_attention(group, 2, kernel, query, key, value, True, scale=scale)
+        ctx.save_for_backward(query, key, value, output, sums)
+        return output
+
+    @staticmethod
+    def backward(ctx, gradient):
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+        found = ring._templated_ring_attention_backward(
+            ctx.group, 2, kernel, gradient, "grad_out", *ctx.saved_tensors, True, dropout_p=0, scale=ctx.scale
+        )
+        return None, *found, None
+
+
+def use_ring_on_cpu():
+    usual = torch.nn.functional.scaled_dot_product_attention
+
+    def attention(query, key, value, *args, scale=None, **kwargs):
+        if not isinstance(query, DTensor):
+            return usual(query, key, value, *args, scale=scale, **kwargs)
+        assert kwargs["is_causal"] and kwargs["attn_mask"] is None
+        parts = (each.to_local() for each in (query, key, value))
+        output = _RingOnCpu.apply(query.device_mesh.get_group(), *parts, scale)
+        return DTensor.from_local(output, query.device_mesh, query.placements)
+
+    attention.__name__ = usual.__name__
+    torch.nn.functional.scaled_dot_product_attention = attention
+
+
+def _joined(runner, setup):
+    """The weights as one plain model has them. AutoTP and AutoEP leave each rank a part, under other names."""
+    own = training._weights(runner.model)
+    if setup.config.engine != "deepspeed" or not setup.config.layout.divides_weights:
+        return own
+    ranks = [None] * setup.job.hardware.ranks
+    torch.distributed.all_gather_object(ranks, {name: torch.from_numpy(each) for name, each in own.items()})
+    with torch.device("meta"):
+        shapes = {name: each.shape for name, each in build_model(setup.job, setup.architecture).named_parameters()}
+
+    def whole(name, shape):
+        for axis, (size, full) in enumerate(zip(own[name].shape, shape, strict=True)):
+            if size != full:
+                return torch.cat([each[name] for each in ranks[: full // size]], axis)
+        return ranks[0][name]
+
+    found = {}
+    for name, shape in shapes.items():
+        if name in own:
+            found[name] = whole(name, shape)
+        elif name.endswith("gate_up_proj"):
+            half = shape[0], shape[1] // 2, shape[2]
+            found[name] = torch.cat([whole(name.replace("gate_up_proj", part), half) for part in ("w1", "w3")], 1)
+        else:
+            found[name] = whole(name.replace("down_proj", "w2").replace("gate.", "router.gate."), shape)
+    return {name: each.numpy() for name, each in found.items()}
+
+
+def train(rank, argument):
+    job, model, config, steps = argument
+    training._use_large_rate()
+    setup = training._setup(rank, job, model, config)
+    use_ring_on_cpu()
+    runner = runner_class(config.engine)(setup)
+    before = _joined(runner, setup)
+    return before, [training._step(runner, setup, step) for step in range(steps)], _joined(runner, setup)
+
+
+def peak_gib(rank, argument):
+    use_ring_on_cpu()
+    return training.peak_gib(rank, argument)

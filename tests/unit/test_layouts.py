@@ -1,0 +1,166 @@
+"""Context, tensor and expert parallelism: when they are searched, what is refused, and how they are spelt."""
+
+import json
+from functools import cache
+
+import pytest
+import yaml
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from autotune.errors import BadInput
+from autotune.facts import Facts
+from autotune.jobs.parse import parse_job
+from autotune.knobs import KNOBS, NEWER_KNOBS
+from autotune.parallel import Layout
+from autotune.search.candidates import Candidates
+from autotune.trainers.exports import downloads, trial_file
+from autotune.trainers.launch import launch_for
+from autotune_worker.probe import probe_model
+from benchmarks.rig import choose
+from tests.support.config_files import accelerate, ds
+from tests.support.planning import H100, play, world
+
+pytestmark = pytest.mark.xdist_group("layouts")
+
+LLAMA = {
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "vocab_size": 32000,
+    "max_position_embeddings": 2**18,
+}
+MODELS = {
+    "llama": LLAMA,
+    "sliding": LLAMA | {"model_type": "mistral", "sliding_window": 512},
+    "experts": LLAMA | {"model_type": "mixtral", "num_local_experts": 4, "sliding_window": None},
+}
+MACHINE = H100.model_copy(update={"knobs": tuple(NEWER_KNOBS)})
+
+
+@cache
+def facts(model, length):
+    job = parse_job({"model": {"config": MODELS[model]}, "training": {"seq_len": length, "global_batch": 1}})
+    return probe_model(job)
+
+
+def candidates_for(batch=16, model="llama", length=4096, hardware=(), baseline=None, machine=MACHINE, **search):
+    sections = {"hardware": {"devices_per_node": 8, **dict(hardware)}, "search": search, "baseline": baseline}
+    training = {"seq_len": length, "global_batch": batch}
+    job = parse_job({"model": {"config": MODELS[model]}, "training": training, **sections})
+    return Candidates(job, Facts(model=facts(model, length), machine=machine))
+
+
+def layouts_of(candidates):
+    return {each.config.layout for each in candidates.starts}
+
+
+def test_a_job_that_needs_no_layout_searches_none():
+    assert layouts_of(candidates_for(edits=True)) == {Layout()}
+
+
+@pytest.mark.parametrize(
+    ("cause", "options"),
+    [
+        ("batch", {"batch": 2}),
+        ("memory", {"length": 2**17, "hardware": {"memory_gib": 24}}),
+        ("network", {"batch": 8, "length": 512, "hardware": {"emulate": {"intra_node_gb_per_s": 10}}}),
+    ],
+)
+def test_layouts_are_searched_when_they_can_help(cause, options):
+    candidates = candidates_for(**options)
+    assert candidates.layout_cause == cause
+    result, _ = play(candidates, world(candidates))
+    assert result.best.config.layout.knobs
+    assert candidates.job.samples_per_step(result.best.config) == options.get("batch", 16)
+
+
+@settings(max_examples=25)
+@given(
+    st.sampled_from(list(MODELS)),
+    st.sampled_from([(1, 2), (1, 6), (1, 8), (2, 4), (4, 8)]),
+    st.integers(1, 7),
+    st.booleans(),
+    st.data(),
+)
+def test_every_config_keeps_the_global_batch_and_the_rules(model, cluster, batch, edits, data):
+    try:
+        hardware = dict(zip(("nodes", "devices_per_node"), cluster, strict=True))
+        candidates = candidates_for(batch, model, hardware=hardware, edits=edits)
+    except BadInput as error:
+        assert error.field == "training.global_batch"
+        assume(False)
+    job, start = candidates.job, data.draw(st.sampled_from(candidates.starts)).config
+    for config in (start, *candidates.space.neighbours(start), *candidates.space.with_other_kernels(start)):
+        dims = job.dims(config)
+        assert (job.samples_per_step(config), dims.world) == (batch, job.hardware.ranks)
+        assert dims.shard * dims.tensor % dims.expert == 0
+        for other in (other for name in config.layout.knobs for other in KNOBS[name].excludes):
+            assert config.knobs.get(other) in (None, KNOBS[other].default)
+        assert edits or not config.needs_edits
+        assert candidates[config].tokens_per_s > 0 < min(candidates[config].memory.terms.values())
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"space": {"tensor_parallel": 8}}, "a degree that divides 4"),
+        ({"space": {"context_parallel": 3}}, "does not split 8 ranks; use 1, 2, 4, 8"),
+        ({"space": {"expert_parallel": 2}}, "a mixture of experts"),
+        ({"space": {"expert_parallel": 8}, "model": "experts"}, "divides the model's 4 experts"),
+        ({"space": {"context_parallel": 2}, "model": "sliding"}, "every layer attends to the whole sequence"),
+        ({"space": {"context_parallel": 2}, "launcher": "trl"}, "search.launcher: trainer"),
+        ({"space": {"tensor_parallel": 2}, "engines": "fsdp"}, "search.edits: true"),
+        ({"space": {"tensor_parallel": 2, "stage": 3}, "engines": "deepspeed"}, "from_pretrained refuses AutoTP"),
+        ({"space": {"tensor_parallel": 2, "fused_loss": "liger"}}, "search.space.fused_loss other than liger"),
+        ({"space": {"tensor_parallel": 2, "context_parallel": 2}, "edits": True}, "a context_parallel of 1"),
+        ({"batch": 1, "model": "sliding"}, "8 ranks cannot share equally, and they cannot share its samples"),
+        ({"batch": 2, "launcher": "axolotl"}, "8 ranks cannot share equally; use 8"),
+        ({"batch": 2, "machine": H100}, "a worker with a newer Autotune"),
+        ({"batch": 50}, "use 48 or 56"),
+        (
+            {"baseline": {"config": {"engine": "fsdp", "stage": 0, "micro_batch": 1, "context_parallel": 2}}},
+            "under DDP needs sharding",
+        ),
+    ],
+    ids=str,
+)
+def test_what_cannot_run_is_refused_with_its_cause(options, words):
+    with pytest.raises(BadInput) as refused:
+        candidates_for(**options)
+    assert words in refused.value.message
+
+
+def test_ring_attention_combines_with_hybrid_sharding_in_both_launch_lines():
+    candidates = candidates_for(hardware={"nodes": 2}, space={"context_parallel": 2})
+    job, config = candidates.job, choose(candidates, "fsdp", 3, 1, shard_group_size=8)
+    env = launch_for(config, job, MACHINE, candidates.facts.model).env
+    block = yaml.safe_load(downloads(config, job, candidates.facts.model)["accelerate_fsdp.yaml"])["parallelism_config"]
+    sizes = {
+        f"parallelism_config_{name}_size": size for name, size in (("dp_replicate", 2), ("dp_shard", 4), ("cp", 2))
+    }
+    assert block == sizes
+    assert {name.upper(): str(size) for name, size in sizes.items()}.items() <= env.items()
+    assert config.grad_accum == 2
+
+
+FSDP_MESH = {"parallelism_config": {"parallelism_config_cp_size": 2, "parallelism_config_dp_shard_size": 4}}
+
+
+@pytest.mark.parametrize(
+    ("text", "layout"),
+    [
+        (ds({"tensor_parallel": {"autotp_size": 2, "tp_overlap_comm": True}}, stage=2), Layout(1, 2)),
+        (accelerate("FSDP", FSDP_MESH | {"num_processes": 8}, fsdp_version=2), Layout(2)),
+    ],
+    ids=["AutoTP", "ring attention"],
+)
+def test_a_baseline_keeps_its_layout_and_other_configs_shed_it(text, layout):
+    candidates = candidates_for(baseline={"text": text, "config": {"micro_batch": 2}})
+    job, model, baseline = candidates.job, candidates.facts.model, candidates.baseline
+    assert (baseline.layout, baseline.grad_accum) == (layout, 2)
+    assert ("tp_overlap_comm" in json.dumps(trial_file(baseline, job, model, baseline=True))) == (layout[1] > 1)
+    assert "parallel" not in "".join(downloads(choose(candidates, baseline.engine, 2, 1), job, model).values())

@@ -1,0 +1,98 @@
+"""Finds out how a causal model can be divided among ranks, and by which of the installed implementations."""
+
+import importlib.util
+import inspect
+import math
+import pkgutil
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from autotune.facts import Architecture, Splits
+
+
+def _has(name: str) -> bool:
+    try:
+        return bool(pkgutil.resolve_name(name))
+    except (ImportError, AttributeError):
+        return False
+
+
+def _deepspeed_source(path: str) -> str:
+    """Read DeepSpeed's files, since importing it takes seconds and may start CUDA."""
+    found = importlib.util.find_spec("deepspeed")
+    return "".join(each.read_text() for each in Path(found.origin).parent.glob(path)) if found and found.origin else ""
+
+
+def _attends_fully(model: Any) -> bool:
+    """Both implementations drop the attention mask, and neither passes a recurrent state on."""
+    config = model.config
+    layers = set(getattr(config, "layer_types", None) or ())
+    full = layers == {"full_attention"} if layers else getattr(config, "sliding_window", None) is None
+    by_interface = model._supports_attention_backend and config._attn_implementation != "eager"
+    positions = "position_ids" in inspect.signature(model.forward).parameters
+    return bool(full and by_interface and positions and getattr(model, "supports_context_parallel", True))
+
+
+def _tensor_plan(model: Any, heads: int) -> dict[str, int]:
+    """Count what the plan divides in the blocks' Linear layers."""
+    plan, sizes, elements = getattr(model, "tp_plan", None) or {}, [], 0
+    layers = dict(model.named_modules())
+    for name, layer in layers.items():
+        style = plan.get(re.sub(r"\.\d+\.", ".*.", name), "")
+        if isinstance(layer, torch.nn.Linear) and re.search(r"\.\d+\.", name) and style:
+            if not re.fullmatch("(unit_)?(col|row)wise", style):
+                # Such a plan gathers or repacks, which AutoTP does not follow for every model.
+                return {}
+            size = layer.out_features if "col" in style else layer.in_features
+            # The MLP's activation function keeps one more tensor of that size, and a norm of the heads two more.
+            normed = name.removesuffix("proj") + "norm" in layers
+            sizes += [size] * (1 + ("row" in style and "attn" not in name) + 2 * normed)
+            elements += layer.weight.numel()
+    return {"tensor_parts": math.gcd(heads, *sizes), "tensor_elements": elements, "tensor_activations": sum(sizes)}
+
+
+def _experts(model: Any) -> dict[str, int]:
+    fused = [each for name, each in model.named_parameters() if ".experts." in name and each.dim() == 3]
+    return {
+        "experts": len(fused[0]) if fused else 0,
+        "experts_per_token": getattr(model.config, "num_experts_per_tok", 0) or 0,
+        "expert_elements": sum(each.numel() for each in fused),
+    }
+
+
+def splits(model: Any, architecture: Architecture) -> Splits | None:
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if architecture.kind != "causal" or not isinstance(model, transformers.PreTrainedModel):
+        return None
+    config = model.config
+    sizes = [getattr(config, name, None) for name in ("num_attention_heads", "num_key_value_heads", "hidden_size")]
+    if not all(isinstance(size, int) and size > 0 for size in sizes):
+        return None
+    heads, kv_heads, width = map(int, sizes)  # type: ignore[arg-type]
+    # Latent attention has keys and values of different sizes.
+    context = _attends_fully(model) and not getattr(config, "kv_lora_rank", None)
+    # Earlier releases divide only while they load, and Trainer cannot clip what they divide.
+    divides = _has("transformers:Trainer._mixed_mesh_grad_norm") and hasattr(model, "maybe_distribute_model")
+    known = re.findall(r"hf_model_types=\((.*)\)", _deepspeed_source("module_inject/auto_ep_presets/*.py"))
+    ways = {
+        "context": context,
+        "ulysses": context and _has("transformers.integrations.deepspeed:deepspeed_sp_compute_loss"),
+        "autotp": bool(_deepspeed_source("module_inject/tp_plan_converter.py")),
+        "autoep": any(f'"{config.model_type}"' in each for each in known),
+        "tp_plan": divides,
+        "ep_plan": divides and "ep_dispatch_experts" in (getattr(model, "ep_plan", None) or {}).values(),
+    }
+    return Splits(
+        ways=tuple(name for name, works in ways.items() if works),
+        attention=config._attn_implementation,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=getattr(config, "head_dim", None) or max(width // heads, 1),
+        width=width,
+        **_tensor_plan(model, math.gcd(heads, kv_heads)),
+        **_experts(model),
+    )
