@@ -44,12 +44,12 @@ def test_the_result_and_its_files(finished):
     assert len(optuna.load_study(study_name=job_id, storage=storage).trials) == len(result["trials"])
 
 
-@pytest.mark.parametrize("engine", ["deepspeed", "fsdp"])
-def test_trainer_trains_with_the_download_on_two_ranks(finished, engine, tmp_path):
+def test_trainer_trains_with_the_ddp_launch_on_two_ranks(finished, tmp_path):
+    """test_tutorial.py does the same with DeepSpeed's download."""
     out = shutil.copytree(finished[0] / "out", tmp_path / "out")
-    summary = train_with(out, read_result(out)["launch_by_engine"][engine], PRESETS["tiny"], 32, steps=12)
+    summary = train_with(out, read_result(out)["launch_by_engine"]["fsdp"], PRESETS["tiny"], 32, steps=12)
     assert (summary["steps"], summary["global_batch"]) == (12, 8)
-    assert summary["wrapper"] == {"deepspeed": "DeepSpeedEngine", "fsdp": "DistributedDataParallel"}[engine]
+    assert summary["wrapper"] == "DistributedDataParallel"
     assert summary["losses"][-1] < summary["losses"][0]
 
 
