@@ -141,6 +141,8 @@ class Summary:
         if self.trial.emulated:
             links = f", over {place.links.summary}" if place.links else ""
             where = f"Emulated on one {place.name} playing one of {ranks} ranks{links}"
+        elif place.ranks_per_device > 1:
+            where = f"Measured on {ranks} ranks that share their {place.name}, so that times mean little"
         else:
             where = f"Measured on {ranks} x {place.name}"
         return f"{where}, with {versions}." if versions else f"{where}."
@@ -216,7 +218,7 @@ class Summary:
         own, best = self.result.baseline, self.result.best
         if steps := [each.figures for each in self.result.findings if each.topic == "waterfall"]:
             yield from steps
-        elif own and best and self.result.speedup and not self.keeps:
+        elif own and best and self.result.speedup and not (self.keeps or "memory_terms" in self._figures):
             # A result from before there were waterfalls still has both ends.
             for change, trial in (("Your config", own), ("All changes together", best)):
                 run = {"tokens_per_s": trial.speed, "fidelity": trial.fidelity, "trial": trial.number}

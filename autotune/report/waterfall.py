@@ -23,6 +23,7 @@ from autotune.trial import PENDING, Trial
 _TRAINER_MICRO_BATCH = 8
 # Neighbouring minor changes that were not run, and are expected to matter less than this, share one bar.
 _SLIGHT = 0.01
+_SOUND = ("ok", "pruned")
 _NOISE, _MOST_TRIALS = 0.01, 60
 
 
@@ -52,7 +53,10 @@ def trainer_defaults(winner: Config, candidates: Candidates) -> Config | None:
 
 class _Way:
     def __init__(self, route: Route, runs: dict[Moves, Trial], trials: Sequence[Trial], candidates: Candidates) -> None:
-        self.route, self.runs, self.candidates = route, runs, candidates
+        self.route, self.candidates = route, candidates
+        # A trial may fail after its steps were timed, and its config is then no way forward.
+        untimed = {"tokens_per_s": None}
+        self.runs = {at: run if run.state in _SOUND else run.model_copy(update=untimed) for at, run in runs.items()}
         fastest = sorted(trials, key=lambda trial: -trial.speed)[:_MOST_TRIALS]
         timed = list({trial.config: trial for trial in (*fastest, *runs.values()) if trial.tokens_per_s}.values())
         self.feasibility = Feasibility(candidates, timed)

@@ -73,7 +73,7 @@ def test_a_baseline_that_failed_is_a_start_with_no_speed(state):
     candidates = candidates_for(
         baseline={"config": {"engine": "deepspeed", "stage": 3, "micro_batch": 1}}, max_trials=2
     )
-    failed, usual = Outcome(state=state, seconds=1), world(candidates)
+    failed, usual = Outcome(state=state, seconds=1, tokens_per_s=9000), world(candidates)
     result, _ = play(candidates, lambda plan: failed if plan.purpose == "baseline" else usual(plan))
     start = assert_honest(result)[0]
     assert (start.after, start.failure, start.trial) == (None, state.replace("_", " "), 0)
