@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from autotune.knobs import Config
 from autotune.links import CollectiveKind
-from autotune.values import Count, Frozen, Label, LaterPhase, Number, Positive, Whole, omitted
+from autotune.values import Count, Device, Frozen, Label, LaterPhase, Number, Positive, Whole, omitted
 
 TrialState = Literal[
     "queued",
@@ -31,6 +31,14 @@ BROKEN: tuple[TrialState, ...] = ("timeout", "crashed", "diverged")
 # When one rank fails its peers crash or hang, so the most specific state is the cause.
 _CAUSES_FIRST = ("host_out_of_memory", "out_of_memory", "diverged", "crashed", "timeout", "cancelled", "pruned", "ok")
 _BY_RANK = ("allocated_gib", "peak_memory_gib", "outside_gib", "host_memory_gib", "allocator_retries", "core_wait")
+# Real ranks ran at between these shares of the emulated speed in every comparison that docs/performance.md records.
+_EMULATED_RANGE: dict[Device, tuple[float, float]] = {"cuda": (0.63, 1.25), "cpu": (0.89, 1.18)}
+
+
+def emulated_range(tokens_per_s: float, device: Device) -> tuple[float, float]:
+    """Return the speeds between which the real cluster is likely to run."""
+    low, high = _EMULATED_RANGE[device]
+    return round(low * tokens_per_s, 1), round(high * tokens_per_s, 1)
 
 
 class Plan(Frozen):
@@ -91,6 +99,8 @@ class Outcome(Frozen):
     fidelity: Fidelity = "measured"
     tokens_per_s: Annotated[float, Field(gt=0, le=1e15)] | None = None
     """This counts all ranks together, and comes from the median step."""
+    tokens_per_s_range: tuple[float, float] | None = omitted()
+    """Where the speed is emulated, real ranks are likely to run within this range."""
     step_s: Annotated[tuple[Positive, ...], Field(max_length=1000)] = ()
     """Each timed step took this long on its slowest rank."""
     spread: Number | None = None

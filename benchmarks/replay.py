@@ -19,6 +19,8 @@ from autotune.knobs import Config
 from autotune.search import finals
 from autotune.search.candidates import Candidates
 from autotune.search.planner import Done, plan_next
+from autotune.search.reuse.evidence import Earlier
+from autotune.search.reuse.recall import Recall
 from autotune.search.standings import Standing, standings, winner
 from autotune.search.study import record
 from autotune.trial import MEMORY_FAILURES, Outcome, Plan, Trial
@@ -68,21 +70,22 @@ def speed(outcome: Outcome) -> float:
 class Attempt:
     pick: Config | None
     trials: list[Trial]
+    done: Done | None = None
 
     @property
     def seconds(self) -> float:
         return sum(trial.seconds or 0 for trial in self.trials)
 
 
-def autotune(sweep: Sweep, seed: int) -> Attempt:
+def autotune(sweep: Sweep, seed: int, earlier: Earlier | None = None) -> Attempt:
     candidates = Candidates(sweep.job.changed("search", seed=seed, max_trials=MAX_TRIALS), sweep.facts)
     study, chance = optuna.create_study(direction="maximize"), random.Random(seed)
-    trials: list[Trial] = []
-    while (plan := plan_next(candidates, trials, study)) and not isinstance(plan, Done):
+    trials, recall = list[Trial](), Recall(candidates, earlier)
+    while (plan := plan_next(candidates, trials, study, recall=recall)) and not isinstance(plan, Done):
         trials.append(Trial.of(len(trials), plan, sweep.run(plan, chance)))
         record(study, trials, candidates)
     best = winner(standings(trials))
-    return Attempt(best.config if best else None, trials)
+    return Attempt(best.config if best else None, trials, plan if isinstance(plan, Done) else None)
 
 
 def plain_optuna(sweep: Sweep, sampler: optuna.samplers.BaseSampler, seed: int, budget_s: float) -> Attempt:

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import optuna
 import pytest
 from hypothesis import settings
 
+from autotune.search.reuse.store import FOLDER_VARIABLE
 from autotune.spec.presets import PRESETS
 from benchmarks.service import Postgres
 from tests.support import commands
@@ -25,6 +27,8 @@ from tests.support.servers import WarmServer
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 optuna.logging.set_verbosity(optuna.logging.ERROR)
+# No test reads or writes the user's store of trials. A test of the store names a folder of its own.
+os.environ[FOLDER_VARIABLE] = USER_ENV[FOLDER_VARIABLE] = ""
 
 
 def pytest_addoption(parser):

@@ -17,6 +17,7 @@ from autotune.errors import Failure
 from autotune.knobs import SEPARATE_INSTALLS
 from autotune.local.disks import require_room
 from autotune.processes import die_with_parent
+from autotune.search.reuse.store import user_folder
 from autotune.spec import Job
 from autotune.values import Device
 
@@ -68,6 +69,8 @@ def local_service(folder: Path, job: Job, default_device: Device, ranks_per_devi
     env |= {"AUTOTUNE_TOKEN": token, "AUTOTUNE_DEFAULT_DEVICE": default_device}
     # On a cluster the folder is often on a network file system.
     env["AUTOTUNE_WAL"] = "false"
+    if store := user_folder():
+        env["AUTOTUNE_TRIAL_STORE"] = str(store)
     device, nvme_path = job.hardware.device, job.hardware.nvme_path
     allowed = ["--allow-user-code", *([f"--allow-nvme={nvme_path}"] if nvme_path else [])]
     for engine, install in SEPARATE_INSTALLS.items():

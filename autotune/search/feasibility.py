@@ -4,15 +4,30 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from autotune.knobs import NEWER_KNOBS, Config
 from autotune.search.candidates import Candidate, Candidates
 from autotune.search.suspects import suspects
-from autotune.trial import Trial
+from autotune.trial import Trial, TrialState
 
+_RAN = ("ok", "pruned")
 # How sharply the chance falls around the limit, before and after a like config has been measured.
 _BLUR, _BLUR_MEASURED = 0.025, 0.015
+# Another length or another model corrects the estimate by no more than this, since a fixed error would be scaled too.
+_DISTANT_RATIOS = (0.85, 1.2)
+
+
+class Hint(NamedTuple):
+    """This is what a config needed in an earlier job. It changes a chance, but only a job's own trials rule out."""
+
+    config: Config
+    state: TrialState
+    estimated_gib: float
+    allocated_gib: float | None
+    outside_gib: float | None
+    exact: bool
+    """The config is one of this job's, and holds the same tensors here."""
 
 
 def _kin(config: Config) -> tuple[Any, ...]:
@@ -26,17 +41,24 @@ def _host_kin(config: Config) -> tuple[Any, ...]:
 
 
 class Feasibility:
-    def __init__(self, candidates: Candidates, trials: Sequence[Trial]) -> None:
+    def __init__(self, candidates: Candidates, trials: Sequence[Trial], hints: Sequence[Hint] = ()) -> None:
         self.candidates = candidates
-        ran = [trial for trial in trials if trial.state in ("ok", "pruned") and trial.allocated_gib]
+        ran = [trial for trial in trials if trial.state in _RAN and trial.allocated_gib]
         self._errors: dict[Any, list[tuple[float, float]]] = defaultdict(list)
         # Automatic placement fills what is free, which says nothing of what it needs.
         for trial in (each for each in ran if not each.config.fills_device):
             expected = candidates[trial.config].memory.allocated_gib
             self._errors[_kin(trial.config)].append((expected, trial.allocated_gib or 0))
+        exact = [hint for hint in hints if hint.exact]
+        self._distant_ratios = self._learn_from(hints)
         ratios = [real / expected for pairs in self._errors.values() for expected, real in pairs]
         self._usual_ratio = statistics.median(ratios) if ratios else 1.0
         misses = [t.outside_gib - candidates[t.config].memory.outside_gib for t in ran if t.outside_gib]
+        misses = misses or [
+            hint.outside_gib - candidates[hint.config].memory.outside_gib
+            for hint in exact
+            if hint.outside_gib and hint.state in _RAN
+        ]
         self._outside_miss_gib = statistics.median(misses) if misses else 0
         self._host_ratios = {
             _host_kin(t.config): t.host_memory_gib / candidates[t.config].memory.host_memory_gib
@@ -51,15 +73,37 @@ class Feasibility:
                 self._too_large[kin] = min(self._too_large.get(kin, math.inf), memory.allocated_gib)
             elif trial.state == "host_out_of_memory" and trial.config.offload_optimizer:
                 self._host_too_large = min(self._host_too_large, memory.host_memory_gib)
-        self._edge = self._find_edge(trials)
+        # An earlier failure counts until this job has run something of its kind that is as large.
+        self._once_too_large: dict[Any, float] = {}
+        for hint in sorted(
+            (each for each in exact if each.state == "out_of_memory"), key=lambda each: -each.estimated_gib
+        ):
+            if all(size < 0.98 * hint.estimated_gib for size, _ in self._errors.get(_kin(hint.config), ())):
+                self._once_too_large[_kin(hint.config)] = hint.estimated_gib
+        own = {trial.config for trial in trials}
+        self._edge = self._find_edge([*trials, *(hint for hint in exact if hint.config not in own)])
         self._suspects = suspects(trials)
+
+    def _learn_from(self, hints: Sequence[Hint]) -> dict[Any, float]:
+        """Add the exact hints to the errors, and return the others' ratio for each kind of config."""
+        distant = defaultdict(list)
+        for hint in hints:
+            if hint.state not in _RAN or not hint.allocated_gib or hint.config.fills_device:
+                continue
+            if hint.exact:
+                # They come after the job's own errors, which therefore win a tie.
+                self._errors[_kin(hint.config)].append((hint.estimated_gib, hint.allocated_gib))
+            else:
+                distant[_kin(hint.config)].append(hint.allocated_gib / hint.estimated_gib)
+        low, high = _DISTANT_RATIOS
+        return {kin: min(max(statistics.median(ratios), low), high) for kin, ratios in distant.items()}
 
     def allocated_gib(self, candidate: Candidate) -> float:
         expected = candidate.memory.allocated_gib
         if like := self._errors.get(_kin(candidate.config)):
             near, real = min(like, key=lambda pair: abs(pair[0] - expected))
             return expected * real / near
-        return expected * self._usual_ratio
+        return expected * self._distant_ratios.get(_kin(candidate.config), self._usual_ratio)
 
     def host_gib(self, candidate: Candidate) -> float:
         return candidate.memory.host_memory_gib * self._host_ratios.get(_host_kin(candidate.config), 1)
@@ -69,7 +113,7 @@ class Feasibility:
         room = self.candidates.limit_gib - candidate.memory.outside_gib - self._outside_miss_gib
         return self.allocated_gib(candidate) * candidate.memory.fragmentation / max(room, 1e-6)
 
-    def _find_edge(self, trials: Sequence[Trial]) -> float:
+    def _find_edge(self, trials: Sequence[Trial | Hint]) -> float:
         """Return the fill at which this job's configs really stop fitting."""
         fills = defaultdict(list)
         for trial in trials:
@@ -92,5 +136,8 @@ class Feasibility:
     def chance(self, candidate: Candidate) -> float:
         if self.ruled_out(candidate) or self.host_gib(candidate) > self.candidates.host_limit_gib:
             return 0
-        blur = _BLUR_MEASURED if _kin(candidate.config) in self._errors else _BLUR
+        kin = _kin(candidate.config)
+        if candidate.memory.allocated_gib >= 0.98 * self._once_too_large.get(kin, math.inf):
+            return 0
+        blur = _BLUR_MEASURED if kin in self._errors else _BLUR
         return (1 - math.tanh((self.fill(candidate) - self._edge) / blur / 2)) / 2

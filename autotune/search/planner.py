@@ -11,6 +11,7 @@ from autotune.knobs import Config
 from autotune.search import baseline, finals
 from autotune.search.candidates import Candidates
 from autotune.search.proposals import Proposal, Proposer
+from autotune.search.reuse.recall import Recall
 from autotune.search.standings import Standing, standings, winner
 from autotune.search.verdict import Done, StopReason, when_memory_is_short, without_winner
 from autotune.trial import PENDING, Plan, Trial
@@ -34,7 +35,11 @@ def busy_seconds(trials: Sequence[Trial]) -> float:
 
 
 def plan_next(
-    candidates: Candidates, trials: Sequence[Trial], study: optuna.Study, probe_seconds: float = 0
+    candidates: Candidates,
+    trials: Sequence[Trial],
+    study: optuna.Study,
+    probe_seconds: float = 0,
+    recall: Recall | None = None,
 ) -> Plan | Done | None:
     """Return the next trial or the job's end, or None to wait for the trials that are under way."""
     search, screened = candidates.job.search, candidates.job.screened
@@ -48,7 +53,7 @@ def plan_next(
         return _baseline_plan(candidates, candidates.baseline, baseline.FIRST, left_s / 3)
     search_left_s = left_s - _kept_for_finals(trials, search.max_minutes * 60, screened)
     durations = [trial.seconds for trial in searched if trial.state == "ok" and trial.seconds]
-    proposal = when_memory_is_short(candidates, trials, Proposer(candidates, trials, study).propose())
+    proposal = when_memory_is_short(candidates, trials, Proposer(candidates, trials, study, recall).propose())
 
     stop: StopReason
     if not proposal:

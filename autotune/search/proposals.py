@@ -12,9 +12,10 @@ from autotune.search import baseline
 from autotune.search.candidates import Candidate, Candidates
 from autotune.search.compiling import CompilePrices
 from autotune.search.feasibility import Feasibility
+from autotune.search.reuse.recall import Recall
 from autotune.search.standings import standings
 from autotune.search.study import refinements
-from autotune.search.surrogate import Surrogate, expected_gain
+from autotune.search.surrogate import Surrogate, expected_gain, noise_of
 from autotune.trial import MEMORY_FAILURES, PENDING, Trial
 
 # An engine and stage is worth an opening trial if it may come this near the best.
@@ -34,7 +35,6 @@ _LONG_HISTORY = 100
 _REFINED_LEADERS = 3
 _LAST_RESORTS = _RESCUES = 2
 _WORTH_RESCUING = math.log(1.02)
-_NOISE = {"cuda": 0.005, "cpu": 0.03}
 
 
 @dataclass(frozen=True)
@@ -64,13 +64,17 @@ class Prospect:
 
 
 class Proposer:
-    def __init__(self, candidates: Candidates, trials: Sequence[Trial], study: optuna.Study) -> None:
+    def __init__(
+        self, candidates: Candidates, trials: Sequence[Trial], study: optuna.Study, recall: Recall | None = None
+    ) -> None:
         self.candidates, self.study = candidates, study
         self.job, self.space = candidates.job, candidates.space
         # The baseline has a limit of its own, and settings that no candidate shares, so only its successes teach.
         first_runs = [trial for trial in trials if trial.origin == baseline.FIRST and trial.state == "ok"]
         trials = [trial for trial in trials if trial.purpose != "baseline"]
-        self.feasibility = Feasibility(candidates, trials)
+        # Evidence that has once proved wrong would only mislead the rest of the search.
+        self.recall = recall if recall and not recall.is_contradicted(trials) else Recall(candidates)
+        self.feasibility = Feasibility(candidates, trials, self.recall.hints)
         # Re-runs are left out, so that a search that has stopped stays stopped while they run.
         self.trials = [trial for trial in trials if trial.purpose == "search"]
         self.tried = {trial.config for trial in self.trials}
@@ -80,19 +84,23 @@ class Proposer:
         self.surrogate = Surrogate(
             [candidates[trial.config].features for trial in timed],
             [math.log(trial.speed / candidates[trial.config].tokens_per_s) for trial in timed],
-            [max(_NOISE[self.job.hardware.device], min(trial.spread or 0, 0.2)) for trial in timed],
+            [noise_of(self.job.hardware.device, trial.spread) for trial in timed],
+            self.recall.prior,
         )
         self.best = {each.config.engine: math.log(each.tokens_per_s) for each in reversed(self.ranked)}
         self.best_plain = next((each for each in self.ranked if each.config.plain), None)
         self.prices = CompilePrices(trials, candidates.facts.model.blocks)
 
     def propose(self) -> Proposal | None:
-        starts = self._prospects(self.candidates.starts)
+        if again := next((config for config in self.recall.shortlist if config not in self.tried), None):
+            return Proposal(again, "earlier best")
+        if self.recall.shortlist and "same_job" in self.recall.searched_out and (self.ranked or self._waiting()):
+            return None
+        starts = self._prospects((*self.candidates.starts, *self.recall.starts))
         if opening := self._opening(starts):
             return opening
         if not self.ranked:
-            waiting = any(trial.state in PENDING for trial in self.trials)
-            return None if waiting else self._rescue() or self._last_resort(starts)
+            return None if self._waiting() else self._rescue() or self._last_resort(starts)
         leaders = list({each.config.family: each.config for each in reversed(self.ranked)}.values())
         leaders = sorted(leaders, key=[each.config for each in self.ranked].index)[:_LEADERS]
         centres = dict.fromkeys((*leaders, *([self.best_plain.config] if self.best_plain else ())))
@@ -105,8 +113,12 @@ class Proposer:
             or self._optuna(leaders)
         )
 
+    def _waiting(self) -> bool:
+        return any(trial.state in PENDING for trial in self.trials)
+
     def _prospects(self, candidates: Iterable[Candidate]) -> list[Prospect]:
-        chances = {each: self.feasibility.chance(each) for each in candidates if each.config not in self.tried}
+        known = self.tried | self.recall.measured
+        chances = {each: self.feasibility.chance(each) for each in candidates if each.config not in known}
         possible = [each for each, chance in chances.items() if chance > 0.05]
         means, deviations = self.surrogate.predict([each.features for each in possible])
         ceilings, _ = self.surrogate.predict([each.ceiling_features for each in possible])
@@ -132,9 +144,11 @@ class Proposer:
         reach = max([*self.best.values(), *(each.mean for each in starts if each.chance > 0.5)], default=0)
         engines = {engine for engine, _ in opened}
         asked_for = self.job.search.space.stage
+        covered = {config.family for config in self.recall.covered}
         worthy = [each for each in likely if each.config.engine not in engines] or [
             each
             for each in likely
+            if each.config.family not in covered
             if asked_for or each.mean >= reach + _OPENING_REACH / self.prices.factor(each.config) ** 2
         ]
         return Proposal(max(worthy, key=lambda each: each.appeal).config, "opening") if worthy else None
@@ -163,7 +177,7 @@ class Proposer:
 
     def _listed(self, prospects: list[Prospect]) -> Proposal | None:
         """Someone who lists a value wants to see it measured."""
-        seen = {item for config in self.tried for item in config.settings.items()}
+        seen = {item for config in self.tried | self.recall.covered for item in config.settings.items()}
         missing = {(knob, value) for knob, values in self.job.search.space for value in values or ()} - seen
         likely = sorted((each for each in prospects if missing and each.chance > 0.5), key=lambda each: -each.appeal)
         # A knob that acts in no leader, as offload's may not, is varied in the best config where it does act.
@@ -195,7 +209,11 @@ class Proposer:
         top = self.ranked[0]
         since = min(each.trial.number for each in self.ranked if each.tokens_per_s >= 0.99 * top.tokens_per_s)
         spent = sum(trial.origin == "optuna" and trial.number > since for trial in self.trials)
-        if spent >= _OPTUNA_PATIENCE:
+        # A job with another batch has had these draws, unless the leader's micro-batch was beyond its reach.
+        drawn = self.recall.searched_out and any(
+            each.micro_batch == top.config.micro_batch for each in self.recall.covered
+        )
+        if spent >= _OPTUNA_PATIENCE or drawn:
             return None
         seed = self.job.search.seed * 10_007 + len(self.trials)
         # With a long history each draw costs more, and is better informed.

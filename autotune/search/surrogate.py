@@ -4,7 +4,8 @@ Each feature is scaled by how large its effect could plausibly be, so every weig
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,12 @@ _DOUBT = {
     "optimizer": (0.4, 0.3),
     "offload": (0.6, 0.3),
 }
+_NOISE = {"cuda": 0.005, "cpu": 0.03}
+
+
+def noise_of(device: str, spread: float | None) -> float:
+    """Return how far one trial's log speed may lie from its config's."""
+    return max(_NOISE[device], min(spread or 0, 0.2))
 
 
 def features(config: Config, shares: dict[str, float]) -> Features:
@@ -49,24 +56,60 @@ def features(config: Config, shares: dict[str, float]) -> Features:
     return found
 
 
-class Surrogate:
-    def __init__(self, seen: Sequence[Features], log_ratios: Sequence[float], noise: Sequence[float]) -> None:
-        self._columns = {key: index for index, key in enumerate(dict.fromkeys(key for row in seen for key in row))}
-        weighted = self._matrix(seen) / np.array(noise)[:, None]
-        self._covariance = np.linalg.inv(weighted.T @ weighted + np.eye(len(self._columns)))
-        self._weights = self._covariance @ weighted.T @ (np.array(log_ratios) / np.array(noise))
+def _matrix(rows: Sequence[Features], columns: Mapping[Hashable, int]) -> Array:
+    matrix = np.zeros((len(rows), len(columns)))
+    for index, row in enumerate(rows):
+        for key, value in row.items():
+            if (column := columns.get(key)) is not None:
+                matrix[index, column] = value
+    return matrix
 
-    def _matrix(self, rows: Sequence[Features]) -> Array:
-        matrix = np.zeros((len(rows), len(self._columns)))
-        for index, row in enumerate(rows):
-            for key, value in row.items():
-                if (column := self._columns.get(key)) is not None:
-                    matrix[index, column] = value
-        return matrix
+
+def _columns(rows: Iterable[Iterable[Hashable]]) -> dict[Hashable, int]:
+    return {key: index for index, key in enumerate(dict.fromkeys(key for row in rows for key in row))}
+
+
+class Lesson(NamedTuple):
+    """These are the trials of one earlier job."""
+
+    seen: Sequence[Features]
+    log_ratios: Sequence[float]
+    noise: Sequence[float]
+    drift: float
+    """Its weights differ from this job's by a normal amount of this size."""
+
+
+class Prior:
+    """This is what earlier jobs say of the weights. However many trials one has, its drift limits what it can say."""
+
+    def __init__(self, lessons: Sequence[Lesson] = ()) -> None:
+        self.columns = _columns(row for lesson in lessons for row in lesson.seen)
+        self.precision, self.pull = np.zeros((len(self.columns),) * 2), np.zeros(len(self.columns))
+        for lesson in (each for each in lessons if each.seen):
+            matrix = _matrix(lesson.seen, self.columns)
+            errors = np.diag(np.square(lesson.noise)) + lesson.drift**2 * matrix @ matrix.T
+            weighted = np.linalg.solve(errors, matrix).T
+            self.precision += weighted @ matrix
+            self.pull += weighted @ np.array(lesson.log_ratios)
+
+
+class Surrogate:
+    def __init__(
+        self, seen: Sequence[Features], log_ratios: Sequence[float], noise: Sequence[float], prior: Prior | None = None
+    ) -> None:
+        prior = prior or Prior()
+        self._columns, known = _columns((prior.columns, *seen)), len(prior.columns)
+        weighted = _matrix(seen, self._columns) / np.array(noise)[:, None]
+        precision = weighted.T @ weighted + np.eye(len(self._columns))
+        pull = weighted.T @ (np.array(log_ratios) / np.array(noise))
+        precision[:known, :known] += prior.precision
+        pull[:known] += prior.pull
+        self._covariance = np.linalg.inv(precision)
+        self._weights = self._covariance @ pull
 
     def predict(self, rows: Sequence[Features]) -> tuple[Array, Array]:
         """Return the log ratio's mean and standard deviation for each row."""
-        matrix = self._matrix(rows)
+        matrix = _matrix(rows, self._columns)
         # Features that no trial has shown keep their whole prior variance.
         unseen = np.array([sum(value * value for value in row.values()) for row in rows]) - (matrix**2).sum(axis=1)
         variance = ((matrix @ self._covariance) * matrix).sum(axis=1) + unseen

@@ -75,6 +75,8 @@ class Search(Budget):
     """Search `compile`, `fused_loss` and `fused_layers`. With false, only the values that you list are tried."""
     edits: bool = omitted(False)
     """Allow answers that need one added line, `autotune.apply(model, "tuned")`. `launcher: torch` implies it."""
+    reuse: bool = omitted(True)
+    """Start from what earlier jobs measured. With false, the job draws on none, and no later job draws on it."""
     screen: bool = omitted(False)
     """Emulate the candidates, one on each device, and spend the real cluster on the finalists and the baseline."""
     prove: Annotated[tuple[LaterPhase, ...], ONE_OR_MANY] = omitted(())

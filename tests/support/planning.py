@@ -8,6 +8,7 @@ from autotune.protocol import JobStatus
 from autotune.report.answer import build_result
 from autotune.search.candidates import Candidates
 from autotune.search.planner import Done, plan_next
+from autotune.search.reuse.recall import Recall
 from autotune.search.study import record
 from autotune.trial import Outcome, Trial
 from benchmarks.service import gpt2_facts
@@ -50,9 +51,10 @@ def world(candidates, speed=lambda config: 1, memory=1.0, seconds=4, **more):
     return run
 
 
-def play(candidates, run, earlier=()):
+def play(candidates, run, earlier=(), drawing_on=None):
     study, trials, clock = optuna.create_study(direction="maximize"), list(earlier), 0
-    while not isinstance(decision := plan_next(candidates, trials, study), Done):
+    recall = Recall(candidates, drawing_on)
+    while not isinstance(decision := plan_next(candidates, trials, study, recall=recall), Done):
         outcome = run(decision)
         clock += outcome.seconds + 100
         trials.append(Trial.of(len(trials), decision, outcome, clock))

@@ -1,5 +1,9 @@
 """The link model, and what a job may say of its links."""
 
+import json
+import statistics
+from collections import defaultdict
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,6 +16,8 @@ from autotune.jobs.parse import parse_job
 from autotune.links import MEASURED_KINDS, Curve, LinkProfile, Links, Span
 from autotune.protocol import Registration
 from autotune.report.scaling import resized
+from autotune.trial import emulated_range
+from benchmarks.rig import DATA
 from tests.support.jobs import tiny_job
 
 CURVES = [
@@ -200,3 +206,20 @@ def test_a_job_is_resized_in_whole_nodes():
     assert [(each["nodes"], each["devices_per_node"]) for each in shapes] == [(1, 2), (2, 4)]
     with pytest.raises(BadInput, match="no whole number of nodes"):
         resized(job, 6)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_range_of_an_emulated_speed_holds_every_recorded_real_one(device):
+    steps = defaultdict(lambda: defaultdict(list))
+    for run in json.loads((DATA / f"emulation-{device}.json").read_text())["runs"]:
+        for side in ("real", "emulated"):
+            steps[run["job"], run["label"]][side] += run[side]["step_s"]
+    pairs = [[1e6 / statistics.median(each[side]) for side in ("real", "emulated")] for each in steps.values()]
+    for run in json.loads((DATA / "published.json").read_text())["runs"] if device == "cuda" else ():
+        pairs.append(
+            [int(run["tokens_per_s_per_gpu"]) * int(run["n_gpus"]), run["attempts"][-1]["outcome"]["tokens_per_s"]]
+        )
+    assert len(pairs) > 20
+    for real, emulated in pairs:
+        low, high = emulated_range(emulated, device)
+        assert low <= real <= high

@@ -6,6 +6,7 @@ import pytest
 
 from autotune.trial import MEMORY_FAILURES
 from benchmarks.replay import Sweep, autotune
+from benchmarks.reuse import after, at_another_batch, searched
 from benchmarks.rig import DATA
 
 SEEDS = range(7)
@@ -19,3 +20,13 @@ def test_the_search_picks_the_best_recorded_config_at_the_stated_cost(name, gpu_
     assert statistics.median(picks) >= 0.995 and min(picks) >= 0.97, picks
     assert statistics.mean(each.seconds for each in attempts) <= 1.2 * gpu_seconds
     assert [trial.config for each in attempts for trial in each.trials if trial.state in MEMORY_FAILURES] == []
+
+
+@pytest.mark.parametrize("name", ["roomy", "capped", "stage3"])
+def test_an_earlier_job_gives_as_good_a_pick_in_fewer_trials(name):
+    sweep, seeds = Sweep(DATA / f"sweep-{name}.json"), range(3)
+    twice = at_another_batch(sweep, 2)
+    for job, most in ((sweep, 3), (twice, searched(autotune(twice, 0)) / 2)):
+        attempts = [after(sweep, job, seed) for seed in seeds]
+        assert max(map(searched, attempts)) <= most
+        assert statistics.median(job.truth(each.pick) / job.best for each in attempts) >= 0.995

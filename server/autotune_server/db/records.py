@@ -9,6 +9,8 @@ from autotune.errors import BadInput
 from autotune.facts import Facts
 from autotune.protocol import Registration
 from autotune.search.candidates import Candidates
+from autotune.search.reuse.evidence import Earlier
+from autotune.search.reuse.recall import Recall
 from autotune.spec import Job
 from autotune.trial import Trial
 from autotune_server.db.tables import PROBE, JobRow, TrialRow, WorkerRow
@@ -17,12 +19,22 @@ from autotune_server.refusals import NotFound
 # The caches are keyed by the stored text itself, so they cannot go stale.
 parse_spec = lru_cache(1024)(Job.model_validate_json)
 _parse_facts = lru_cache(256)(Facts.model_validate_json)
+parse_earlier = lru_cache(256)(Earlier.model_validate_json)
 _parse_registration = lru_cache(2048)(Registration.model_validate_json)
 
 
 @lru_cache(128)
 def _candidates(spec: str, facts: str) -> Candidates:
     return Candidates(parse_spec(spec), _parse_facts(facts))
+
+
+@lru_cache(128)
+def recall_of(candidates: Candidates, earlier: str) -> Recall:
+    return Recall(candidates, parse_earlier(earlier))
+
+
+def earlier_of(row: JobRow) -> Earlier:
+    return parse_earlier(row.earlier or "{}")
 
 
 def facts_of(row: JobRow) -> Facts | None:

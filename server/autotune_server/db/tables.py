@@ -64,6 +64,12 @@ class JobRow(Base):
     """An ended job's result and files are kept as JSON, so that no later release can change them."""
     first_release: Mapped[bool] = mapped_column(default=False, server_default=false())
     """The first release stored it, so it is searched with that release's knobs alone."""
+    earlier: Mapped[str | None] = mapped_column(Text, deferred=True)
+    """This is what it draws on, as JSON. It is stored with the first trials, and never changes."""
+    family: Mapped[str | None] = mapped_column(index=True)
+    """Later jobs with this digest may draw on it. It is set when the job ends."""
+    entry: Mapped[Document | None] = mapped_column(deferred=True)
+    """They choose among such jobs by this."""
     revision: Mapped[int] = mapped_column(default=0)
     needs_planning: Mapped[bool] = mapped_column(default=True, index=True)
     created_at: Mapped[float]

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from functools import lru_cache
+from typing import Any
 
 import optuna
 from sqlalchemy import delete, func, select, update
@@ -14,12 +15,14 @@ from autotune.protocol import ENDED, JobError, JobStatus
 from autotune.report.answer import build_result
 from autotune.search.candidates import Candidates
 from autotune.search.planner import Done, plan_next
+from autotune.search.reuse.recall import Recall
 from autotune.search.study import record
 from autotune.trial import PENDING, Outcome, Plan, Trial
 from autotune_server.auth.access import Caller
 from autotune_server.db.database import Database
-from autotune_server.db.records import candidates_of, find_job, trials_of
+from autotune_server.db.records import candidates_of, find_job, parse_earlier, recall_of, trials_of
 from autotune_server.db.tables import JobRow, WorkerRow
+from autotune_server.planner.reuse import Reuse
 from autotune_server.queue import jobs
 from autotune_server.refusals import Conflict
 from autotune_server.settings import Settings
@@ -34,6 +37,7 @@ _MAX_SIDE_BY_SIDE = 8
 class Planning:
     def __init__(self, database: Database, settings: Settings) -> None:
         self.database, self.settings = database, settings
+        self.reuse = Reuse(database, settings)
         # A Study object caches its finished trials.
         self._study = lru_cache(256)(self._open_study)
 
@@ -68,19 +72,28 @@ class Planning:
             rivals = select(func.count()).where(JobRow.pool == seen.pool, JobRow.state == "running").scalar_subquery()
             worker_count, job_count = session.execute(select(workers, rivals)).one()
             status, assumed, result = JobStatus.model_validate(seen, from_attributes=True), seen.assumed, seen.result
+            drawn = seen.earlier
 
         # The slow part runs outside any transaction.
         study = self._study(job_id)
         plans: list[Plan] = []
-        done = None
+        done, fresh = None, False
         if candidates:
+            # A job that began before there was reuse goes on without it.
+            if fresh := seen.state == "running" and not (trials or seen.first_release):
+                drawn = self.reuse.gather(status, candidates).model_dump_json()
             record(study, trials, candidates)
             if seen.state == "running":
                 share = math.ceil(_places(candidates, worker_count) / max(job_count, 1))
-                plans, done = _decide(candidates, trials, study, seen, min(max(share, 1), _MAX_SIDE_BY_SIDE))
+                recall = recall_of(candidates, drawn or "{}")
+                plans, done = _decide(recall, trials, study, seen, min(max(share, 1), _MAX_SIDE_BY_SIDE))
 
+        offered: dict[str, Any] = {}
         if done or (seen.state in ENDED and not result):
             ended = status.model_copy(update=vars(done) if done else {})
+            earlier = parse_earlier(drawn or "{}")
+            if candidates:
+                offered, earlier = self.reuse.offer(ended, candidates, trials, earlier)
             result = build_result(ended, assumed, candidates, trials).model_dump_json()
 
         if not (plans or done):
@@ -88,7 +101,7 @@ class Planning:
                 session.execute(
                     update(JobRow)
                     .filter_by(id=job_id, revision=seen.revision)
-                    .values(needs_planning=False, result=result)
+                    .values(needs_planning=False, result=result, **offered)
                 )
             return
         with self.database.write() as session:
@@ -98,9 +111,11 @@ class Planning:
             alone = jobs.next_number(session, job) == len(trials)
             if plans and alone and (job.state, job.spec) == ("running", seen.spec):
                 jobs.enqueue(session, job, plans)
+                if fresh:
+                    job.earlier = drawn
             if done and unchanged and alone:
                 jobs.end(session, job, done.state, done.stop_reason, done.error)
-                job.result = result
+                job.result, job.family, job.entry = result, offered.get("family"), offered.get("entry")
                 log.info("job ended", extra={"job": job_id, "state": done.state})
             job.needs_planning = not (unchanged and alone)
 
@@ -140,12 +155,12 @@ def _places(candidates: Candidates, workers: int) -> int:
 
 
 def _decide(
-    candidates: Candidates, trials: list[Trial], study: optuna.Study, job: JobRow, side_by_side: int
+    recall: Recall, trials: list[Trial], study: optuna.Study, job: JobRow, side_by_side: int
 ) -> tuple[list[Plan], Done | None]:
     history = [trial for trial in trials if trial.state != "cancelled" or trial.number >= job.resumed_at_number]
     plans: list[Plan] = []
     for _ in range(side_by_side - sum(trial.state in PENDING for trial in history)):
-        decision = plan_next(candidates, history, study, job.probe_seconds)
+        decision = plan_next(recall.candidates, history, study, job.probe_seconds, recall)
         if not isinstance(decision, Plan):
             return plans, decision
         history.append(Trial.of(len(trials) + len(plans), decision, Outcome(state="queued")))

@@ -174,8 +174,8 @@ def _lease(
 
 def _assignment(lease: LeaseRow) -> Assignment:
     trial = lease.trial
-    # Only the planner reads these two, and a worker of the first release would refuse them.
-    job = parse_spec(trial.job.spec).changed("search", kernels=True, edits=False)
+    # Only the planner reads these, and a worker of the first release would refuse them.
+    job = parse_spec(trial.job.spec).changed("search", kernels=True, edits=False, reuse=True)
     meeting = {"attempt": lease.attempt, "node_rank": lease.node_rank, "rendezvous": lease.rendezvous}
     probe = Assignment(lease=lease.token, job_id=trial.job_id, job=job, **meeting)
     if not (trial.plan and (facts := facts_of(trial.job))):

@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session, joinedload
 from autotune.cost.memory import limit_gib
 from autotune.facts import Facts
 from autotune.protocol import MAX_LOG_CHARS, Finding, JobError, Report
-from autotune.trial import Outcome, merge
+from autotune.trial import Outcome, emulated_range, merge
 from autotune_server.db.records import parse_spec, registration_of
 from autotune_server.db.tables import PROBE, LeaseRow, TrialRow, WorkerRow
 from autotune_server.queue import jobs
@@ -59,8 +59,7 @@ def _report_one(session: Session, settings: Settings, message: Report, worker: W
     elif worker.faults and not (finding.handed_back or finding.elsewhere):
         worker.faults, worker.last_fault = 0, None
     if finding.outcome:
-        stamped = finding.outcome.model_copy(update={"driver": registration_of(worker).machine.driver})
-        finding = finding.model_copy(update={"outcome": stamped})
+        finding = finding.model_copy(update={"outcome": _stamped(finding.outcome, lease.trial, worker)})
     if finding.model:
         machine = registration_of(worker).machine
         machine = machine.model_copy(update={"free_gib": min(worker.free_gib or machine.free_gib, machine.free_gib)})
@@ -71,6 +70,12 @@ def _report_one(session: Session, settings: Settings, message: Report, worker: W
         job.pool, job.probe_seconds = worker.pool, finding.seconds
         job.limit_gib = limit_gib(parse_spec(job.spec), machine)
     _release(session, lease, "reported", finding)
+
+
+def _stamped(outcome: Outcome, trial: TrialRow, worker: WorkerRow) -> Outcome:
+    machine, emulated = registration_of(worker).machine, trial.plan and trial.plan.get("emulated")
+    likely = emulated_range(outcome.tokens_per_s, machine.device) if emulated and outcome.tokens_per_s else None
+    return outcome.model_copy(update={"driver": machine.driver, "tokens_per_s_range": likely})
 
 
 def take_back(session: Session, which: ColumnElement[bool], fault: str | None) -> None:

@@ -1,0 +1,1 @@
+"""Lets a job start from what earlier jobs measured. docs/reuse.md describes it."""

@@ -1,0 +1,116 @@
+"""Turns earlier jobs' records into the evidence that one job keeps, so that nothing which happens later changes it."""
+
+import math
+from collections.abc import Iterable
+
+from autotune.cost.memory import estimate, limit_gib
+from autotune.cost.speed import forecast
+from autotune.facts import Facts
+from autotune.knobs import Config
+from autotune.search.candidates import Candidates
+from autotune.search.reuse.kinship import CLOSE, Keys, Relation
+from autotune.search.reuse.records import Record
+from autotune.search.standings import standings
+from autotune.spec import Budget, Job
+from autotune.trial import Trial, TrialState
+from autotune.values import Frozen
+
+# Each observation slows every later decision a little. The fastest configs and the failures say most.
+_MOST_TIMED = _MOST_FAILED = 30
+_SAME_LIMIT = 0.02
+
+
+class Observation(Frozen):
+    """This sums up one config's trials in one earlier job, beside what the estimates say of that job."""
+
+    config: Config
+    state: TrialState
+    tokens_per_s: float | None
+    spread: float | None
+    estimated_tokens_per_s: float
+    shares: dict[str, float]
+    """The estimated step is made of these kinds of work."""
+    allocated_gib: float | None
+    estimated_allocated_gib: float
+    peak_memory_gib: float | None
+    outside_gib: float | None
+    host_memory_gib: float | None
+
+
+class Source(Frozen):
+    relation: Relation
+    id: str | None
+    name: str | None
+    """Another owner's job has neither an id nor a name here."""
+    trials: int
+    observations: tuple[Observation, ...]
+    limit_gib: float
+    same_space: bool
+    """It chose among the same configs as this job does, within the same limits."""
+    converged: bool
+    budget: Budget | None
+    """It finished within this budget. This is None if it did not finish."""
+
+
+class Earlier(Frozen):
+    """This is all that a job draws on."""
+
+    sources: tuple[Source, ...] = ()
+    problems: tuple[str, ...] = ()
+    """These say what could not be read or kept, and why."""
+
+    @property
+    def repeats(self) -> bool:
+        return any(source.relation == "same_job" for source in self.sources)
+
+
+def _summed_up(trials: Iterable[Trial]) -> list[Trial]:
+    """Return one trial for each config: its typical run, or else the one in which it failed or was cut off."""
+    trials = list(trials)
+    ranked = [each.trial.model_copy(update={"tokens_per_s": each.tokens_per_s}) for each in standings(trials)]
+    sound = {trial.config for trial in ranked}
+    others = {trial.config: trial for trial in trials if trial.state != "ok" and trial.config not in sound}.values()
+    timed = [*ranked, *(trial for trial in others if trial.tokens_per_s)]
+    return [*timed[:_MOST_TIMED], *[trial for trial in others if not trial.tokens_per_s][:_MOST_FAILED]]
+
+
+def _observation(trial: Trial, job: Job, facts: Facts) -> Observation:
+    speed = forecast(trial.config, job, facts)
+    return Observation(
+        **{name: value for name, value in trial if name in Observation.model_fields and "estimated" not in name},
+        estimated_tokens_per_s=speed.samples_per_s * job.sample_tokens(facts.model.kind == "encoder_decoder"),
+        shares=speed.shares,
+        estimated_allocated_gib=estimate(trial.config, job, facts).allocated_gib,
+    )
+
+
+def _choices(job: Job, facts: Facts) -> object:
+    search, hardware = job.search, job.hardware
+    limits = search.headroom, hardware.memory_gib, hardware.host_memory_gib
+    return set(search.engines), search.space, search.kernels, search.edits, limits, set(facts.machine.knobs)
+
+
+def _same_space(record: Record, candidates: Candidates) -> bool:
+    limits = limit_gib(record.job, record.facts.machine), candidates.limit_gib
+    # What other programs leave free differs from day to day, which matters only if some config comes near the limit.
+    binding = any(each.memory.peak_memory_gib > min(limits) for each in candidates.starts)
+    same_limit = not binding or math.isclose(*limits, rel_tol=_SAME_LIMIT)
+    return same_limit and _choices(record.job, record.facts) == _choices(candidates.job, candidates.facts)
+
+
+def source_of(record: Record, candidates: Candidates, keys: Keys, owner: str) -> Source:
+    relation, status = keys.relation(record.entry.keys), record.status
+    # Each probe measures the links anew. Against other links, the estimates would seem to err by the difference.
+    facts = candidates.facts if relation in CLOSE else record.facts
+    own, finished = status.owner == owner, status.state == "finished"
+    return Source(
+        relation=relation,
+        id=status.id if own else None,
+        name=status.name if own else None,
+        trials=len(record.trials),
+        observations=tuple(_observation(trial, record.job, facts) for trial in _summed_up(record.trials)),
+        limit_gib=limit_gib(record.job, record.facts.machine),
+        same_space=relation in CLOSE and _same_space(record, candidates),
+        converged=finished and status.stop_reason == "converged" and not record.repeated,
+        budget=Budget(**record.job.search.model_dump(include={*Budget.model_fields})) if finished else None,
+    )

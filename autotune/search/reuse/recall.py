@@ -1,0 +1,164 @@
+"""Works out what earlier jobs' trials mean for the configs of this job."""
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+from autotune.knobs import Config
+from autotune.search.candidates import Candidate, Candidates
+from autotune.search.feasibility import Hint
+from autotune.search.reuse.evidence import Earlier, Observation, Source
+from autotune.search.reuse.kinship import CLOSE, Relation
+from autotune.search.space import SHAPE
+from autotune.search.surrogate import Lesson, Prior, features, noise_of
+from autotune.trial import BROKEN, PENDING, Trial
+
+# The model's errors in an earlier job may differ from those here by this share of their usual size.
+_DRIFT: dict[Relation, float] = {"same_job": 0.1, "other_batch": 0.1, "same_model": 0.5, "same_family": 0.8}
+_SHORTLIST, _SHORTLIST_REACH = 3, 0.97
+_LEADERS = 4
+# A config that runs below this share of its earlier speed shows that something has changed.
+_SURPRISE = {"cuda": 0.9, "cpu": 0.6}
+_NEAR = 0.01
+
+
+class Recall:
+    """It depends only on the job's facts and its frozen evidence, so it is worked out once."""
+
+    def __init__(self, candidates: Candidates, earlier: Earlier | None = None) -> None:
+        self.candidates, self.sources = candidates, earlier.sources if earlier else ()
+        self._close = [source for source in self.sources if source.relation in CLOSE]
+        self._same = [source for source in self.sources if source.relation == "same_job"]
+
+    def _here(self, config: Config) -> Config | None:
+        """Return this job's nearest config. It takes only this job's own values, so no other job's can show in it."""
+        space, settings = self.candidates.space, config.settings
+        sizes = [size for size in space.accumulations if size <= config.micro_batch]
+        if not sizes or config.family not in space.families:
+            return None
+        settings["micro_batch"] = max(sizes)
+        if {knob: settings[knob] for knob in SHAPE} not in space.shapes(config.family):
+            return None
+        return space.make(config.family, settings)
+
+    def _still_fits(self, seen: Observation, source: Source) -> bool:
+        return source.same_space or (seen.peak_memory_gib or 0) <= self.candidates.limit_gib
+
+    def _still_true(self, source: Source) -> Iterator[tuple[Config, Observation]]:
+        """Return the configs that do the same work here as there, and whose outcome this job's limit leaves alone."""
+        limit_gib = self.candidates.limit_gib
+        for seen in source.observations:
+            if not (config := self._here(seen.config)) or (source.relation == "same_job" and config != seen.config):
+                continue
+            size = self.candidates[config].memory.allocated_gib
+            alike = config.micro_batch == seen.config.micro_batch and config.plain == seen.config.plain
+            if seen.tokens_per_s:
+                holds = self._still_fits(seen, source)
+            else:
+                tighter = seen.state == "out_of_memory" and limit_gib <= source.limit_gib * (1 + _NEAR)
+                holds = source.same_space or tighter
+            if alike and holds and math.isclose(size, seen.estimated_allocated_gib, rel_tol=_NEAR):
+                yield config, seen
+
+    @cached_property
+    def prior(self) -> Prior:
+        lessons, device = [], self.candidates.job.hardware.device
+        for source in self.sources:
+            timed = [seen for seen in source.observations if seen.tokens_per_s]
+            rows = [features(seen.config, seen.shares) for seen in timed]
+            ratios = [math.log((seen.tokens_per_s or 0) / seen.estimated_tokens_per_s) for seen in timed]
+            lessons.append(
+                Lesson(rows, ratios, [noise_of(device, seen.spread) for seen in timed], _DRIFT[source.relation])
+            )
+        return Prior(lessons)
+
+    @cached_property
+    def hints(self) -> list[Hint]:
+        """Return what the earlier trials say of memory."""
+        found = []
+        for source in self.sources:
+            same = {seen.config: config for config, seen in self._still_true(source)} if source in self._close else {}
+            for seen in source.observations:
+                figures = seen.state, seen.estimated_allocated_gib, seen.allocated_gib, seen.outside_gib
+                found.append(Hint(same.get(seen.config, seen.config), *figures, exact=seen.config in same))
+        return found
+
+    @cached_property
+    def starts(self) -> list[Candidate]:
+        """Return the earlier jobs' fastest configs at each micro-batch, since this job may have room for others."""
+        space, leaders = self.candidates.space, list[Config | None]()
+        for source in self.sources:
+            ranked = [seen.config for seen in source.observations if seen.state == "ok"]
+            firsts = {(config.engine, config.plain): config for config in reversed(ranked)}.values()
+            leaders += map(self._here, (*ranked[:_LEADERS], *firsts))
+        configs = (
+            space.make(leader.family, leader.settings | {"micro_batch": size})
+            for leader in dict.fromkeys(filter(None, leaders))
+            for size in space.accumulations
+        )
+        return [self.candidates[config] for config in dict.fromkeys(configs)]
+
+    @cached_property
+    def covered(self) -> set[Config]:
+        """Return the configs whose passes a close job has run. Their stages and their values count as tried."""
+        return {
+            config
+            for source in self._close
+            for seen in source.observations
+            if seen.tokens_per_s and self._still_fits(seen, source) and (config := self._here(seen.config))
+        }
+
+    @cached_property
+    def measured(self) -> set[Config]:
+        """Return the configs that the same job has tried, which are not searched again."""
+        return {config for source in self._same for config, _ in self._still_true(source)}
+
+    @cached_property
+    def _speeds(self) -> dict[Config, float]:
+        """Return the speeds of the configs that never failed in the same job, on the scale of its fullest run."""
+        readings: dict[Config, list[float]] = {}
+        failed = set()
+        for source in self._same:
+            seen = dict(self._still_true(source))
+            speeds = {config: each.tokens_per_s or 0 for config, each in seen.items() if each.state == "ok"}
+            failed |= {config for config, each in seen.items() if not each.tokens_per_s}
+            # A machine has faster and slower days, which must not reorder configs that ran on different ones.
+            ratios = [statistics.mean(readings[each]) / speeds[each] for each in speeds if each in readings]
+            for config, speed in speeds.items():
+                readings.setdefault(config, []).append(speed * statistics.median(ratios or [1]))
+        return {config: statistics.mean(speeds) for config, speeds in readings.items() if config not in failed}
+
+    @cached_property
+    def shortlist(self) -> list[Config]:
+        """Return what the same job runs again: each engine's best, the best without kernels, and near rivals."""
+        ranked = sorted(self._speeds, key=self._speeds.__getitem__, reverse=True)
+        plain = [config for config in ranked if config.plain][:1]
+        engine_bests = {config.engine: config for config in reversed(ranked)}.values()
+        # The plain config comes first, since kernels must give its gradients.
+        first = plain if self.candidates.job.search.max_trials > 1 else []
+        needed = list(dict.fromkeys((*first, *(config for config in ranked if config in engine_bests))))
+        near = [each for each in ranked if self._speeds[each] >= _SHORTLIST_REACH * self._speeds[ranked[0]]]
+        return list(dict.fromkeys((*needed, *near)))[: max(len(needed), _SHORTLIST)]
+
+    @cached_property
+    def searched_out(self) -> set[Relation]:
+        """Return the relations in which a job has searched this space to its end, or as far as this budget reaches."""
+        search = self.candidates.job.search
+
+        def no_smaller(source: Source) -> bool:
+            return bool(source.budget and all(spent >= getattr(search, name) for name, spent in source.budget))
+
+        return {each.relation for each in self._close if each.same_space and (each.converged or no_smaller(each))}
+
+    def is_contradicted(self, trials: Sequence[Trial]) -> bool:
+        """Return whether a config that a close job ran has failed in this one, or has become much slower."""
+        least = _SURPRISE[self.candidates.job.hardware.device]
+
+        def contradicts(trial: Trial) -> bool:
+            if trial.config not in self.shortlist:
+                return trial.state in BROKEN and trial.config in self.covered
+            slower = trial.purpose == "search" and trial.speed < least * self._speeds[trial.config]
+            return slower or not trial.tokens_per_s
+
+        return any(contradicts(trial) for trial in trials if trial.state not in (*PENDING, "cancelled"))

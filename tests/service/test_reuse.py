@@ -1,0 +1,75 @@
+"""Jobs on one server that draw on one another."""
+
+import sqlite3
+
+from autotune.client import Client
+from benchmarks.service import ProtocolWorker, gpt2_job, wait_until
+from tests.support.api import drive
+from tests.support.planning import searched
+
+
+def recalled(result):
+    return [trial for trial in result.trials if trial.origin == "earlier best"]
+
+
+def test_a_job_draws_on_the_same_one_of_any_owner_unless_either_says_no(server, card):
+    worker, job = ProtocolWorker(server.client, card, card), gpt2_job(card, max_trials=5)
+    others = Client(server.url, server.token("others", "user"))
+    private = drive(server, worker, server.client.submit(gpt2_job(card, max_trials=5, reuse=False)).id)
+    first = drive(server, worker, server.client.submit(job | {"name": "secret-project"}).id)
+    assert not recalled(first) and len(searched(first)) == len(searched(private)) == 5
+
+    again, foreign = (drive(server, worker, client.submit(job).id) for client in (server.client, others))
+    for result in (again, foreign):
+        assert searched(result) == recalled(result) and len(searched(result)) <= 3
+        assert result.best.config == first.best.config and result.best in result.trials
+    assert not any(word in foreign.model_dump_json() for word in ("secret-project", first.id, again.id))
+
+    alone = server.client.submit(gpt2_job(card, max_trials=1, reuse=False)).id
+    assignment = worker.next_trial()
+    # A worker of the first release would refuse the field.
+    assert assignment.plan.origin == "opening" and assignment.job.search.reuse
+    server.client.cancel(alone)
+
+
+def test_what_a_job_draws_on_outlasts_a_restart_and_the_earlier_job(start_server, new_database):
+    server = start_server(new_database())
+    worker, job = ProtocolWorker(server.client, "w", "x"), gpt2_job("x", max_trials=5)
+    first = drive(server, worker, server.client.submit(job).id)
+    job_id = server.client.submit(job).id
+    worker.report(worker.next_trial())
+    server.client.of_job("DELETE", first.id)
+    server.kill()
+    server.start()
+    result = drive(server, worker, job_id)
+    assert searched(result) == recalled(result) and len(searched(result)) > 1
+
+
+def test_a_cancelled_job_is_drawn_on_and_a_damaged_one_fails_nothing(start_server):
+    server = start_server()
+    worker, job = ProtocolWorker(server.client, "w", "x"), gpt2_job("x", max_trials=2)
+    cancelled = server.client.submit(job).id
+    worker.report(worker.next_trial())
+    server.client.cancel(cancelled)
+    database = sqlite3.connect(server.folder / "autotune.db", timeout=30, isolation_level=None)
+    wait_until(lambda: database.execute("SELECT family FROM jobs").fetchone()[0])
+    assert [trial.origin for trial in searched(drive(server, worker, server.client.submit(job).id))] == [
+        "earlier best",
+        "opening",
+    ]
+
+    database.execute("UPDATE jobs SET facts = '{}' WHERE id = ?", [cancelled])
+    result = drive(server, worker, server.client.submit(job).id)
+    assert result.state == "finished" and not recalled(result)
+
+
+def test_an_emulated_trial_has_a_range_and_a_known_card_its_curves(server, card):
+    job = gpt2_job(card, max_trials=1)
+    job["hardware"] |= {"gpu": f"H100 {card}", "devices_per_node": 8, "emulate": {}}
+    worker = ProtocolWorker(server.client, card, card, knobs=("compile",))
+    job_id = server.client.submit(job).id
+    assignment = worker.next_trial()
+    assert assignment.links.fitted.card == "H100 80GB"
+    worker.report(assignment)
+    best = drive(server, worker, job_id).best
+    assert best.tokens_per_s_range[0] < best.tokens_per_s < best.tokens_per_s_range[1]
