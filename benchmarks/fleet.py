@@ -95,7 +95,8 @@ class Fleet:
         """Jobs end as their searches do; new ones keep the number steady."""
         for _ in range(self.job_count - self.unfinished()):
             owner = self.owners[len(self.submitted) % len(self.owners)]
-            self.submitted.append(owner.submit(gpt2_job("fleet", seed=len(self.submitted))).id)
+            # These jobs are all the same, and each is meant to be a whole search.
+            self.submitted.append(owner.submit(gpt2_job("fleet", seed=len(self.submitted), reuse=False)).id)
 
     def fill_queue(self, trials_each: int) -> None:
         """Queue trials directly, so that the offered load does not depend on the planner's speed."""
