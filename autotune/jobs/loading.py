@@ -11,7 +11,7 @@ from autotune.configs.text import LINK, parse
 from autotune.errors import BadInput, JobWarning
 from autotune.jobs.code import with_code_folder
 from autotune.jobs.hub import fetch_config, read_config
-from autotune.jobs.parse import MAX_DEPTH, parse_job, tidy
+from autotune.jobs.parse import MAX_DEPTH, as_written, parse_job, tidy
 from autotune.jobs.spellings import blank_warnings
 from autotune.jobs.training_file import is_training_text, job_of_training_file
 from autotune.spec import Job, read_document
@@ -75,21 +75,22 @@ def _plain(value: Any, depth: int = 0) -> Any:
 
 
 def load_job(source: JobSource, default_device: Device = "cuda") -> dict[str, Any]:
-    """Return the checked job as plain data, in which every path is replaced by its contents."""
-    return load_inputs(source, default_device)[0]
+    """Return the checked job as it was written, as plain data in which every path is replaced by its contents."""
+    return load_inputs(source, default_device, implied=False)[0]
 
 
 def load_inputs(
-    source: JobSource, default_device: Device = "cuda", found_gpus: int = 1
+    source: JobSource, default_device: Device = "cuda", found_gpus: int = 1, *, implied: bool = True
 ) -> tuple[dict[str, Any], list[Path]]:
     """Return the job as `load_job` does, and the files that were read for it.
 
-    A training file runs on all the GPUs that it finds, which are `found_gpus`.
+    A training file runs on all the GPUs that it finds, which are `found_gpus`. With `implied`, the job also holds
+    what its baseline or its command settles.
     """
     document, beside, read = _document(source, found_gpus)
     if isinstance(document, dict):
         read += _inline_baseline(document, beside) + _inline_profile(document, beside)
-    data, more = resolve_job(document, beside, default_device)
+    data, more = resolve_job(document, beside, default_device, implied=implied)
     return data, read + more
 
 
@@ -114,11 +115,11 @@ def load_without_baseline(source: JobSource) -> tuple[dict[str, Any], dict[str, 
 
 
 def resolve_job(
-    document: Any, beside: Path, default_device: Device = "cuda", *, for_review: bool = False
+    document: Any, beside: Path, default_device: Device = "cuda", *, for_review: bool = False, implied: bool = True
 ) -> tuple[dict[str, Any], list[Path]]:
     """Check a job whose baseline is already text, replace a hub id or folder by its config, and find its own code."""
     job = parse_job(document, default_device, for_review=for_review)
-    data, read = job.model_dump(mode="json", exclude_unset=True), []
+    data, read = job.model_dump(mode="json", exclude_unset=True) if implied else as_written(document), []
     if name := job.model.hf:
         del data["model"]["hf"]
         if place := _find(name, beside):

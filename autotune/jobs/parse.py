@@ -2,26 +2,34 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pydantic import ValidationError
 
 from autotune.cards import check_precision
-from autotune.configs.paths import get
+from autotune.configs.paths import get, put
 from autotune.errors import BadInput
 from autotune.jobs.command import adopt_command
 from autotune.jobs.fields import SECTIONS as SECTIONS
 from autotune.jobs.mistakes import MOST_LISTED, together, type_mistakes
 from autotune.jobs.rules import check_job
 from autotune.jobs.spellings import respell, usual_key
-from autotune.spec.job import Job
+from autotune.spec.job import MAX_BATCH, Job
 from autotune.spec.quantization import adopt_quantization
 from autotune.trainers.baseline import adopt_baseline
 from autotune.values import Device
 
 MAX_DEPTH = 16
 MAX_VALUES = 50_000
+# Leaving one of these out cannot make a right baseline or `search.space` wrong.
+_APART = (
+    *("name", "baseline", "model.preset", "model.hf", "model.config", "model.attention", "model.lora."),
+    *(f"training.{name}" for name in ("seq_len", "target_", "typical_", "global_batch", "precision")),
+    *(f"training.{name}" for name in ("gradient_", "tokens", "eval_")),
+    *(f"hardware.{name}" for name in ("gpu", "card", "memory_gib", "host_", "price_", "emulate")),
+    *(f"search.{name}" for name in ("max_", "trial_", "headroom", "seed", "prove", "screen", "space")),
+)
 
 
 def parse_job(data: Any, default_device: Device = "cuda", *, for_review: bool = False) -> Job:
@@ -29,13 +37,29 @@ def parse_job(data: Any, default_device: Device = "cuda", *, for_review: bool = 
 
     `for_review` leaves the card's number types unchecked, since the file under review may yet settle the precision.
     """
-    data, mistakes = tidy(data)
-    job, wrong = _attempt(data, default_device, for_review)
+    job, mistakes = examine(data, default_device, for_review=for_review)
+    if not job:
+        raise together(mistakes)
+    return job
+
+
+def examine(
+    data: Any, default_device: Device, known: Sequence[BadInput] = (), *, for_review: bool = False
+) -> tuple[Job | None, list[BadInput]]:
+    """Return the job, or else a mistake for each wrong field. `known` names fields that could not even be read."""
+    data, ambiguous = tidy(data)
+    mistakes = [*known, *ambiguous]
+    job, wrong = (None, wrong_types(data)) if known else _attempt(data, default_device, for_review)
     if job and not mistakes:
-        return job
+        return job, []
     named = {each.field for each in mistakes}
     mistakes += [each for each in wrong if usual_key(each.field) not in named]
-    raise together([*mistakes, *_further_mistakes(data, [*mistakes, *wrong], default_device, for_review)])
+    return None, [*mistakes, *_further_mistakes(data, [*mistakes, *wrong], default_device, for_review)]
+
+
+def as_written(data: Any) -> dict[str, Any]:
+    """Return a valid job's own fields in their usual spelling, without what its baseline or its command implies."""
+    return Job.model_validate(tidy(data)[0]).model_dump(mode="json", exclude_unset=True)
 
 
 def tidy(data: Any) -> tuple[dict[str, Any], list[BadInput]]:
@@ -44,6 +68,16 @@ def tidy(data: Any) -> tuple[dict[str, Any], list[BadInput]]:
         raise BadInput("job", "a job is a mapping with model and training in it; see examples/demo.yaml")
     _check_plain(data)
     return respell(data)
+
+
+def wrong_types(data: dict[str, Any]) -> list[BadInput]:
+    """Return the wrong keys and types in tidy data, which may lack the fields that a job requires."""
+    _add_stand_ins(whole := copy.deepcopy(data))
+    try:
+        Job.model_validate(whole)
+    except ValidationError as error:
+        return type_mistakes(error)
+    return []
 
 
 def _attempt(data: dict[str, Any], default_device: Device, for_review: bool) -> tuple[Job | None, list[BadInput]]:
@@ -66,18 +100,37 @@ def _further_mistakes(
 ) -> Iterator[BadInput]:
     """Find the rules that the rest of the job breaks, by leaving out what is wrong and trying again."""
     rest, named = copy.deepcopy(data), {each.field for each in known}
-    # These two depend on nearly every other field, so they cannot be judged while one is wrong.
-    _leave_out(rest, "baseline")
-    _leave_out(rest, "search.space")
-    for _ in range(MOST_LISTED):
+    # These two depend on many other fields, so they are judged last, and only if those are right.
+    held = {path: get(rest, path) for path in ("search.space", "baseline")}
+    for path in held:
+        _leave_out(rest, path)
+    for _ in range(2 * MOST_LISTED):
         for each in known:
-            _leave_out(rest, each.field)
+            _leave_out(rest, "baseline" if each.field.startswith("baseline") else each.field)
         _add_stand_ins(rest)
-        known = _attempt(rest, default_device, for_review)[1]
-        if not (known := [each for each in known if each.field not in named]):
+        found = _attempt(rest, default_device, for_review)[1]
+        if known := [each for each in found if each.field not in named]:
+            yield from [each for each in known if not _follows_from(named, each.field, data)]
+            named |= {each.field for each in known}
+        elif found:
+            # A missing field cannot be left out, so its section goes.
+            _leave_out(rest, found[0].field.rpartition(".")[0])
+        elif held and all(field.startswith(_APART) for field in named):
+            path, value = held.popitem()
+            if value is not None and not (path == "baseline" and any(each.startswith(path) for each in named)):
+                put(rest, path, copy.deepcopy(value))
+                for field in (each for each in named if each.startswith(path)):
+                    _leave_out(rest, field)
+        else:
             return
-        named |= {each.field for each in known}
-        yield from (each for each in known if not isinstance(get(data, each.field), dict | None))
+
+
+def _follows_from(wrong: set[str], field: str, data: dict[str, Any]) -> bool:
+    """Return whether a field may be at fault only because a wrong one inside it, or beside it, was left out."""
+    value, section = get(data, field), field.rpartition(".")[0]
+    if value is None:
+        return any(each.rpartition(".")[0] == section for each in wrong)
+    return isinstance(value, dict) and any(each.rpartition(".")[0] == field for each in wrong)
 
 
 def _leave_out(data: dict[str, Any], field: str) -> None:
@@ -88,12 +141,11 @@ def _leave_out(data: dict[str, Any], field: str) -> None:
 
 def _add_stand_ins(data: dict[str, Any]) -> None:
     """Give each required field that is missing a value which breaks no rule."""
-    model, training = data.get("model") or {}, data.setdefault("training", {})
+    model, training = data.get("model", {}), data.setdefault("training", {})
     if isinstance(model, dict) and not model.keys() & {"preset", "hf", "config", "factory", "command"}:
         data["model"] = {key: value for key, value in model.items() if key != "folder"} | {"hf": "any"}
     if isinstance(training, dict):
-        counts = (get(data, f"hardware.{key}") for key in ("nodes", "devices_per_node"))
-        training.setdefault("global_batch", math.prod(count for count in counts if isinstance(count, int)))
+        training.setdefault("global_batch", {"min": 1, "max": MAX_BATCH})
         if "seq_len" not in training:
             training |= {"seq_len": 2, "typical_seq_len": None}
 
