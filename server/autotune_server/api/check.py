@@ -10,6 +10,7 @@ from autotune.report.fit import review_for_job
 from autotune.spec.job import MAX_BASELINE_CHARS, Section
 from autotune.trainers.reading import review
 from autotune.values import Label
+from autotune_server.api import examples
 from autotune_server.context import Server, User
 from autotune_server.db.records import facts_of, find_job, parse_spec
 
@@ -26,7 +27,7 @@ class CheckRequest(Section):
 
 
 @router.post("/check")
-def check(server: Server, _: User, request: CheckRequest) -> Review:
+def check(server: Server, _: User, request: Annotated[CheckRequest, examples.CHECK]) -> Review:
     """A file with errors is still a 200; 422 means that it is no config file at all."""
     if not request.job_id:
         return review(request.text, request.file)

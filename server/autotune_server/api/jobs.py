@@ -6,12 +6,13 @@ from fastapi import APIRouter, Depends, Header, Query, Request
 from sqlalchemy import select
 
 from autotune.errors import BadInput
-from autotune.jobs.parse import parse_job
+from autotune.jobs.parse import as_written, parse_job
 from autotune.protocol import JobDetail, JobState, JobStatus
 from autotune.spec import Budget
 from autotune.spec.text import parse_text
 from autotune.values import Label
 from autotune_server import views
+from autotune_server.api import examples
 from autotune_server.auth.sessions import issue_pass
 from autotune_server.context import Page, Server, User
 from autotune_server.db.records import find_job, parse_spec
@@ -20,7 +21,8 @@ from autotune_server.queue import jobs
 
 router = APIRouter(prefix="/jobs", tags=["jobs"])
 
-_JOB_BODY = {"required": True, "content": {"application/json": {"schema": {"$ref": "#/components/schemas/Job"}}}}
+_JOB_CONTENT = {"schema": {"$ref": "#/components/schemas/Job"}, "examples": examples.JOBS}
+_JOB_BODY = {"required": True, "content": {"application/json": _JOB_CONTENT}}
 
 
 async def _text(request: Request) -> str:
@@ -38,11 +40,12 @@ def submit(
     text: Annotated[str, Depends(_text)],
     idempotency_key: Annotated[Label | None, Header()] = None,
 ) -> JobStatus:
-    job = parse_job(parse_text(text, "the request's body", is_json=True), server.settings.default_device)
+    data = parse_text(text, "the request's body", is_json=True)
+    job, written = parse_job(data, server.settings.default_device), as_written(data)
     with server.database.write() as session:
-        status = views.status(
-            session, server.settings, jobs.submit(session, server.settings, caller.name, job, idempotency_key)
-        )
+        row = jobs.submit(session, server.settings, caller.name, job, idempotency_key)
+        row.written = written
+        status = views.status(session, server.settings, row)
     server.scheduler.wake()
     return status
 
@@ -91,7 +94,9 @@ def pause(server: Server, caller: User, job_id: str) -> JobStatus:
 
 
 @router.post("/{job_id}/resume")
-def resume(server: Server, caller: User, job_id: str, budget: Budget | None = None) -> JobStatus:
+def resume(
+    server: Server, caller: User, job_id: str, budget: Annotated[Budget | None, examples.BUDGET] = None
+) -> JobStatus:
     """Go on with a paused or ended job, perhaps with a new budget."""
     return server.steer(caller, job_id, lambda session, row: jobs.resume(session, row, server.settings, budget))
 

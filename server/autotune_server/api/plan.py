@@ -1,10 +1,13 @@
 """Serves the comparison of cards and counts."""
 
+from typing import Annotated
+
 from fastapi import APIRouter
 
 from autotune.report.plan import Choices
 from autotune.result import ClusterPlan
 from autotune.values import Label
+from autotune_server.api import examples
 from autotune_server.context import Server, User
 from autotune_server.planner.clusters import plan_of
 
@@ -17,6 +20,6 @@ class PlanRequest(Choices):
 
 
 @router.post("/plan")
-def plan(server: Server, _: User, request: PlanRequest) -> ClusterPlan:
+def plan(server: Server, _: User, request: Annotated[PlanRequest, examples.PLAN]) -> ClusterPlan:
     """Estimate the best config, its speed, hours and cost for each card and count."""
     return plan_of(server.database, request.job_id, request)

@@ -1,9 +1,12 @@
 """Serves the routes that make and revoke tokens."""
 
+from typing import Annotated
+
 from fastapi import APIRouter
 from sqlalchemy import select
 
 from autotune.protocol import IssuedToken, TokenRequest, TokenStatus
+from autotune_server.api import examples
 from autotune_server.auth import access
 from autotune_server.context import Admin, Page, Server
 from autotune_server.db.tables import TokenRow
@@ -12,7 +15,7 @@ router = APIRouter(prefix="/tokens", tags=["tokens"])
 
 
 @router.post("", status_code=201)
-def create_token(server: Server, _: Admin, request: TokenRequest) -> IssuedToken:
+def create_token(server: Server, _: Admin, request: Annotated[TokenRequest, examples.TOKEN]) -> IssuedToken:
     with server.database.write() as session:
         return access.issue(session, request)
 

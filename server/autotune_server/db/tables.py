@@ -48,6 +48,8 @@ class JobRow(Base):
     state: Mapped[JobState] = mapped_column(String, index=True)
     spec: Mapped[str] = mapped_column(Text)
     """This is the job as JSON, with its defaults filled in, so that a later release's defaults cannot change it."""
+    written: Mapped[Document | None] = mapped_column(deferred=True)
+    """These are the fields that its owner gave, which the form copies. Earlier releases did not keep them."""
     assumed: Mapped[Document] = mapped_column(deferred=True)
     idempotency_key: Mapped[str | None]
     request_digest: Mapped[str]
