@@ -11,12 +11,13 @@ from fastapi import Response
 
 from autotune.knobs import KNOBS, NEWER_KNOBS
 from autotune.trial import Trial
+from autotune_server.terminal import readable
 
 _COLUMNS = (
     *("number", "state", "purpose", "fidelity", "tokens_per_s", "spread"),
     *("allocated_gib", "peak_memory_gib", "host_memory_gib", "seconds"),
     *(knob for knob in KNOBS if knob not in NEWER_KNOBS),
-    *("worker", "reason", "emulated", "exposed_s"),
+    *("worker", "reason", "emulated", "exposed_s", "best"),
     # These come last, so that the released columns keep their places.
     *NEWER_KNOBS,
 )
@@ -33,11 +34,15 @@ def _cell(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
 
 
-def trials_csv(trials: Sequence[Trial]) -> str:
+def trials_csv(trials: Sequence[Trial], best: Trial | None = None) -> str:
+    """Return the trials as the job's page has them. One that was not timed has no figure to call measured."""
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(_COLUMNS)
     for trial in trials:
         values = dict(trial) | trial.config.knobs
+        values["fidelity"] = trial.fidelity if trial.tokens_per_s else "emulated" if trial.emulated else None
+        values["reason"] = trial.reason and readable(trial.reason)
+        values["best"] = best is not None and trial.number == best.number
         writer.writerow(_cell(values.get(column)) for column in _COLUMNS)
     return text.getvalue()

@@ -12,7 +12,7 @@ from autotune_server import views
 from autotune_server.context import Page, Server, User
 from autotune_server.dashboard.job_view import JobView
 from autotune_server.dashboard.report import render_view
-from autotune_server.db.records import find_job, trial_of, trial_rows, trials_of
+from autotune_server.db.records import find_job, trial_of, trial_rows
 from autotune_server.db.tables import TrialRow
 from autotune_server.export import attachment, trials_csv
 from autotune_server.refusals import NotFound
@@ -29,8 +29,8 @@ def list_trials(server: Server, _: User, job_id: str, page: Page) -> list[Trial]
 @router.get("/trials.csv", response_class=Response)
 def export_trials(server: Server, _: User, job_id: str) -> Response:
     with server.database.read() as session:
-        trials = trials_of(session, find_job(session, job_id).id)
-    return attachment(f"trials-{job_id}.csv", trials_csv(trials))
+        shown = JobView.of(session, server.settings, find_job(session, job_id)).result
+    return attachment(f"trials-{job_id}.csv", trials_csv(shown.trials, shown.best))
 
 
 @router.get("/trials/{number}/log", response_class=PlainTextResponse)

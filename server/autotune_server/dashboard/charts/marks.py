@@ -11,6 +11,7 @@ from typing import Any
 from autotune.knobs import ENGINE_DECLARATIONS
 from autotune.trial import Trial
 from autotune_server.dashboard.formats import words
+from autotune_server.terminal import readable
 
 Figure = dict[str, Any]
 """A figure has plotly's `data` and `layout`, and a `caption`. A point's `customdata` is its trial's number."""
@@ -52,7 +53,7 @@ def hover(trial: Trial) -> str:
     if trial.peak_memory_gib:
         lines.append(f"peak {trial.peak_memory_gib:.2f} GiB")
     if trial.state != "ok":
-        cause = f"{words(trial.state)}: {trial.reason[:200]}" if trial.reason else words(trial.state)
+        cause = f"{words(trial.state)}: {readable(trial.reason)[:200]}" if trial.reason else words(trial.state)
         lines += map(as_text, textwrap.wrap(cause, 50))
     return "<br>".join(lines)
 

@@ -6,14 +6,15 @@ from typing import Annotated, Literal, get_args
 from urllib.parse import urlencode
 
 from fastapi import Query, Request, Response
-from sqlalchemy import ColumnElement, func, or_, select
+from sqlalchemy import func, select
 
 from autotune.protocol import JobState
 from autotune.trial import Trial
 from autotune_server import views
 from autotune_server.context import Server
+from autotune_server.dashboard import job_search
 from autotune_server.dashboard.context import Person, page_router
-from autotune_server.dashboard.job_view import searched
+from autotune_server.dashboard.job_view import JobView, searched
 from autotune_server.dashboard.rendering import page
 from autotune_server.db.database import Database
 from autotune_server.db.records import find_job, parse_spec
@@ -60,7 +61,7 @@ class _Summaries:
 
     def _work_out(self, job_id: str, _revision: int) -> Summary:
         with self.database.read() as session:
-            result = views.result(session, self.settings, find_job(session, job_id))
+            result = JobView.of(session, self.settings, find_job(session, job_id)).result
         return Summary(searched(result.trials), result.best, result.speedup, result.keep_baseline)
 
 
@@ -80,14 +81,8 @@ def jobs_page(
     state: JobState | Literal[""] = "",
     number: PageNumber = 1,
 ) -> Response:
-    matching: list[ColumnElement[bool]] = [JobRow.state == state] if state else []
-    if words := q.replace("\0", "").strip():
-        columns = (JobRow.name, JobRow.owner, JobRow.id)
-        matching.append(or_(*(column.icontains(words, autoescape=True) for column in columns)))
     with server.database.read() as session:
-        total = session.scalars(select(func.count(JobRow.id)).where(*matching)).one()
-        newest = select(JobRow).where(*matching).order_by(JobRow.created_at.desc(), JobRow.id.desc())
-        rows = session.scalars(newest.offset((number - 1) * JOBS_A_PAGE).limit(JOBS_A_PAGE)).all()
+        total, rows = job_search.find(session, q, state, (number - 1) * JOBS_A_PAGE, JOBS_A_PAGE)
         statuses = views.statuses(session, server.settings, rows)
         workers = 0 if total else len(fleet.live_workers(session, server.settings))
     summaries = _summaries(request, server)
