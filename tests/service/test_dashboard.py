@@ -1,5 +1,7 @@
 """The dashboard's pages over plain HTTP: who may see and change what, and what the pages hold."""
 
+import csv
+import io
 import json
 import re
 
@@ -96,7 +98,7 @@ def test_a_watch_link_shows_one_job_and_changes_nothing(server, card):
 
 def test_the_list_filters_and_pages(start_server, new_database):
     server = start_server(new_database())
-    names = [f"run {number}" for number in range(26)] + ["100%_done"]
+    names = [f"run {number}" for number in range(26)] + ["Été à ZÜRICH", "Straße İzmir Σοφός", "100%_done"]
     ids = [server.client.submit(gpt2_job("x") | {"name": name}).id for name in names]
     server.client.cancel(ids[3])
     client = visitor(server, headers=BEARER)
@@ -107,6 +109,9 @@ def test_the_list_filters_and_pages(start_server, new_database):
     assert (len(listed()), listed() + listed(page=2)) == (25, ids[::-1])
     assert listed(state="cancelled") == listed(q=ids[3], state="") == [ids[3]]
     assert listed(q="%") == listed(q="DONE") == [ids[-1]]
+    assert listed(q="été") == listed(q="E\u0301TE\u0301") == listed(q="zürich À") == [ids[-3]]
+    assert listed(q="STRASSE") == listed(q="izmir") == listed(q="ΣΟΦΌΣ") == [ids[-2]]
+    assert listed(q="RUN", page=2) == ids[:1]
     assert 'href="?q=run&amp;page=2"' in client.get("/?q=run").text
     assert "No job matches" in client.get("/", params={"q": "\0' OR 1=1"}).text
 
@@ -128,7 +133,9 @@ def test_a_poll_is_empty_until_the_job_changes(server, card):
     worker.report(assignment)
     assert "Best so far" in client.get(running).text
     server.client.cancel(job_id)
-    assert "hx-get" not in client.get(f"/jobs/{job_id}").text
+    ended = next_poll()
+    server.client.resume(job_id)
+    assert "The job is running." in client.get(ended).text
 
 
 def test_an_emulated_job_with_a_baseline_says_so_everywhere(server, card):
@@ -197,9 +204,55 @@ def test_a_wrong_address_gets_a_page_that_names_the_cause(server, card):
         (f"{job}/trials/0/files/x", 404, "has no file x"),
         (f"{job}/compare?trial=0", 422, "takes two trials"),
         (f"{job}/compare?trial=0&trial={10**30}", 404, "has no trial"),
+        *((path, 404, "no page at") for path in ("/nothing", f"{job}/nothing", "/static/nothing.js", "/logout")),
         ("/?page=0", 422, "greater than or equal to 1"),
     ]:
         reply = client.get(path)
         assert (reply.status_code, words in text_of(reply), "<h1>" in reply.text) == (status, True, True), path
+    assert client.get("/api/v1/nothing").json() == {"detail": "Not Found"}
+    assert "Log out" in logged_in(server)[0].get("/nothing").text
     assert client.post("/jobs/new", content=b"name=%ff").status_code == 422
     assert "1,000,000 bytes" in text_of(client.post("/jobs/new", data={"job": "x" * 1_000_001}))
+
+
+def test_the_csv_and_the_report_say_what_the_page_says(server, card):
+    job_id, worker = server.client.submit(gpt2_job(card)).id, ProtocolWorker(server.client, card, card)
+    worker.report(worker.next_trial())
+    coloured = {"reason": "\x1b[1;31mit broke\x1b[0m", "log_tail": "\x1b[93m[WARNING]\x1b[0m 1%\r99%\r\n"}
+    worker.report(worker.next_trial(), Finding(outcome=Outcome(state="crashed", **coloured)))
+    server.client.cancel(job_id)
+    client = visitor(server, headers=BEARER)
+    for path in (f"/jobs/{job_id}/trials.csv", f"/api/v1/jobs/{job_id}/trials.csv"):
+        rows = [
+            (row["fidelity"], row["best"], row["reason"]) for row in csv.DictReader(io.StringIO(client.get(path).text))
+        ]
+        assert rows[:2] == [("measured", "True", ""), ("", "False", "it broke")]
+    shown = client.get(f"/jobs/{job_id}/report.html").text.partition("<script>")[0]
+    assert "<pre>99%" in shown and not re.search(r"\x1b|u001b|\[0m", shown)
+
+
+def test_resuming_from_an_old_page_leaves_a_newer_budget_alone(server, card):
+    job_id, client = server.client.submit(gpt2_job(card, max_trials=5)).id, visitor(server, headers=BEARER)
+    old = {f"{side}.max_trials": "5" for side in ("shown", "search")}
+    client.post(f"/jobs/{job_id}/resume", data={"search.max_trials": "1,000"})
+    assert client.post(f"/jobs/{job_id}/resume", data=old | {"search.max_trials": "6"}).status_code == 409
+    client.post(f"/jobs/{job_id}/resume", data=old | {"search.max_minutes": "2h"})
+    search = server.client.job(job_id).job.search
+    assert (search.max_trials, search.max_minutes) == (1000, 120)
+
+
+def test_every_example_in_the_api_s_spec_is_accepted(server, card):
+    job_id, worker = server.client.submit(gpt2_job(card)).id, ProtocolWorker(server.client, card, card)
+    worker.next_trial()
+    client, sent = visitor(server, headers=BEARER), []
+    for path, methods in client.get("/openapi.json").json()["paths"].items():
+        if "/workers/" not in path and (body := methods.get("post", {}).get("requestBody")):
+            content = body["content"]["application/json"]
+            for example in content["schema"].get("examples") or [
+                each["value"] for each in content["examples"].values()
+            ]:
+                filled = json.loads(json.dumps(example).replace("JOB_ID", job_id))
+                sent.append(client.post(path.format(job_id=job_id), json=filled))
+    assert len(sent) >= 6 and [reply.text for reply in sent if reply.is_error] == []
+    for reply in (each for each in sent if each.url.path == "/api/v1/jobs"):
+        server.client.cancel(reply.json()["id"])

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from autotune.protocol import Finding
 from autotune.trial import Outcome
 from benchmarks.page_time import recorded_sweep, store
-from benchmarks.service import ProtocolWorker, gpt2_job
+from benchmarks.service import ADMIN_TOKEN, ProtocolWorker, gpt2_job
 from tests.support.browser import column, download, visit
 from tests.support.servers import WarmServer
 
@@ -44,6 +44,35 @@ def test_the_table_sorts_filters_and_exports(sweep, page, where, tmp_path):
         assert [row["state"] for row in csv.DictReader(file)] == [trial.state for trial in result.trials]
 
 
+QUERIES = {
+    **dict.fromkeys(("2 x 4", "2x4", "2 \u00d7 4"), lambda t: (t.config.micro_batch, t.config.grad_accum) == (2, 4)),
+    "2 x 2": lambda _: False,
+    "4 x": lambda t: t.config.micro_batch == 4,
+    **dict.fromkeys(("stage=3", "Stage = 3", "stage 3", "stage:3"), lambda t: t.config.stage == 3),
+    **dict.fromkeys(("ok", "state=ok"), lambda t: t.state == "ok"),
+    **dict.fromkeys(("out of memory", "OOM"), lambda t: t.state == "out_of_memory"),
+    **dict.fromkeys(("checkpointing", "checkpointing=on"), lambda t: t.config.activation_checkpointing),
+    **dict.fromkeys(("zero 1 ok", "ok ZeRO-1"), lambda t: t.config.method == "ZeRO-1" and t.state == "ok"),
+    "micro_batch=1": lambda t: t.config.micro_batch == 1,
+    "micro_batch>=8 engine!=fsdp": lambda t: t.config.micro_batch >= 8 and t.config.engine != "fsdp",
+    "reduce_bucket_size=100,000,000": lambda t: t.config.reduce_bucket_size == 10**8,
+    "offload_optimizer=false compile=none": lambda t: not t.config.offload_optimizer,
+    "#1": lambda t: t.number == 1,
+    "[": lambda _: False,
+}
+
+
+def test_the_filter_shows_the_rows_that_match(sweep, page):
+    server, result = sweep
+    visit(page, server, f"/jobs/{result.id}")
+    for trial in result.trials[:3]:
+        page.get_by_label("by words").fill(trial.config.label)
+        assert str(trial.number) in column(page, "#")
+    for query, matches in QUERIES.items():
+        page.get_by_label("by words").fill(query)
+        assert column(page, "#") == [str(trial.number) for trial in result.trials if matches(trial)], query
+
+
 def test_copying_comparing_and_following_a_mark(sweep, page):
     server, result = sweep
     visit(page, server, f"/jobs/{result.id}")
@@ -75,6 +104,9 @@ def test_no_page_is_wider_than_a_phone(sweep, page):
     ):
         page.goto(server.url + path)
         assert page.evaluate("document.documentElement.scrollWidth") == 360, path
+        assert page.locator(".scroll:has(.cards)").evaluate_all("all => all.every(e => e.scrollWidth <= e.clientWidth)")
+        for label in {"/": ["Speed-up"], job: ["Tokens/s", "Against best"]}.get(path, ()):
+            expect(page.locator(f"td[data-label='{label}']:visible").first).to_be_visible()
     # Offloaded configs have longer labels than this sweep's.
     page.locator("option").first.evaluate("option => option.append(', optimizer offload'.repeat(4))")
     assert page.evaluate("document.documentElement.scrollWidth") == 360
@@ -83,7 +115,23 @@ def test_no_page_is_wider_than_a_phone(sweep, page):
 def test_the_api_docs_need_no_internet(sweep, page):
     page.goto(f"{sweep[0].url}/docs")
     page.get_by_text("/api/v1/jobs/{job_id}/best-config").click()
-    expect(page.get_by_text("The winner's file")).to_be_visible()
+    expect(page.get_by_text("the winner's file")).to_be_visible()
+
+
+def test_the_example_in_the_api_docs_is_taken_by_a_connected_worker(start_server, page):
+    server = start_server()
+    worker = ProtocolWorker(server.client, "w", "", device="cpu")
+    visit(page, server, "/docs")
+    page.get_by_role("button", name="Authorize", exact=True).click()
+    page.get_by_label("auth-bearer-value").fill(ADMIN_TOKEN)
+    page.get_by_label("Apply credentials").click()
+    page.get_by_role("button", name="Close", exact=True).click()
+    page.get_by_text("Submit", exact=True).click()
+    page.get_by_role("button", name="Try it out").click()
+    page.get_by_role("button", name="Execute").click()
+    expect(page.locator(".live-responses-table tbody .response-col_status")).to_have_text("201")
+    worker.heartbeat()
+    assert worker.claim().job.name == "first job"
 
 
 def test_an_update_keeps_what_the_reader_did_and_the_buttons_steer(start_server, page):
@@ -111,21 +159,6 @@ def test_an_update_keeps_what_the_reader_did_and_the_buttons_steer(start_server,
         page.get_by_role("button", name=button).click()
         expect(page.locator("#heading .badge")).to_contain_text(state)
         assert server.client.job(job_id).state == state
-
-
-def test_a_form_outlives_its_login_and_the_server(start_server, page, errors):
-    server = start_server()
-    visit(page, server, "/jobs/new")
-    page.fill("[name=name]", "kept")
-    page.context.clear_cookies()
-    page.get_by_role("button", name="Start the job").click()
-    expect(page.locator("#trouble")).to_contain_text("your login has ended")
-    server.kill()
-    page.get_by_role("button", name="Start the job").click()
-    expect(page.locator("#trouble")).to_contain_text("does not answer")
-    expect(page.locator("[name=name]")).to_have_value("kept")
-    # Chromium and htmx log both failed requests.
-    errors.clear()
 
 
 def test_users_text_stays_text_in_pages_and_charts(start_server, page, tmp_path):

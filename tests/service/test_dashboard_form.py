@@ -1,4 +1,7 @@
-"""The job form: every field has an input, a job survives a clone, and a mistake loses nothing."""
+"""The job form: every field has an input, a job survives a clone, and a mistake loses nothing.
+
+These run on SQLite and on PostgreSQL.
+"""
 
 from html.parser import HTMLParser
 
@@ -9,11 +12,12 @@ from autotune.jobs.loading import load_job
 from autotune_server.dashboard.form.inputs import INPUTS
 from autotune_server.dashboard.form.reading import Mistakes, read_job, spread_out
 from autotune_server.dashboard.form.values import as_yaml
+from benchmarks.service import ADMIN_TOKEN, ProtocolWorker
 from tests.support.commands import ROOT
 from tests.support.config_files import ZERO3
-from tests.support.forms import SMALLEST
-from tests.support.pages import BEARER, text_of, visitor
-from tests.support.servers import WarmServer
+from tests.support.forms import ALL_WRONG, SMALLEST
+from tests.support.jobs import write_job
+from tests.support.pages import BEARER, logged_in, text_of, visitor
 
 EXAMPLES = sorted((ROOT / "examples").glob("*.yaml"))
 
@@ -39,13 +43,6 @@ class Form(HTMLParser):
             self.values[self._open[1]], self._open = data.removeprefix("\n"), None
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    running = WarmServer(tmp_path_factory.mktemp("form") / "data")
-    yield running
-    running.kill()
-
-
 @pytest.fixture
 def client(server):
     return visitor(server, headers=BEARER)
@@ -62,7 +59,7 @@ def test_a_clone_of_each_example_is_the_same_job(server, client, path):
     copy = client.post("/jobs/new", data=values).headers["location"].removeprefix("/jobs/")
     job = server.client.job(original).job
     assert copy != original and server.client.job(copy).job == job
-    assert read_job(spread_out({"job": as_yaml(job)}, "cuda"), "cuda") == job
+    assert read_job(spread_out({"job": as_yaml(job)}), "cuda") == job
 
 
 @pytest.mark.parametrize(
@@ -117,7 +114,7 @@ def test_a_pasted_job_fills_the_form_and_takes_the_forms_baseline(client):
     baseline = read_job({"job": yaml.safe_dump(job), "baseline.text": ZERO3}, "cuda").baseline
     assert (baseline.file, baseline.text) == ("mine.json", ZERO3)
     with pytest.raises(Mistakes, match="paste a job"):
-        spread_out({}, "cuda")
+        spread_out({})
 
 
 def test_checking_starts_nothing_and_a_second_click_no_second_job(server, client):
@@ -125,3 +122,73 @@ def test_checking_starts_nothing_and_a_second_click_no_second_job(server, client
     assert "The job is valid" in client.post("/jobs/new", data=form | {"action": "check"}).text
     made = [client.post("/jobs/new", data=sent).headers["location"] for sent in (form, form, form | {"name": "new"})]
     assert made[0] == made[1] != made[2] and len(server.client.jobs(1000)) == before + 2
+
+
+def started(server, reply):
+    return server.client.job(reply.headers["location"].removeprefix("/jobs/"))
+
+
+def filled(reply):
+    return {path: text for path, text in Form(reply).values.items() if text and path in INPUTS}
+
+
+def test_all_mistakes_come_back_at_once(client):
+    reply = client.post("/jobs/new", data=ALL_WRONG | {"hardware.devices_per_node": "2"})
+    assert sorted(Form(reply).wrong) == sorted(ALL_WRONG)
+
+
+@pytest.mark.parametrize("own", [{}, {"engines": ["deepspeed"], "seed": 0}], ids=["implied", "written"])
+def test_a_clone_is_the_job_as_it_was_written(server, client, tmp_path, own):
+    (tmp_path / "mine.json").write_text(ZERO3)
+    data = {"model": {"preset": "gpt2"}, "training": {"seq_len": 128, "global_batch": 32}, "search": own}
+    written = SMALLEST | {"baseline.text": ZERO3, "baseline.file": "mine.json"}
+    written |= {"search.engines": "deepspeed", "search.seed": "0"} if own else {}
+    by_command = server.client.submit(load_job(write_job(tmp_path, data | {"baseline": "mine.json"})))
+    for job in (by_command, started(server, client.post("/jobs/new", data=written))):
+        assert filled(client.get("/jobs/new", params={"clone": job.id})) == written
+
+
+@pytest.mark.parametrize("verb", ["cancel", "pause"])
+def test_the_same_form_makes_a_new_job_once_its_first_has_stopped(server, client, card, verb):
+    form = SMALLEST | {"nonce": card}
+    first = started(server, client.post("/jobs/new", data=form))
+    client.post(f"/jobs/{first.id}/{verb}")
+    second, again = (started(server, client.post("/jobs/new", data=form)) for _ in range(2))
+    assert (second.state, second.id != first.id, again.id) == ("queued", True, second.id)
+
+
+def test_a_pasted_job_starts_only_if_it_agrees_with_what_was_typed(server, client):
+    pasted = {"job": "model: {preset: gpt2}\ntraining: {seq_len: 128, global_batch: 32}", "name": "mine"}
+    assert started(server, client.post("/jobs/new", data=pasted | {"training.seq_len": "128"})).name == "mine"
+    reply = client.post("/jobs/new", data=pasted | {"training.seq_len": "256"})
+    assert filled(reply) == SMALLEST | {"name": "mine"} and "The pasted job replaced 256" in text_of(reply)
+
+
+def test_a_form_is_carried_through_a_new_login_without_any_script(server, card):
+    issued = server.client.request("POST", "/tokens", {"name": card}).json()
+    (client, csrf), before = logged_in(server, issued["token"]), server.client.jobs(1000)
+    typed = SMALLEST | {"name": '"><b>', "baseline.text": f"{ZERO3}\n"}
+    server.client.request("DELETE", f"/tokens/{issued['id']}")
+    login = client.post("/jobs/new", data=typed | csrf)
+    refused = client.post("/login", data=Form(login).values | {"token": "wrong"})
+    form = client.post("/login", data=Form(refused).values | {"token": ADMIN_TOKEN}, follow_redirects=True)
+    stale = client.post("/jobs/new", data=typed | csrf)
+    assert [each.status_code for each in (login, refused, form, stale)] == [401, 401, 200, 403]
+    assert filled(form) == filled(stale) == typed and server.client.jobs(1000) == before
+    assert started(server, client.post("/jobs/new", data=Form(form).values)).name == typed["name"]
+
+
+def test_the_default_device_fits_the_workers_and_a_wait_is_announced(start_server):
+    server = start_server()
+    client, check = visitor(server, headers=BEARER), SMALLEST | {"action": "check"}
+    assert "No worker is connected" in client.get("/jobs/new").text
+    worker = ProtocolWorker(server.client, "small", "", device="cpu", precisions=("fp32",))
+    assert (
+        "default: cpu" in client.get("/jobs/new").text and "would wait" not in client.post("/jobs/new", data=check).text
+    )
+    job = started(server, client.post("/jobs/new", data=SMALLEST))
+    assert (job.job.hardware.device, worker.next_trial().job_id) == ("cpu", job.id)
+    assert "small has only cpu" in client.post("/jobs/new", data=check | {"hardware.device": "cuda"}).text
+    assert "needs 2 workers" in client.post("/jobs/new", data=check | {"hardware.nodes": "2"}).text
+    ProtocolWorker(server.client, "large", "x")
+    assert "default: cuda" in client.get("/jobs/new").text

@@ -1,18 +1,21 @@
-"""A job survives the form's inputs."""
+"""A job survives the form's inputs, and each mistake in them is named."""
 
 import json
 import re
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotune.jobs.parse import parse_job
+from autotune.jobs.parse import as_written, parse_job
+from autotune_server.dashboard.form.cloning import cloned
 from autotune_server.dashboard.form.hardware import hardware_presets
 from autotune_server.dashboard.form.inputs import INPUTS
-from autotune_server.dashboard.form.reading import pasted_warnings, read_job, spread_out
-from autotune_server.dashboard.form.values import as_yaml, cloned, read, read_document, write
+from autotune_server.dashboard.form.pasting import pasted_warnings, replaced
+from autotune_server.dashboard.form.reading import Mistakes, read_job, spread_out
+from autotune_server.dashboard.form.values import as_yaml, read, read_document, write
 from tests.support.config_files import ZERO3
-from tests.support.forms import SMALLEST
+from tests.support.forms import ALL_WRONG, SMALLEST
 
 line = st.text(st.characters(codec="utf-8", categories=("L", "N", "P", "S", "Zs")), min_size=1, max_size=20)
 scalars = st.one_of(st.booleans(), st.integers(0, 10**15), st.floats(allow_nan=False, allow_infinity=False), line)
@@ -58,7 +61,8 @@ jobs = st.fixed_dictionaries(
 def test_any_job_survives_the_form(data):
     job = parse_job(data)
     assert read_job(cloned(job, job.assumed("cuda")), "cuda").model_dump() == job.model_dump()
-    assert read_job(spread_out({"job": json.dumps(data)}, "cuda"), "cuda").model_dump() == job.model_dump()
+    assert read_job(cloned(job, job.assumed("cuda"), as_written(data)), "cuda").model_dump() == job.model_dump()
+    assert read_job(spread_out({"job": json.dumps(data)}), "cuda").model_dump() == job.model_dump()
     assert parse_job(read_document(as_yaml(job), "job")).model_dump() == job.model_dump()
 
 
@@ -88,3 +92,85 @@ def test_every_hardware_preset_makes_a_job():
 def test_a_pasted_job_with_a_blank_lora_is_warned_of():
     text = "model:\n  preset: tiny\n  lora:\ntraining: {seq_len: 8, global_batch: 8}\n"
     assert ["model.lora is blank" in each for each in pasted_warnings({"job": text})] == [True]
+
+
+def mistakes_in(typed):
+    with pytest.raises(Mistakes) as caught:
+        read_job(SMALLEST | typed, "cuda")
+    return caught.value.messages
+
+
+@given(st.sets(st.sampled_from(sorted(ALL_WRONG)), min_size=1))
+def test_every_wrong_field_has_its_own_message_and_no_other_field_has_one(wrong):
+    messages = mistakes_in({"hardware.devices_per_node": "2"} | {path: ALL_WRONG[path] for path in wrong})
+    assert messages.keys() == wrong and not any("\n" in each for each in messages.values())
+
+
+@pytest.mark.parametrize(
+    ("typed", "place"),
+    [
+        ({"model.hf": "some/model"}, "model.preset"),
+        ({"model.quantization": "nf4"}, "model.lora.rank"),
+        ({"training.global_batch": "{min: 9, max: 3}"}, "training.global_batch"),
+        ({"search.space.micro_batch": "5"}, "search.space.micro_batch"),
+        ({"baseline.text": ZERO3, "baseline.config": "{micro: 1}"}, "baseline.config"),
+        ({"baseline.file": "mine.json"}, "baseline.text"),
+    ],
+)
+def test_a_rule_between_fields_is_named_together_with_other_mistakes(typed, place):
+    others = {"search.max_trials": "many", "hardware.memory_gib": "-1"}
+    assert mistakes_in(typed | others).keys() == {place, *others}
+
+
+@pytest.mark.parametrize(
+    ("knob", "text", "meant"),
+    [
+        *(("reduce_bucket_size", each, [10**5]) for each in ("100,000", "100 000", "100_000", "1e5", "100 k")),
+        ("reduce_bucket_size", "100,000, 2,000,000; 5e7,2e8 3e8,", [10**5, 2 * 10**6, 5 * 10**7, 2 * 10**8, 3 * 10**8]),
+        *(("micro_batch", each, [2, 4, 16]) for each in ("2,4,16", "2 4 16", "2, 4, 16", "[2,4,16]")),
+        ("stage", "0,1", [0, 1]),
+        ("offload_ratio", "0,25, 0.5, 75 %", [0.25, 0.5, 0.75]),
+        ("leaf_blocks", "true,no", [True, False]),
+    ],
+)
+def test_a_knob_s_numbers_are_read_as_they_were_meant(knob, text, meant):
+    assert list(read_job(SMALLEST | {f"search.space.{knob}": text}, "cuda").search.space.values(knob)) == meant
+
+
+@pytest.mark.parametrize(
+    "text", ["128,256", "1,500", "100, 2,500", "100.000", "1000,000", "1,5M", "[100,000]", "100, 000"]
+)
+def test_a_number_that_could_be_a_list_gets_a_question(text):
+    [message] = mistakes_in({"search.space.param_persistence_threshold": text}).values()
+    assert "could be" in message or "write 100000" in message
+
+
+@given(st.integers(1000, 10**12))
+def test_a_number_with_commas_is_never_stored_as_another(number):
+    try:
+        job = read_job(SMALLEST | {"search.space.max_live_parameters": f"{number:,}"}, "cuda")
+    except Mistakes as question:
+        assert "one number or a list" in question.messages["search.space.max_live_parameters"]
+    else:
+        assert job.search.space.max_live_parameters == (number,)
+
+
+def test_commas_inside_a_pattern_or_a_pasted_list_split_nothing():
+    patterns = (r"h\.\d{1,2}\..*", "wte")
+    assert read_job(SMALLEST | {"model.freeze": ", ".join(patterns)}, "cuda").model.freeze == patterns
+    assert "write 100000" in mistakes_in({"job": "search: {space: {max_live_parameters: [100,000]}}"})["job"]
+
+
+def test_a_pasted_job_is_added_to_what_was_typed_and_differences_are_named():
+    typed = SMALLEST | {"name": "mine", "training.seq_len": "1k", "search.max_trials": "5"}
+    pasted = "model: {hf: some/model, images: {}}\ntraining: {seq_len: 1024}\nsearch: {max_trials: 9}"
+    values = spread_out(typed | {"job": pasted})
+    job = read_job(values, "cuda")
+    assert (job.name, job.model.hf, job.training.global_batch, job.search.max_trials) == ("mine", "some/model", 32, 9)
+    assert job.model.images and replaced(typed, values) == {"model.preset": "gpt2", "search.max_trials": "5"}
+
+
+def test_a_clone_of_an_earlier_release_s_job_leaves_out_what_its_baseline_implies():
+    typed = SMALLEST | {"baseline.text": ZERO3, "search.max_trials": "5"}
+    job = read_job(typed, "cuda")
+    assert job.search.engines == ("deepspeed",) and cloned(job, job.assumed("cuda")) == typed

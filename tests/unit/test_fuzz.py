@@ -165,9 +165,9 @@ def test_a_training_command(words):
 @given(st.dictionaries(st.sampled_from(["job", *INPUTS]), noise | noise.map(shlex.quote), max_size=2))
 def test_the_form(typed):
     form = {"model.preset": "tiny", "training.seq_len": "32", "training.global_batch": "8"} | typed
-    for read in (read_job, spread_out):
+    for read in (lambda values: read_job(values, "cpu"), spread_out):
         try:
-            read(form, "cpu")
+            read(form)
         except Mistakes as mistakes:
             assert all(mistakes.messages.values())
 

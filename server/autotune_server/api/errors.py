@@ -1,9 +1,11 @@
 """Turns exceptions into replies. Every error body has a `detail` that a person can read."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import starlette.exceptions
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
@@ -13,7 +15,8 @@ from sqlalchemy import exc
 from autotune.errors import BadInput
 from autotune.files import describe_disk
 from autotune.protocol import JobError
-from autotune_server.dashboard.rendering import error_page
+from autotune_server.dashboard.context import recognise
+from autotune_server.dashboard.rendering import error_page, own_path
 from autotune_server.refusals import Refusal, Unauthenticated
 
 log = logging.getLogger(__name__)
@@ -32,6 +35,17 @@ def _reply(request: Request, body: dict[str, Any], status: int, headers: dict[st
 async def _too_large(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     return _reply(request, {"detail": error.detail}, 413)
+
+
+def _no_route(request: Request, error: Exception) -> Response:
+    """Programs under the API's prefix get JSON, and people anywhere else get a page."""
+    assert isinstance(error, starlette.exceptions.HTTPException)
+    path = _printable(own_path(request))
+    if f"{path}/".startswith("/api/") or request.method not in ("GET", "HEAD"):
+        return JSONResponse({"detail": error.detail}, error.status_code, error.headers)
+    with suppress(exc.SQLAlchemyError):
+        recognise(request, request.app.state.parts.gate)
+    return error_page(request, 404, f"there is no page at {path[:200]}")
 
 
 async def _refused(request: Request, error: Exception) -> Response:
@@ -64,6 +78,8 @@ async def _storage_failed(request: Request, error: Exception) -> Response:
 def install(app: FastAPI) -> None:
     app.add_exception_handler(Refusal, _refused)
     app.add_exception_handler(413, _too_large)
+    for status in (404, 405):
+        app.add_exception_handler(status, _no_route)
     for wrong in (BadInput, RequestValidationError):
         app.add_exception_handler(wrong, _bad_input)
     for failed in (exc.OperationalError, exc.InterfaceError, exc.InternalError, exc.TimeoutError, StorageInternalError):

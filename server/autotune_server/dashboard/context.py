@@ -14,6 +14,7 @@ from autotune_server.context import Bearer, Server
 from autotune_server.refusals import Forbidden, Unauthenticated
 
 MAX_FORM_FIELDS = 500
+_STALE = "this form was not made for your login; open its page again"
 
 
 async def _mark_as_page(request: Request) -> None:
@@ -57,26 +58,42 @@ def _viewer(request: Request, server: Server, bearer: Bearer) -> Viewer:
 Person = Annotated[Viewer, Depends(_viewer)]
 
 
+def recognise(request: Request, gate: Gate) -> Viewer | None:
+    """Return who is logged in, for a page that anyone may see."""
+    with suppress(Unauthenticated):
+        request.state.viewer = _identify(request, gate, None)
+    return getattr(request.state, "viewer", None)
+
+
 async def _fields(request: Request) -> dict[str, str]:
     try:
         pairs = parse_qsl((await request.body()).decode(), errors="strict", max_num_fields=MAX_FORM_FIELDS)
     except ValueError:
         raise BadInput("form", f"a form must be URL-encoded UTF-8, with {MAX_FORM_FIELDS} fields at most") from None
     # Browsers send every line break as CRLF.
-    return {name: value.replace("\r\n", "\n") for name, value in pairs}
+    request.state.fields = fields = {name: value.replace("\r\n", "\n") for name, value in pairs}
+    return fields
 
 
 Fields = Annotated[dict[str, str], Depends(_fields)]
 
 
-async def _posted(viewer: Person, fields: Fields) -> dict[str, str]:
+def is_own_form(request: Request, viewer: Viewer, fields: dict[str, str]) -> bool:
+    """Return whether the form came from one of this login's pages. A page's script is refused here and now."""
     if viewer.only_job:
         raise Forbidden("a watch link changes nothing; log in with a token")
     # Another site cannot make a browser send a bearer token.
-    if not (viewer.by_bearer or secrets.compare_digest(fields.get("csrf", "").encode(), viewer.csrf.encode())):
-        raise Forbidden("this form was not made for your login; open its page again")
+    own = viewer.by_bearer or secrets.compare_digest(fields.get("csrf", "").encode(), viewer.csrf.encode())
+    if not own and "hx-request" in request.headers:
+        raise Forbidden(_STALE)
+    return own
+
+
+async def _posted(request: Request, viewer: Person, fields: Fields) -> dict[str, str]:
+    if not is_own_form(request, viewer, fields):
+        raise Forbidden(_STALE)
     return fields
 
 
 Posted = Annotated[dict[str, str], Depends(_posted)]
-"""This form came from one of this viewer's own pages. Every route that changes something takes it."""
+"""This form came from one of this viewer's own pages. A route that changes anything takes it or asks `is_own_form`."""

@@ -12,6 +12,7 @@ from markupsafe import Markup, escape
 
 from autotune.knobs import show
 from autotune.spec import Job
+from autotune_server.terminal import readable
 
 MISSING = "\N{EN DASH}"
 
@@ -71,6 +72,11 @@ def value(given: Any) -> str:
     return MISSING if given is None else show(given)
 
 
+def without_codes(shown: Any) -> Any:
+    """A worker's words reach pages in many places, and all of them lose their colour codes here."""
+    return readable(shown) if type(shown) is str and "\x1b" in shown else shown
+
+
 def keywords(arguments: dict[str, Any]) -> str:
     """Return the arguments as Python source."""
     return "\n".join(f"{name}={given!r}," for name, given in arguments.items())
@@ -111,5 +117,6 @@ FILTERS: dict[str, Callable[..., Any]] = {
         change,
         median,
         keywords,
+        readable,
     )
 }

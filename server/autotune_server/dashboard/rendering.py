@@ -1,6 +1,7 @@
 """Renders templates into replies."""
 
 import re
+from collections.abc import Mapping
 from typing import Any, get_args
 from urllib.parse import urlencode
 
@@ -8,10 +9,15 @@ import jinja2
 from fastapi import Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 
+from autotune.knobs import KNOBS, NEWER_KNOBS
 from autotune.trial import TrialState
 from autotune_server.dashboard import formats
 from autotune_server.dashboard.assets import plotly_script
+from autotune_server.dashboard.form.inputs import INPUTS
+from autotune_server.dashboard.form.pasting import PASTED
 
+JOB_FORM = "/jobs/new"
+CSRF_HEADER = "X-CSRF-Token"
 # plotly sets inline styles. Scripts have no such exception.
 POLICY = "default-src 'none'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; base-uri 'none'"
 HEADERS = {
@@ -29,9 +35,12 @@ templates = jinja2.Environment(
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
+    finalize=formats.without_codes,
 )
 templates.filters.update(formats.FILTERS)
-templates.globals.update(trial_states=get_args(TrialState), plotly_script=plotly_script)
+templates.globals.update(
+    trial_states=get_args(TrialState), knob_defaults=dict.fromkeys(KNOBS) | NEWER_KNOBS, plotly_script=plotly_script
+)
 
 
 def render(template: str, **values: Any) -> bytes:
@@ -44,32 +53,45 @@ def prefix_of(request: Request) -> str:
     return str(request.state.prefix)
 
 
-def _own_path(request: Request) -> str:
+def own_path(request: Request) -> str:
     return str(request.scope["path"].removeprefix(request.scope.get("root_path", "")))
 
 
 def page(request: Request, template: str, status: int = 200, /, **values: Any) -> Response:
     """Templates write their links from the root, and the proxy's prefix is put before each one here."""
-    body = render(template, viewer=getattr(request.state, "viewer", None), path=_own_path(request), **values)
+    body = render(template, viewer=getattr(request.state, "viewer", None), path=own_path(request), **values)
     if prefix := prefix_of(request):
         body = _LINK.sub(rb"\g<1>%s/" % prefix.encode(), body)
     return HTMLResponse(body, status, HEADERS)
 
 
-def redirect(request: Request, path: str) -> Response:
+def login_form(
+    request: Request, target: str, problem: str | None, status: int = 200, fields: Mapping[str, str] | None = None
+) -> Response:
+    """The login carries along the fields of a job's form that was sent without one."""
+    kept = {name: text for name, text in (fields or {}).items() if name in INPUTS or name == PASTED}
+    return page(request, "login.html", status, target=target, problem=problem, kept=kept)
+
+
+def redirect(request: Request, path: str, status: int = 303) -> Response:
     target = prefix_of(request) + path
     if "hx-request" in request.headers:
         return Response(status_code=204, headers=HEADERS | {"HX-Redirect": target})
-    return RedirectResponse(target, 303, HEADERS)
+    return RedirectResponse(target, status, HEADERS)
 
 
 def error_page(request: Request, status: int, message: str) -> Response:
     """htmx gets the bare message, to show above a page that stays as it is."""
     if "hx-request" in request.headers:
-        return Response(formats.sentence(message), status, HEADERS, "text/plain")
+        # Only this site's scripts can read the header, with which a page that is older than the login tries again.
+        viewer = getattr(request.state, "viewer", None)
+        headers = HEADERS | ({CSRF_HEADER: viewer.csrf} if viewer else {})
+        return Response(formats.sentence(message), status, headers, "text/plain")
+    if status == 401 and own_path(request) == JOB_FORM and (typed := getattr(request.state, "fields", None)):
+        return login_form(request, JOB_FORM, None, status, typed)
     if status == 401 and request.method == "GET" and "authorization" not in request.headers:
-        if _own_path(request).startswith("/watch/"):
+        if own_path(request).startswith("/watch/"):
             return redirect(request, "/login?refused=link")
-        here = f"{_own_path(request)}?{request.url.query}".removesuffix("?")
+        here = f"{own_path(request)}?{request.url.query}".removesuffix("?")
         return redirect(request, "/login" if here == "/" else f"/login?{urlencode({'next': here})}")
     return page(request, "error.html", status, code=status, message=message)

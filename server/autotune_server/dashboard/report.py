@@ -14,7 +14,11 @@ from autotune_server.export import trials_csv
 @cache
 def _scripts() -> dict[str, str]:
     """Return each script by its hash, which is how the page's policy allows it and no other."""
-    paths = [STATIC / "controls.js", *([plotly, STATIC / "charts.js"] if (plotly := plotly_script()) else [])]
+    paths = [
+        STATIC / "filter.js",
+        STATIC / "controls.js",
+        *([plotly, STATIC / "charts.js"] if (plotly := plotly_script()) else []),
+    ]
     texts = [path.read_text(encoding="utf-8") for path in paths]
     return {f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'": text for text in texts}
 
@@ -30,7 +34,7 @@ def render_view(view: JobView) -> str:
         policy=f"{POLICY}; script-src {' '.join(scripts)}" if scripts else POLICY,
         styles=[(STATIC / name).read_text(encoding="utf-8") for name in ("base.css", "parts.css", "answer.css")],
         scripts=scripts.values(),
-        csv=trials_csv(view.result.trials),
+        csv=trials_csv(view.result.trials, view.result.best),
     ).decode()
 
 

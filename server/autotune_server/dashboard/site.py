@@ -4,10 +4,12 @@ from fastapi import FastAPI
 
 from autotune_server.dashboard.assets import static_files
 from autotune_server.dashboard.pages import api_docs, job, lists, login, new_job, plan, trials
+from autotune_server.dashboard.updates import Snapshots
 
 
 def install(app: FastAPI) -> None:
     """Add the pages after the REST API's routes, which are asked for most and so are matched first."""
+    app.state.snapshots = Snapshots()
     # /jobs/new comes before /jobs/{id}.
     for module in (login, lists, new_job, job, plan, trials, api_docs):
         app.include_router(module.router)

@@ -17,6 +17,7 @@ MIN_CONFIGS = 4
 MAX_CONFIGS = 120
 _TOP_SHARE = 0.25
 _MAX_TICKS = 12
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
 def _one_run_each(trials: Sequence[Trial]) -> list[Trial]:
@@ -60,6 +61,11 @@ def _importance(shares: dict[str, float], basis: str) -> Figure:
     }
 
 
+def _scattered(trial: Trial) -> float:
+    """Return a number below 1. Steps of the golden ratio spread any run of trials evenly."""
+    return trial.number * _GOLDEN_RATIO % 1
+
+
 def _wrapped(knob: str) -> str:
     return "<br>".join(textwrap.wrap(knob.replace("_", "_ "), 14)).replace(" ", "")
 
@@ -76,10 +82,10 @@ def _parallel(trials: Sequence[Trial], choices: dict[str, list[Any]], best: Tria
     ticks = [{"n/a" if value is None else show(value): y for value, y in axis} for axis in labelled]
     ticks.append({f"{slowest + share * (fastest - slowest):,.0f}": share for share in (0, 0.25, 0.5, 0.75, 1)})
     data = []
-    for index, trial in enumerate(trials):
-        # Lines that share a value lie side by side, the fastest on top.
-        shift = 0.06 * (index / (len(trials) - 1) - 0.5)
-        rank = (trial.speed - slowest) / (fastest - slowest)
+    for trial in trials:
+        rank = round((trial.speed - slowest) / (fastest - slowest), 4)
+        # Lines that share a value lie side by side. Each keeps its place as others come, so updates stay small.
+        shift = 0.06 * (_scattered(trial) - 0.5)
         heights = [
             *(round(axis[getattr(trial.config, knob)] + shift, 4) for knob, axis in zip(choices, levels, strict=True)),
             rank,
@@ -109,9 +115,10 @@ def knob_figures(result: Result) -> dict[str, Figure]:
         return {}
     basis = f"{len(runs)} configs ({origins(runs)})"
     if len(runs) > MAX_CONFIGS:
-        # Evenly by rank, with the slowest, the fastest and the winner.
-        kept = {round(step * (len(runs) - 1) / (MAX_CONFIGS - 2)) for step in range(MAX_CONFIGS - 1)}
-        runs = [run for i, run in enumerate(runs) if i in kept or (result.best and run.config == result.best.config)]
+        # An even sample that a further trial seldom changes, with the slowest, the fastest and the winner.
+        ends = {runs[0].config, runs[-1].config, result.best and result.best.config}
+        kept = sorted(runs, key=lambda run: (run.config not in ends, _scattered(run)))[:MAX_CONFIGS]
+        runs = sorted(kept, key=lambda run: run.speed)
         basis = f"{len(runs)} of the {basis}"
     if not (choices := _choices(runs)):
         return {}

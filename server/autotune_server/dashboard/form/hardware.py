@@ -1,9 +1,12 @@
-"""Lists the form's hardware presets: what is connected, then some common machines."""
+"""Fits the form to the connected workers: its presets, its default device, and a warning if none could run the job."""
 
 from collections import Counter
 from collections.abc import Sequence
 
 from autotune.facts import Machine
+from autotune.protocol import Registration
+from autotune.spec import Job
+from autotune.values import Device
 
 Preset = dict[str, str]
 """A preset has text for the inputs under `hardware`. Those that it leaves out are cleared."""
@@ -42,3 +45,21 @@ def hardware_presets(connected: Sequence[Machine]) -> dict[str, dict[str, Preset
         if count > 1:
             here[f"{count} nodes of {label}"] = _preset(devices, gpu, device=device, nodes=count)
     return {"Connected now": here, "Common": _COMMON, "Emulated on one GPU": _EMULATED}
+
+
+def fitting_device(workers: Sequence[Registration], usual: Device) -> Device:
+    """Return the server's default device, unless only workers of the other kind are connected."""
+    devices = [each.machine.device for each in workers]
+    return devices[0] if devices and usual not in devices else usual
+
+
+def wait_warning(workers: Sequence[Registration], job: Job | None) -> str:
+    """Return why the job would wait, or nothing if enough connected workers could run it."""
+    if not workers:
+        return "No worker is connected, so the job would wait for one."
+    if not job:
+        return ""
+    reasons, nodes = [mismatch for each in workers if (mismatch := each.mismatch(job))], job.hardware.needed[0]
+    if not (able := len(workers) - len(reasons)):
+        return f"No connected worker can run this job, so it would wait: {reasons[0].message}."
+    return f"The job would wait, since it needs {nodes} workers and only {able} could run it." * (able < nodes)

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from autotune.jobs.fields import forms
 from autotune.knobs import Config, show
 from autotune.spec.job import Job, Section
 from autotune.spec.presets import PRESETS
@@ -20,6 +20,9 @@ _KINDS: dict[str, Kind] = {"baseline.text": "document", "model.command": "comman
 _HELP = {
     "model.hf": "A hub id. The worker reads only its config.json.",
     "hardware.emulate.profile": "The file that `autotune-worker links` saved. A bandwidth overrides it.",
+    "name": "This names the job in lists. The default is the model's name.",
+    "hardware.device": "The default is a device that the connected workers have.",
+    "model.preset": "This is a built-in shape. Leave it out if you give the model in another way.",
     "baseline.file": "The file's name, for messages.",
 }
 
@@ -32,6 +35,10 @@ class Input:
     default: str
     required: bool
     help: str
+    whole: bool
+    """Its numbers are whole."""
+    allowed: tuple[str, ...]
+    """A list's items must be among these, if there are any."""
 
     @property
     def section(self) -> str:
@@ -43,11 +50,7 @@ class Input:
 
 
 def _alternatives(annotation: Any) -> list[Any]:
-    if get_origin(annotation) is Annotated:
-        return _alternatives(get_args(annotation)[0])
-    if get_origin(annotation) in (Union, UnionType):
-        return [found for each in get_args(annotation) for found in _alternatives(each)]
-    return [] if annotation is NoneType else [annotation]
+    return [form.type for form in forms(annotation)]
 
 
 def _is_text(annotation: Any) -> bool:
@@ -72,6 +75,7 @@ def _choices(path: str, types: list[Any]) -> tuple[str, ...]:
 
 def _input(path: str, field: FieldInfo, types: list[Any]) -> Input:
     default = field.default if isinstance(field.default, tuple) else (field.default,)
+    items = _alternatives(get_args(types[0])[0]) if get_origin(types[0]) in (tuple, list) else []
     knob = Config.model_fields.get(path.removeprefix("search.space."))
     return Input(
         path=path,
@@ -80,6 +84,8 @@ def _input(path: str, field: FieldInfo, types: list[Any]) -> Input:
         default=", ".join(show(each) for each in default if isinstance(each, str | int | float)),
         required=field.is_required(),
         help=_HELP.get(path) or " ".join((field.description or (knob and knob.description) or "").split()),
+        whole=int in (items or types),
+        allowed=_choices("", items),
     )
 
 
@@ -93,6 +99,8 @@ def _walk(model: type[BaseModel], prefix: str = "") -> Iterator[Input]:
 
 
 INPUTS = {each.path: each for each in _walk(Job)}
+MODEL_SOURCES = tuple(f"model.{name}" for name in ("preset", "hf", "config", "factory", "command"))
+"""A job gives its model in exactly one of these."""
 
 
 def place_of(field: str) -> str:

@@ -1,23 +1,15 @@
-"""Reads a posted form as a job, or finds what is wrong with it."""
+"""Reads a posted form as a job, or finds all that is wrong with it."""
 
-import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
 
-from pydantic import ValidationError
-
-from autotune.configs.text import LINK
 from autotune.errors import BadInput
-from autotune.jobs.parse import parse_job
-from autotune.jobs.spellings import blank_warnings
-from autotune.jobs.training_file import is_training_text, job_of_training_file
+from autotune.jobs.parse import examine
 from autotune.spec import Job
+from autotune.trainers.reading import review
 from autotune.values import Device
-from autotune_server.dashboard.form.inputs import INPUTS, place_of
-from autotune_server.dashboard.form.values import read, read_document, to_data, to_values
-
-PASTED = "job"
-"""This is the box for a whole job. While it holds text, it stands in for the other inputs."""
+from autotune_server.dashboard.form.inputs import INPUTS, MODEL_SOURCES, place_of
+from autotune_server.dashboard.form.pasting import PASTED, filled_in, merged
+from autotune_server.dashboard.form.values import read, to_data
 
 
 class Mistakes(Exception):
@@ -27,92 +19,61 @@ class Mistakes(Exception):
         """Each message is under the input that it belongs beside, or under "" if there is none."""
 
 
-def _of_training_file(text: str, values: Mapping[str, str]) -> dict[str, Any]:
-    """The form's hardware says where it runs, and the form's baseline is the DeepSpeed file that it names."""
-    hardware = to_data({k: v for k, v in values.items() if k.startswith("hardware.")}).get("hardware", {})
-    counts = [hardware.get(name, 1) for name in ("nodes", "devices_per_node")]
-    gpus = (
-        math.prod(counts)
-        if hardware.keys() & {"nodes", "devices_per_node"} and all(type(each) is int for each in counts)
-        else None
-    )
-    named = LINK + own if (own := values.get("baseline.text", "").strip()) else ""
-    job = job_of_training_file(text + named, "training.yaml", gpus)
-    return job | {"hardware": ({} if gpus else job["hardware"]) | hardware}
-
-
-def _pasted(values: Mapping[str, str]) -> Any:
-    """A job file names its baseline by a path, which a server cannot read, so the form's baseline goes with it."""
-    if is_training_text(text := values[PASTED]):
-        return _of_training_file(text.replace("\r\n", "\n"), values)
-    data = read_document(text, PASTED)
-    if isinstance(data, dict) and isinstance(data.get("baseline"), str):
-        data["baseline"] = {"file": data["baseline"]}
-    if isinstance(data, dict) and values.get("baseline.text", "").strip():
-        own = data.get("baseline") or {}
-        if isinstance(own, dict) and not own.get("text"):
-            data["baseline"] = to_data({k: v for k, v in values.items() if k.startswith("baseline.")})["baseline"]
-            data["baseline"] |= {name: value for name, value in own.items() if value}
-    return data
-
-
-def _typed(values: Mapping[str, str]) -> dict[str, Any]:
-    """Everything that can be said of the inputs one by one is said at once."""
-    messages = {}
-    if not any(text.strip() for path, text in values.items() if path.startswith("model.")):
-        messages["model.preset"] = "choose a preset, or give the model in one of the other ways"
-    for path, given in INPUTS.items():
-        if text := values.get(path, "").strip():
-            try:
-                read(given, text)
-            except BadInput as error:
-                messages[path] = error.message
-        elif given.required:
-            messages[path] = f"{path} is required"
-    if messages:
-        raise Mistakes(messages)
-    return to_data(values)
-
-
-def pasted_warnings(values: Mapping[str, str]) -> list[str]:
-    try:
-        data = _pasted(values) if values.get(PASTED, "").strip() else None
-    except BadInput:
-        # Reading the job reports it.
-        return []
-    return [f"{each}." for each in blank_warnings(data)] if isinstance(data, dict) else []
-
-
-def read_job(values: Mapping[str, str], default_device: Device) -> Job:
-    pasted = bool(values.get(PASTED, "").strip())
-    try:
-        return parse_job(_pasted(values) if pasted else _typed(values), default_device)
-    except BadInput as error:
-        place = place_of(error.field)
-        raise Mistakes({PASTED if pasted and not place.startswith("baseline.") else place: error.message}) from None
-
-
-def _well_typed(data: Any, default_device: Device) -> Job:
-    """A job that breaks a rule between fields can still be shown, and corrected, field by field."""
-    try:
-        return parse_job(data, default_device)
-    except BadInput as error:
-        # It is too deep or too large to write out, or is no mapping.
-        if error.field == PASTED:
-            raise
-        try:
-            return Job.model_validate(data)
-        except ValidationError:
-            raise error from None
-
-
-def spread_out(values: Mapping[str, str], default_device: Device) -> dict[str, str]:
-    """Return the pasted job as the text of each input."""
+def spread_out(values: Mapping[str, str]) -> dict[str, str]:
+    """Return the text of each input once the pasted job has gone into them."""
     if not values.get(PASTED, "").strip():
         raise Mistakes({PASTED: "paste a job here first, or choose its file"})
     try:
-        job = _well_typed(_pasted(values), default_device)
+        return merged(values)
     except BadInput as error:
         raise Mistakes({PASTED: error.message}) from None
-    lora = to_values({"model": {"lora": job.model.lora.model_dump()}}) if job.model.lora else {}
-    return lora | to_values(job.model_dump(exclude_unset=True))
+
+
+def read_job(values: Mapping[str, str], default_device: Device) -> Job:
+    typed = spread_out(values) if values.get(PASTED, "").strip() else filled_in(values)
+    unread = list(_unreadable(typed))
+    left_out = {each.field for each in unread}
+    data = to_data({path: text for path, text in typed.items() if path not in left_out})
+    try:
+        job, mistakes = examine(data, default_device, unread)
+    except BadInput as error:
+        job, mistakes = None, [*unread, error]
+    if job:
+        return job
+    messages: dict[str, str] = {}
+    for each in (*mistakes, *_of_baseline(typed)):
+        messages.setdefault(_place(each.field, typed), each.message)
+    raise Mistakes({path: messages[path] for path in ("", *INPUTS) if path in messages})
+
+
+def _unreadable(typed: Mapping[str, str]) -> Iterator[BadInput]:
+    """Find what is wrong with the inputs one by one."""
+    if not typed.keys() & set(MODEL_SOURCES):
+        yield BadInput("model.preset", "choose a preset, or give the model in one of the other ways")
+    if (name := typed.get("baseline.file")) and "baseline.text" not in typed:
+        problem = f"the baseline is {name[:200]}, which the server cannot read"
+        yield BadInput("baseline.file", f"{problem}; upload or paste that file, or remove the baseline")
+    for path, given in INPUTS.items():
+        if path in typed:
+            try:
+                read(given, typed[path])
+            except BadInput as error:
+                yield BadInput(path, error.message)
+        elif given.required:
+            yield BadInput(path, f"{path} is required")
+
+
+def _of_baseline(typed: Mapping[str, str]) -> Iterator[BadInput]:
+    """The file's own errors hold whatever is wrong with the rest of the job."""
+    if text := typed.get("baseline.text"):
+        name = typed.get("baseline.file", "the baseline")
+        try:
+            yield from (BadInput("baseline", f"{name}: {each.message}") for each in review(text, name).errors[:1])
+        except BadInput as error:
+            yield BadInput("baseline", error.message)
+
+
+def _place(field: str, typed: Mapping[str, str]) -> str:
+    """An error about a whole section goes beside an input that was filled there."""
+    inside = [path for path in (MODEL_SOURCES if field == "model" else INPUTS) if path.startswith(f"{field}.")]
+    return next((path for path in inside if path in typed and field != "baseline"), None) or place_of(field)

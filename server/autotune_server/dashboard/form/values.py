@@ -12,10 +12,11 @@ from autotune.errors import BadInput
 from autotune.knobs import show
 from autotune.spec import Job
 from autotune.spec.text import parse_text
+from autotune_server.dashboard.form import lists
 from autotune_server.dashboard.form.inputs import INPUTS, Input
 
 # Splitting takes time that grows with the square of a word's length.
-_MAX_COMMAND_CHARS = 30_000
+_MAX_LINE_CHARS = 30_000
 
 _PLAIN_WORD = re.compile(r"[\w.+-]+")
 _JSON = re.compile(r'\s*[{[]\s*"')
@@ -24,29 +25,34 @@ _SECTIONS = {each.section for each in INPUTS.values()}
 
 def read_document(text: str, field: str) -> Any:
     """Read YAML, or JSON where the text opens as JSON does, since YAML refuses tabs."""
+    is_json = bool(_JSON.match(text))
+    if not is_json:
+        lists.refuse_split_numbers(text, field)
     try:
-        return parse_text(text, field, is_json=bool(_JSON.match(text)))
+        return parse_text(text, field, is_json=is_json)
     except BadInput as error:
         raise BadInput(field, error.message) from None
 
 
 def read(given: Input, text: str) -> Any:
+    """Numbers stay text here, for the job's own parser, which knows their units."""
     if given.kind == "document":
         return text
     text = text.strip()
     if given.kind == "text":
         return text
-    if given.kind in ("value", "mapping") or text.startswith("["):
+    if given.kind == "mapping" or (text[0] + text[-1] == "[]" if given.kind == "words" else text[0] in "[{"):
         return read_document(text, given.path)
+    if len(text) > _MAX_LINE_CHARS:
+        raise BadInput(given.path, f"{given.path} is longer than {_MAX_LINE_CHARS:,} characters; shorten it")
+    if given.kind == "value":
+        return lists.one_value(given, text)
     if given.kind == "command":
-        if len(text) > _MAX_COMMAND_CHARS:
-            raise BadInput(given.path, f"{given.path} is longer than {_MAX_COMMAND_CHARS:,} characters; shorten it")
         try:
-            return shlex.split(text)
+            return shlex.split(re.sub(r"\\\n", "", text))
         except ValueError as error:
             raise BadInput(given.path, f"{given.path} cannot be split into words: {str(error).lower()}") from None
-    items = text.replace(",", " ").split()
-    return items if given.kind == "words" else read_document(f"[{', '.join(items)}]", given.path)
+    return lists.names(text) if given.kind == "words" else lists.values(given, text)
 
 
 def write(given: Input, value: Any) -> str:
@@ -77,26 +83,21 @@ def to_data(values: Mapping[str, str]) -> dict[str, Any]:
 
 def _leaves(data: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in data.items():
-        if isinstance(value, dict) and f"{prefix}{name}" in _SECTIONS:
-            yield from _leaves(value, f"{prefix}{name}.")
+        if isinstance(value, dict) and (path := f"{prefix}{name}") in _SECTIONS:
+            inner = list(_leaves(value, f"{path}."))
+            # A section such as `lora` is on only while one of its inputs is filled.
+            yield from inner or _first_default(path)
         elif value is not None and value != {}:
             yield f"{prefix}{name}", value
 
 
+def _first_default(section: str) -> list[tuple[str, str]]:
+    defaults = [(path, each.default) for path, each in INPUTS.items() if each.section == section and each.default]
+    return defaults[:1] if "." in section else []
+
+
 def to_values(data: Mapping[str, Any]) -> dict[str, str]:
     return {path: write(INPUTS[path], value) for path, value in _leaves(data)}
-
-
-def cloned(job: Job, assumed: Mapping[str, Any]) -> dict[str, str]:
-    """A default that the job left alone stays blank, so that it can follow a changed baseline or device."""
-    values = to_values(job.model_dump(mode="json"))
-    # LoRA is on only while one of its inputs is filled.
-    unset = {path for path in assumed if path in INPUTS and not path.startswith("model.lora.")}
-    return {path: text for path, text in values.items() if path not in unset or text != _default(path)}
-
-
-def _default(path: str) -> str:
-    return INPUTS[path].default.removesuffix(".0")
 
 
 def as_yaml(job: Job) -> str:

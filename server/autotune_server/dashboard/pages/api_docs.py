@@ -2,13 +2,17 @@
 
 from fastapi import Request, Response
 
-from autotune_server.dashboard.context import page_router
+from autotune_server.context import Server
+from autotune_server.dashboard.context import page_router, recognise
+from autotune_server.dashboard.form.hardware import fitting_device
+from autotune_server.dashboard.pages.new_job import connected_workers
 from autotune_server.dashboard.rendering import page
 
 router = page_router()
 
 
 @router.get("/docs")
-def api_docs(request: Request) -> Response:
-    """This page needs no login, like /openapi.json."""
-    return page(request, "api_docs.html")
+def api_docs(request: Request, server: Server) -> Response:
+    """This page needs no login, like /openapi.json. With one, its example job suits the connected workers."""
+    workers = connected_workers(server) if recognise(request, server.gate) else []
+    return page(request, "api_docs.html", device=fitting_device(workers, server.settings.default_device))

@@ -9,8 +9,8 @@ from fastapi import Query, Request, Response
 from autotune_server.auth.access import Gate
 from autotune_server.auth.sessions import LIFETIME_S, issue_pass, read_pass
 from autotune_server.context import Server
-from autotune_server.dashboard.context import Fields, Posted, cookie_name, page_router, person_with
-from autotune_server.dashboard.rendering import page, prefix_of, redirect
+from autotune_server.dashboard.context import Fields, Person, Posted, cookie_name, page_router, person_with
+from autotune_server.dashboard.rendering import JOB_FORM, login_form, prefix_of, redirect
 from autotune_server.refusals import Forbidden, Unauthenticated
 
 router = page_router()
@@ -27,8 +27,8 @@ def _local(path: str) -> str:
     return path if re.fullmatch(r"/(?!/)[\w/-]*(\.\w+)?(\?[\w/.?&=%+-]*)?", path, re.ASCII) else "/"
 
 
-def _with_cookie(request: Request, target: str, kind: str, value: str, path: str = "/") -> Response:
-    response = redirect(request, target)
+def _with_cookie(request: Request, target: str, kind: str, value: str, path: str = "/", status: int = 303) -> Response:
+    response = redirect(request, target, status)
     secure = request.url.scheme == "https"
     # Other programs under the same proxy, perhaps other people's, must not be sent the cookie.
     name, path = cookie_name(request, kind), prefix_of(request) + path
@@ -36,8 +36,9 @@ def _with_cookie(request: Request, target: str, kind: str, value: str, path: str
     return response
 
 
-def _log_in(request: Request, gate: Gate, token: str, target: str) -> Response:
-    return _with_cookie(request, _local(target), "session", issue_pass(gate, person_with(gate, token.strip())))
+def _log_in(request: Request, gate: Gate, token: str, target: str, status: int = 303) -> Response:
+    signed = issue_pass(gate, person_with(gate, token.strip()))
+    return _with_cookie(request, _local(target), "session", signed, status=status)
 
 
 @router.get("/login")
@@ -49,7 +50,7 @@ def login_page(
     refused: str = "",
 ) -> Response:
     if not token:
-        return page(request, "login.html", target=_local(target), problem=_PROBLEMS.get(refused))
+        return login_form(request, _local(target), _PROBLEMS.get(refused))
     # Good or bad, a link's token leaves the address bar by a redirect.
     try:
         return _log_in(request, server.gate, token, target)
@@ -62,10 +63,18 @@ def login_page(
 def log_in(request: Request, server: Server, fields: Fields) -> Response:
     target = _local(fields.get("next", "/"))
     try:
-        return _log_in(request, server.gate, fields.get("token", ""), target)
+        # With 307 the browser posts the fields that the login carried to the job's form, which shows them again.
+        status = 307 if target == JOB_FORM and fields.get("action") == "keep" else 303
+        return _log_in(request, server.gate, fields.get("token", ""), target, status)
     except (Unauthenticated, Forbidden) as error:
         problem = _PROBLEMS["worker" if isinstance(error, Forbidden) else "unknown"]
-        return page(request, "login.html", error.status, target=target, problem=problem)
+        return login_form(request, target, problem, error.status, fields)
+
+
+@router.get("/login/check")
+def check_login(_: Person) -> Response:
+    """A page whose request has failed asks here whether the server and the login are back."""
+    return Response(status_code=204)
 
 
 @router.post("/logout")

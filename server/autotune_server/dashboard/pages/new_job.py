@@ -3,25 +3,67 @@
 import hashlib
 import secrets
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from fastapi import Request, Response
+from sqlalchemy import update
 
 from autotune.errors import BadInput
+from autotune.jobs.parse import as_written
+from autotune.protocol import Registration
+from autotune.spec import Job
 from autotune.spec.text import MAX_BYTES
 from autotune.trainers.reading import review
+from autotune.values import Device
+from autotune_server.auth.sessions import Viewer
 from autotune_server.context import Parts, Server
-from autotune_server.dashboard.context import Person, Posted, page_router
-from autotune_server.dashboard.form.hardware import hardware_presets
+from autotune_server.dashboard.context import Fields, Person, Posted, is_own_form, page_router
+from autotune_server.dashboard.form import layout
+from autotune_server.dashboard.form.cloning import cloned
+from autotune_server.dashboard.form.hardware import fitting_device, hardware_presets, wait_warning
 from autotune_server.dashboard.form.inputs import INPUTS
-from autotune_server.dashboard.form.reading import Mistakes, pasted_warnings, read_job, spread_out
-from autotune_server.dashboard.form.values import cloned
+from autotune_server.dashboard.form.pasting import PASTED, filled_in, pasted_warnings, replaced
+from autotune_server.dashboard.form.reading import Mistakes, read_job, spread_out
+from autotune_server.dashboard.form.values import to_data
 from autotune_server.dashboard.rendering import page, redirect
 from autotune_server.db.records import find_job, parse_spec, registration_of
+from autotune_server.db.tables import JobRow
 from autotune_server.queue import fleet, jobs
 from autotune_server.refusals import TooMany
 
 router = page_router("/jobs/new")
+
+
+@dataclass
+class Draft:
+    """This is what the form holds, and what the page has to say of it."""
+
+    values: Mapping[str, str]
+    workers: list[Registration]
+    device: Device
+    job: Job | None = None
+    errors: dict[str, str] = field(default_factory=dict)
+    replaced: dict[str, str] = field(default_factory=dict)
+    """This is what was typed where a pasted job now says something else."""
+    notes: list[str] = field(default_factory=list)
+    source: str = ""
+    """This names the job that it is a copy of."""
+
+    @property
+    def noted(self) -> set[str]:
+        """Return the inputs that hold a value or have a message."""
+        return {*filled_in(self.values), *self.errors, *self.replaced}
+
+
+def connected_workers(server: Parts) -> list[Registration]:
+    with server.database.read() as session:
+        return [registration_of(row) for row in fleet.live_workers(session, server.settings)]
+
+
+def _draft(server: Parts, values: Mapping[str, str]) -> Draft:
+    workers = connected_workers(server)
+    return Draft(values, workers, fitting_device(workers, server.settings.default_device))
 
 
 def _findings(values: Mapping[str, str]) -> dict[str, Any]:
@@ -33,61 +75,95 @@ def _findings(values: Mapping[str, str]) -> dict[str, Any]:
         return {"review": None, "unreadable": error.message}
 
 
-def _form(
-    request: Request, server: Parts, values: Mapping[str, str], errors: dict[str, str] | None = None, note: str = ""
-) -> Response:
-    with server.database.read() as session:
-        connected = [registration_of(row).machine for row in fleet.live_workers(session, server.settings)]
+def _warning(draft: Draft) -> str:
+    return wait_warning(draft.workers, draft.job and draft.job.on_default_device(draft.device))
+
+
+def _form(request: Request, draft: Draft, status: int = 200) -> Response:
     return page(
         request,
         "new_job.html",
         # htmx would not show a 422.
-        422 if errors and "hx-request" not in request.headers else 200,
+        422 if draft.errors and "hx-request" not in request.headers else status,
+        draft=draft,
         inputs=INPUTS,
-        values=values,
-        errors=errors or {},
-        note=note,
-        defaults={"hardware.device": server.settings.default_device},
-        presets=hardware_presets(connected),
+        layout=layout,
+        values=draft.values,
+        errors=draft.errors,
+        warning=_warning(draft),
+        defaults={"hardware.device": draft.device},
+        presets=hardware_presets([each.machine for each in draft.workers]),
         nonce=secrets.token_hex(8),
         max_bytes=MAX_BYTES,
-        **_findings(values),
+        **_findings(draft.values),
     )
 
 
 @router.get("")
 def new_job_page(request: Request, server: Server, _: Person, clone: str = "") -> Response:
-    if not clone:
-        return _form(request, server, {})
-    with server.database.read() as session:
-        row = find_job(session, clone)
-        values = cloned(parse_spec(row.spec), row.assumed)
-    return _form(request, server, values, note=f"A copy of {row.name} ({row.id}). Change what you like, then start it.")
+    draft = _draft(server, {})
+    if clone:
+        with server.database.read() as session:
+            row = find_job(session, clone)
+            draft.values = cloned(parse_spec(row.spec), row.assumed, row.written)
+        draft.source = f"{row.name} ({row.id})"
+    return _form(request, draft)
 
 
 @router.post("")
-def post_job(request: Request, server: Server, viewer: Person, form: Posted) -> Response:
-    """`action` is `fill`, `check`, or by default `start`."""
-    action, device = form.get("action"), server.settings.default_device
+def post_job(request: Request, server: Server, form: Fields, viewer: Person) -> Response:
+    """`action` is `fill`, `check`, `keep`, which only shows the form again, or by default `start`."""
+    draft, action = _draft(server, form), form.get("action")
+    if action == "keep" or not is_own_form(request, viewer, form):
+        draft.notes.append("You have logged in since this form was filled. It is as it was, and has not been started.")
+        return _form(request, draft, 200 if action == "keep" else 403)
     try:
-        warned = pasted_warnings(form)
-        if action == "fill":
-            form = spread_out(form, device)
-        job = read_job(form, device)
+        if action == "fill" or form.get(PASTED, "").strip():
+            _take_pasted(draft)
+        draft.job = read_job(draft.values, draft.device)
     except Mistakes as mistakes:
-        return _form(request, server, form, mistakes.messages)
-    if action in ("fill", "check"):
-        return _form(request, server, form, note=" ".join(("The job is valid. It has not been started.", *warned)))
-    # A second click makes no second job, while going back to change something does.
-    sent = f"{form.get('nonce') or secrets.token_hex(8)}{job.model_dump_json()}"
-    key = f"form-{hashlib.sha256(sent.encode()).hexdigest()[:32]}"
+        draft.errors = mistakes.messages
+        return _form(request, draft)
+    if action in ("fill", "check") or draft.replaced:
+        draft.notes.insert(0, "The job is valid. It has not been started.")
+        return _form(request, draft)
     try:
-        with server.database.write() as session:
-            job_id = jobs.submit(session, server.settings, viewer.caller.name, job, key).id
+        return redirect(request, f"/jobs/{_start(server, viewer, draft, draft.job, form.get('nonce'))}")
     except TooMany as error:
-        return _form(request, server, form, {"": str(error)})
+        draft.errors = {"": str(error)}
+        return _form(request, draft)
+
+
+def _take_pasted(draft: Draft) -> None:
+    typed, draft.values = draft.values, spread_out(draft.values)
+    draft.replaced = replaced(typed, draft.values)
+    draft.notes += ["The pasted job is now in the fields.", *pasted_warnings(typed)]
+
+
+def _start(server: Parts, viewer: Viewer, draft: Draft, job: Job, nonce: str | None) -> str:
+    """A second click makes no second job. Going back does, if the job was changed or the first one has stopped."""
+    sent = f"{nonce or secrets.token_hex(8)}{job.on_default_device(draft.device).model_dump_json()}"
+    key, owner = f"form-{hashlib.sha256(sent.encode()).hexdigest()[:32]}", viewer.caller.name
+    settings = server.settings.model_copy(update={"default_device": draft.device})
+    written = as_written(to_data(filled_in(draft.values)))
+    with server.database.write() as session:
+        stopped = update(JobRow).filter_by(owner=owner, idempotency_key=key).where(JobRow.state.not_in(jobs.ACTIVE))
+        session.execute(stopped.values(idempotency_key=None))
+        row = jobs.submit(session, settings, owner, job, key)
+        row.written = written
     server.scheduler.wake()
-    return redirect(request, f"/jobs/{job_id}")
+    return row.id
+
+
+@router.post("/messages")
+def post_draft(server: Server, form: Posted) -> dict[str, Any]:
+    """Return what can be said of the form now, so that a message goes when its cause does."""
+    draft = _draft(server, form)
+    try:
+        draft.job = read_job(form, draft.device)
+    except Mistakes as mistakes:
+        draft.errors = {path: text.encode(errors="replace").decode() for path, text in mistakes.messages.items()}
+    return {"errors": draft.errors, "warning": _warning(draft), "device": draft.device}
 
 
 @router.post("/findings")

@@ -1,6 +1,5 @@
 """Serves one trial, or two side by side."""
 
-import re
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -19,10 +18,10 @@ from autotune_server.db.records import find_job, trial_of, trial_rows
 from autotune_server.db.tables import TrialRow
 from autotune_server.export import attachment
 from autotune_server.refusals import NotFound
+from autotune_server.terminal import readable
 
 router = page_router("/jobs/{job_id}")
 
-_TERMINAL_CODE = re.compile(r"\x1b\[[0-9;]{0,40}[A-Za-z]")
 _MAX_NUMBER = 10**9
 Number = Annotated[int, Path(ge=0, le=_MAX_NUMBER)]
 
@@ -41,7 +40,7 @@ def _load(session: Session, view: JobView, number: int) -> TrialView:
     if not (row and candidates):
         raise NotFound(f"job {job.id} has no trial {number}")
     trial = trial_of(row)
-    log = _TERMINAL_CODE.sub("", row.log or trial.log_tail or "")
+    log = readable(row.log or trial.log_tail or "")
     return TrialView(trial, log, candidates[trial.config].memory, view.files(trial))
 
 

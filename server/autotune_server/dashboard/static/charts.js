@@ -27,17 +27,24 @@
     return JSON.parse(json, (key, value) => (key.endsWith("color") ? resolve(value) : value));
   }
 
+  const drawn = new Map();
   function draw() {
     const source = document.getElementById("figures").dataset;
     const figures = themed(source.figures);
+    const theme = themed(THEME);
     const cards = [...document.querySelectorAll("figure[id^=figure-]")];
     const figureOf = (card) => figures[card.id.slice("figure-".length)];
     for (const card of cards) card.hidden = !figureOf(card);
     for (const card of cards.filter(figureOf)) {
       const { data, layout, caption, height, min_width: minWidth } = figureOf(card);
       const chart = card.querySelector(".chart");
-      const first = !chart.data;
-      card.querySelector(".help").textContent = caption;
+      const [first, state, help] = [!chart.data, JSON.stringify([figureOf(card), theme]), card.querySelector(".help")];
+      if (drawn.get(card) === state) {
+        Plotly.Plots.resize(chart);
+        continue;
+      }
+      drawn.set(card, state);
+      if (help.textContent !== caption) help.textContent = caption;
       Object.assign(chart.style, { height: height ? `${height}px` : "", minWidth: minWidth ? `${minWidth}px` : "" });
       // A steady uirevision keeps the reader's zoom. On a touch screen, dragging scrolls the page.
       const dragmode = matchMedia("(pointer: coarse)").matches ? false : "zoom";
@@ -47,7 +54,7 @@
         Plotly.Plots.resize(chart);
       } else if (source.job) {
         chart.on("plotly_click", ({ points: [{ customdata: number }] }) => {
-          if (Number.isInteger(number)) location.href = `/jobs/${source.job}/trials/${number}`;
+          if (Number.isInteger(number)) location.href = document.getElementById(`trial-${number}`).href;
         });
       }
     }

@@ -16,7 +16,8 @@
   const rows = () => [...table.tBodies[0].rows];
   const collator = new Intl.Collator("en", { numeric: true });
 
-  function sort() {
+  // A row that is moved loses its selected text, so an update moves only those that it changed.
+  function sort(moving = rows()) {
     const header = table.querySelector("th[aria-sort]");
     const sign = header.getAttribute("aria-sort") === "ascending" ? 1 : -1;
     const numeric = header.classList.contains("number");
@@ -26,24 +27,25 @@
       return { row, key: numeric ? cell.dataset.value : cell.textContent.trim() };
     });
     // Blanks go last either way.
-    keyed.sort((a, b) => !a.key - !b.key || sign * (numeric ? a.key - b.key : collator.compare(a.key, b.key)));
+    const order = (a, b) => sign * (numeric ? a.key - b.key : collator.compare(a.key, b.key));
+    keyed.sort((a, b) => !a.key - !b.key || order(a, b) || a.row.dataset.number - b.row.dataset.number);
     if (keyed.every(({ row }, index) => row === before[index])) return;
-    const focused = document.activeElement;
-    table.tBodies[0].append(...keyed.map(({ row }) => row));
+    const [focused, moved] = [document.activeElement, new Set(moving)];
+    keyed.reduceRight((next, { row }) => (moved.has(row) ? table.tBodies[0].insertBefore(row, next) : row), null);
     focused.focus({ preventScroll: true });
   }
 
   function filter() {
-    const wanted = words.value.toLowerCase().split(/\s+/);
+    const matches = trialFilter(words.value, rows(), JSON.parse(table.dataset.defaults), [...state.options].map((each) => each.value));
     let shown = 0;
     for (const row of rows()) {
-      const text = `${row.dataset.engine} ${row.textContent}`.toLowerCase();
-      row.hidden = !(wanted.every((word) => text.includes(word)) && ["", row.dataset.state].includes(state.value));
+      row.hidden = !(matches(row) && ["", row.dataset.state].includes(state.value));
       shown += !row.hidden;
     }
     const total = rows().length;
     count.textContent = shown === total ? `${total} in all` : `${shown} of ${total}`;
     section.hidden = !total;
+    document.getElementById("no-trial").hidden = shown > 0;
   }
 
   function offerComparison() {
@@ -63,11 +65,15 @@
       sort();
     });
   }
-  const refresh = () => [sort, filter, offerComparison].forEach((step) => step());
+  function refresh(moving) {
+    sort(moving);
+    filter();
+    offerComparison();
+  }
   for (const input of [words, state]) input.addEventListener("input", filter);
   table.addEventListener("change", offerComparison);
-  document.addEventListener("refreshed", refresh);
-  addEventListener("pageshow", refresh);
+  table.addEventListener("rows-changed", ({ detail }) => refresh(detail));
+  addEventListener("pageshow", () => refresh());
   section.querySelector("[data-needs-script]").hidden = false;
   refresh();
 })();

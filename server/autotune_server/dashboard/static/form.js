@@ -1,35 +1,126 @@
-// The job form's presets and uploads. An upload lands in its text box, so it outlives a refused form.
+// The job form's presets, uploads and messages. An upload lands in its text box, so it outlives a refused form.
 (() => {
-  const complain = (input, text) => {
-    input.setCustomValidity(text);
-    input.reportValidity();
-  };
+  const byId = (id) => document.getElementById(id);
+  const MODEL_SOURCES = ["preset", "hf", "config", "factory", "command"].map((name) => `model.${name}`);
 
+  function put(input, text) {
+    input.value = text;
+    if (text) input.closest("details")?.setAttribute("open", "");
+    input.dispatchEvent(new Event("input", { bubbles: true }));
+  }
+
+  // A preset describes the machine, so it leaves a price or a drive alone.
   function applyPreset(select) {
-    const preset = JSON.parse(select.value);
-    for (const input of select.form.querySelectorAll("[name^='hardware.']")) {
-      input.value = preset[input.name] ?? "";
-      if (input.value) input.closest("details")?.setAttribute("open", "");
-    }
+    const [chosen, ...all] = [select, ...select.options].filter((each) => each.value).map((each) => JSON.parse(each.value));
+    const picked = select.value;
+    for (const name of new Set(all.flatMap(Object.keys))) put(byId(name), chosen[name] ?? "");
+    select.value = picked;
   }
 
   async function upload(input) {
     const [file] = input.files;
-    const limit = Number(input.form.dataset.maxBytes);
-    if (file.size > limit) return complain(input, `${file.name} is larger than ${limit.toLocaleString("en")} bytes, which is the limit.`);
-    const box = document.getElementById(input.dataset.into);
+    const [box, limit] = [byId(input.dataset.into), Number(input.form.dataset.maxBytes)];
+    const complain = (text) => Object.assign(byId(`${box.id}-upload`), { textContent: `${file.name} ${text}`, hidden: false });
     try {
-      box.value = new TextDecoder("utf-8", { fatal: true }).decode(await file.arrayBuffer());
+      if (file.size > limit) return complain(`is larger than ${limit.toLocaleString("en")} bytes, which is the limit.`);
+      const text = new TextDecoder("utf-8", { fatal: true }).decode(await file.arrayBuffer());
+      if (!text.trim()) return complain("is empty.");
+      if (box.id === "baseline.text") byId("baseline.file").value = file.name;
+      put(box, text);
     } catch {
-      return complain(input, `${file.name} cannot be read as UTF-8 text.`);
+      complain("cannot be read as UTF-8 text.");
+    } finally {
+      // Or choosing the same file again would do nothing.
+      input.value = "";
     }
-    complain(input, "");
-    if (box.id === "baseline.text") document.getElementById("baseline.file").value = file.name;
-    box.dispatchEvent(new Event("input", { bubbles: true }));
   }
 
+  const partsOf = (path) => (path === "baseline.text" ? [...document.querySelectorAll("[name^='baseline.']")] : [byId(path)]);
+  function offerRemovals() {
+    for (const button of document.querySelectorAll("[data-remove]")) button.hidden = !partsOf(button.dataset.remove).some((each) => each.value);
+  }
+
+  // Each of the bar's lists names only the fields that still have their message.
+  function listMessages() {
+    for (const [list, kind] of [[byId("mistakes"), "error"], [byId("replacements"), "replaced"]].filter(([list]) => list)) {
+      for (const link of list.querySelectorAll("a")) link.hidden = byId(`${link.text}-${kind}`).hidden;
+      list.hidden = !list.querySelector(":scope > :not([hidden])");
+    }
+  }
+
+  function showError(path, text = "") {
+    Object.assign(byId(`${path}-error`), { textContent: text, hidden: !text });
+    if (text) byId(path).setAttribute("aria-invalid", "true");
+    else byId(path).removeAttribute("aria-invalid");
+  }
+
+  // A mistake may be mended in another field, or by a worker that connects, so the server is asked again.
+  let timer, asked;
+  async function askAgain(edited) {
+    const form = byId("job-form");
+    const options = { method: "POST", body: new URLSearchParams(new FormData(form)), headers: { "HX-Request": "true" } };
+    const mine = (asked = fetch(`${form.getAttribute("action")}/messages`, options));
+    const now = await mine.then((reply) => (reply.ok ? reply.json() : null)).catch(() => null);
+    if (mine !== asked || !form.isConnected) return;
+    for (const { id } of form.querySelectorAll("[id$='-error']")) {
+      const path = id.slice(0, -"-error".length);
+      // While the pasted job is wrong, nothing is known of the other fields.
+      if (now && (!now.errors.job || path === "job")) showError(path, now.errors[path]);
+      else if (path === edited) showError(path);
+    }
+    listMessages();
+    if (!now) return;
+    const waiting = byId("waiting");
+    if (waiting.textContent !== now.warning) Object.assign(waiting, { textContent: now.warning, hidden: !now.warning });
+    byId("hardware.device").options[0].text = `default: ${now.device}`;
+    watchWorkers();
+  }
+
+  function watchWorkers() {
+    clearTimeout(timer);
+    if (!byId("waiting").hidden) timer = setTimeout(askAgain, 4000);
+  }
+
+  document.addEventListener("input", ({ target }) => {
+    if (!target.name) return;
+    if (target.id === "baseline.text" && !target.value.trim() && target.dataset.held) byId("baseline.file").value = "";
+    if (target.name.startsWith("hardware.")) byId("hardware-preset").value = "";
+    byId(`${target.id}-replaced`)?.setAttribute("hidden", "");
+    clearTimeout(timer);
+    timer = setTimeout(askAgain, 300, target.id);
+    refresh();
+  });
   document.addEventListener("change", ({ target }) => {
     if (target.id === "hardware-preset" && target.value) applyPreset(target);
     if (target.dataset.into && target.files.length) upload(target);
   });
+  document.addEventListener("click", ({ target }) => {
+    const { remove, restore } = target.dataset;
+    if (remove) partsOf(remove).forEach((input) => put(input, ""));
+    if (MODEL_SOURCES.includes(restore)) swapModel(restore);
+    if (restore) put(byId(restore), target.value);
+    if (remove || restore) byId(remove ?? restore).focus();
+  });
+
+  // A job has one model, so putting the typed one back takes the pasted one out.
+  function swapModel(kept) {
+    for (const path of MODEL_SOURCES) if (path !== kept && byId(path).value) put(byId(path), "");
+  }
+
+  function refresh() {
+    const baseline = byId("baseline.text");
+    baseline.dataset.held = baseline.value.trim() && "true";
+    offerRemovals();
+    listMessages();
+  }
+
+  let open = [];
+  document.addEventListener("htmx:beforeSwap", () => (open = [...document.querySelectorAll("details.more[open]")].map(({ id }) => id)));
+  document.addEventListener("htmx:afterSwap", ({ target }) => {
+    for (const id of open) byId(id).open = true;
+    if (target.id === "job-form") watchWorkers();
+    refresh();
+  });
+  refresh();
+  watchWorkers();
 })();

@@ -1,46 +1,66 @@
-// Keeps a page usable while htmx replaces parts of it, and says when a request fails.
+// Keeps what the reader did while a page is updated: open folds, ticks, typed text, focus and selected text.
 (() => {
-  const trouble = document.getElementById("trouble");
-  const login = new URL("../login", document.currentScript.src);
-  const say = (text) => {
-    trouble.textContent = text;
-    trouble.hidden = !text;
-  };
-
-  let kept = [];
-  document.addEventListener("htmx:beforeSwap", () => {
-    const remember = (selector, property) =>
-      [...document.querySelectorAll(selector)].map((each) => [each.id, property, each[property]]);
-    kept = [
-      ...remember("details[id]:not(form details)", "open"),
-      ...remember("input[id]:checked", "checked"),
-      ...remember(".scroll[id]", "scrollLeft"),
-    ];
+  // Idiomorph changes the page in place, so elements keep their focus and their scroll position.
+  Object.assign(Idiomorph.defaults.callbacks, {
+    beforeAttributeUpdated: (name, element) =>
+      !(name === "open" || name === "checked" || (name === "value" && element.value !== element.defaultValue)),
+    beforeNodeMorphed(old, fresh) {
+      if (old.nodeType === Node.TEXT_NODE && fresh.nodeType === Node.TEXT_NODE && old.data !== fresh.data) editText(old, fresh.data);
+    },
   });
-  document.addEventListener("htmx:afterSwap", () => {
-    for (const [id, property, value] of kept) {
-      const element = document.getElementById(id);
-      if (element) element[property] = value;
+
+  // Replacing only what differs keeps a selection that lies in the rest of the text.
+  function editText(node, text) {
+    const most = Math.min(node.length, text.length);
+    let [head, tail] = [0, 0];
+    while (head < most && node.data[head] === text[head]) head++;
+    while (head + tail < most && node.data.at(-1 - tail) === text.at(-1 - tail)) tail++;
+    node.replaceData(head, node.length - head - tail, text.slice(head, text.length - tail));
+  }
+
+  // An update may move the selected words into other elements. They are then found again, in the nearest part with an id.
+  function noteSelection() {
+    const selection = getSelection();
+    if (selection.isCollapsed) return null;
+    const range = selection.getRangeAt(0);
+    const holders = [];
+    for (let node = range.commonAncestorContainer; node; node = node.parentElement) {
+      if (!node.id) continue;
+      const before = new Range();
+      before.setStart(node, 0);
+      before.setEnd(range.startContainer, range.startOffset);
+      holders.push({ id: node.id, offset: before.toString().length });
     }
+    return { text: range.toString(), holders };
+  }
+
+  function pointAt(holder, offset) {
+    const texts = document.createTreeWalker(holder, NodeFilter.SHOW_TEXT);
+    while (texts.nextNode() && offset > texts.currentNode.length) offset -= texts.currentNode.length;
+    return [texts.currentNode, offset];
+  }
+
+  function restoreSelection({ text, holders }) {
+    const selection = getSelection();
+    if (selection.rangeCount && selection.getRangeAt(0).toString() === text) return;
+    const { id, offset } = holders.find((each) => document.getElementById(each.id)) ?? {};
+    const holder = document.getElementById(id);
+    const places = holder ? [holder.textContent.indexOf(text, offset), holder.textContent.lastIndexOf(text, offset)] : [];
+    const [start] = places.filter((each) => each >= 0).sort((a, b) => Math.abs(a - offset) - Math.abs(b - offset));
+    if (start !== undefined) selection.setBaseAndExtent(...pointAt(holder, start), ...pointAt(holder, start + text.length));
+  }
+
+  let selected, pending;
+  document.addEventListener("htmx:beforeSwap", ({ detail }) => {
+    selected = detail.shouldSwap && detail.requestConfig.verb === "get" ? noteSelection() : null;
   });
   // htmx announces each replaced part; the page is redrawn once for them all.
-  let pending;
   document.addEventListener("htmx:afterSettle", () => {
     pending ??= Promise.resolve().then(() => {
       pending = null;
-      document.dispatchEvent(new Event("refreshed"));
+      for (const step of ["received", "refreshed"]) document.dispatchEvent(new Event(step));
+      if (selected) restoreSelection(selected);
     });
-  });
-
-  document.addEventListener("htmx:afterRequest", ({ detail: { xhr, successful } }) => {
-    if (successful) return say("");
-    if (!xhr.status) {
-      return say("The server does not answer, so this page may be out of date. After `autotune run` ends, open its report.html.");
-    }
-    say(xhr.responseText);
-    if (xhr.status === 401) {
-      trouble.append(" ", Object.assign(document.createElement("a"), { href: login, target: "_blank", text: "Log in in a new tab" }));
-    }
   });
 
   document.addEventListener("submit", (event) => {

@@ -1,0 +1,42 @@
+"""Fills the form from a stored job, as its owner wrote it."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from autotune.spec import Budget, Job
+from autotune_server.dashboard.form.inputs import INPUTS
+from autotune_server.dashboard.form.reading import Mistakes, read_job
+from autotune_server.dashboard.form.values import to_values
+
+# A baseline or a command can settle these.
+_IMPLIED = (
+    *("search.engines", "search.launcher", "search.space.", "model.quantization", "model.double_quant"),
+    *("training.precision", "training.optimizer", "training.gradient_clipping"),
+)
+
+
+def cloned(job: Job, assumed: Mapping[str, Any], written: Mapping[str, Any] | None = None) -> dict[str, str]:
+    """What the job left alone stays blank, so that it can follow a changed baseline or device."""
+    if written is None:
+        return _without_implied(job, _without_defaults(job, assumed))
+    # Resuming may have changed the budget.
+    budget = {name: getattr(job.search, name) for name in Budget.model_fields if f"search.{name}" not in assumed}
+    return to_values(written) | to_values({"search": budget})
+
+
+def _without_defaults(job: Job, assumed: Mapping[str, Any]) -> dict[str, str]:
+    # LoRA is on only while one of its inputs is filled.
+    unset = {path for path in assumed if path in INPUTS and not path.startswith("model.lora.")}
+    values = to_values(job.model_dump(mode="json"))
+    return {k: text for k, text in values.items() if k not in unset or text != INPUTS[k].default.removesuffix(".0")}
+
+
+def _without_implied(job: Job, values: dict[str, str]) -> dict[str, str]:
+    """An earlier release kept no record of what was written, so a value goes if the job is the same without it."""
+    for path in [path for path in values if path.startswith(_IMPLIED) and (job.baseline or job.model.command)]:
+        fewer = {name: text for name, text in values.items() if name != path}
+        with suppress(Mistakes):
+            same = read_job(fewer, job.hardware.device).on_default_device(job.hardware.device) == job
+            values = fewer if same else values
+    return values

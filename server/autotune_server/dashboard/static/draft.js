@@ -1,0 +1,43 @@
+// Keeps the job's form in this tab's storage, so that it outlives a reload, going back, and a new login.
+(() => {
+  const KEY = `autotune-draft:${location.pathname}`;
+  const inputs = () => [...document.querySelectorAll("#job-form [name]:not(button, [type=hidden])")];
+
+  function save(started = false) {
+    const values = Object.fromEntries(inputs().filter((each) => each.value).map((each) => [each.name, each.value]));
+    sessionStorage.setItem(KEY, JSON.stringify({ values, started, search: location.search }));
+    // Only this entry of the history takes the draft back unasked.
+    if (!history.state) history.replaceState("drafted", "");
+    document.getElementById("unsent").hidden = true;
+  }
+
+  function restore({ values }) {
+    for (const input of inputs()) {
+      input.value = values[input.name] ?? "";
+      if (input.value) input.closest("details")?.setAttribute("open", "");
+    }
+    document.getElementById("baseline.text").dispatchEvent(new Event("input", { bubbles: true }));
+  }
+
+  document.addEventListener("input", () => save());
+  document.addEventListener("refreshed", () => save());
+  document.addEventListener("htmx:beforeOnLoad", ({ detail: { xhr } }) => xhr.getResponseHeader("HX-Redirect") && save(true));
+  document.addEventListener("click", (event) => {
+    if (event.target.id !== "clear") return;
+    // The draft stays, so that the empty form offers it back.
+    history.replaceState(null, "");
+    sessionStorage.removeItem("autotune-login");
+  });
+
+  // htmx has to be listening by then, to ask for the baseline's findings.
+  addEventListener("load", () => {
+    const draft = JSON.parse(sessionStorage.getItem(KEY));
+    const unsent = draft && !draft.started && Object.keys(draft.values).length > 0;
+    const wanted = history.state || (unsent && sessionStorage.getItem("autotune-login"));
+    sessionStorage.removeItem("autotune-login");
+    if (wanted && draft?.search === location.search) return restore(draft);
+    const offer = document.getElementById("unsent");
+    offer.hidden = !unsent;
+    offer.querySelector("button").addEventListener("click", () => restore(draft));
+  });
+})();

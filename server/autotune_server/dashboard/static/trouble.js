@@ -1,0 +1,65 @@
+// Says when a request fails, and takes each message away when its cause has gone.
+(() => {
+  const trouble = document.getElementById("trouble");
+  const login = new URL("../login", document.currentScript.src);
+  const root = login.pathname.slice(0, -"/login".length);
+  const NO_ANSWER = "The server does not answer, so this page may be out of date. After autotune run ends, open its report.html.";
+  // The element whose own request was refused. Without one, the trouble is with the server or the login.
+  let refused, timer;
+
+  function say(text, element) {
+    refused = element;
+    clearTimeout(timer);
+    trouble.hidden = !text;
+    // Writing the same words again would take the focus from their link, and have them read out again.
+    if (trouble.firstChild?.data !== text) trouble.textContent = text;
+    if (text && !element && !document.querySelector("[hx-trigger^=every]")) timer = setTimeout(askAgain, 2000);
+  }
+
+  async function askAgain() {
+    const reply = await fetch(`${login}/check`, { headers: { "HX-Request": "true" } }).catch(() => null);
+    if (reply?.ok) say("");
+    else show(reply?.status, await reply?.text());
+  }
+
+  function show(status, text, element) {
+    // A proxy answers for a server that is down, with a page of its own.
+    if (!status || [502, 504].includes(status)) return say(NO_ANSWER);
+    say(/^\s*</.test(text) ? `The request failed with the status ${status}.` : text, status === 401 || status >= 500 ? null : element);
+    if (status !== 401 || trouble.querySelector("a")) return;
+    document.dispatchEvent(new Event("login-ended"));
+    const next = new URLSearchParams({ next: location.pathname.slice(root.length) + location.search });
+    const kept = document.getElementById("job-form") ? ", and the form comes back as it is." : "";
+    trouble.append(" ", Object.assign(document.createElement("a"), { href: `${login}?${next}`, text: "Log in" }), kept);
+  }
+
+  // The page is older than the login, which was made in another tab.
+  function retryWith(token, { elt, requestConfig: { triggeringEvent: event } }) {
+    const stale = [...document.querySelectorAll("[name=csrf]")].filter((input) => input.value !== token);
+    for (const input of stale) input.value = token;
+    if (stale.length) setTimeout(() => (event.type === "submit" ? elt.requestSubmit(event.submitter) : elt.dispatchEvent(new Event(event.type))));
+    return stale.length > 0;
+  }
+
+  document.addEventListener("htmx:sendError", () => show(0));
+  document.addEventListener("htmx:responseError", ({ detail }) => {
+    const { xhr, elt } = detail;
+    const token = xhr.status === 403 && xhr.getResponseHeader("X-CSRF-Token");
+    if (!(token && retryWith(token, detail))) show(xhr.status, xhr.responseText, elt);
+  });
+  document.addEventListener("htmx:beforeOnLoad", ({ detail: { xhr, elt } }) => {
+    if (xhr.status < 400 && (!refused || refused === elt)) say("");
+  });
+  document.addEventListener("refreshed", () => refused && !refused.isConnected && say(""));
+  document.addEventListener("input", ({ target }) => {
+    if (refused?.contains(target)) say("");
+    for (const message of document.querySelectorAll("[data-until-input]")) message.hidden = true;
+    if (target.id === "token") target.removeAttribute("aria-invalid");
+  });
+
+  // draft.js keeps the job's form for whoever logs in again, and for nobody after a logout.
+  const expectLogin = () => sessionStorage.setItem("autotune-login", "again");
+  document.addEventListener("login-ended", expectLogin);
+  if (document.getElementById("token")) expectLogin();
+  document.querySelector(".account")?.addEventListener("submit", () => sessionStorage.removeItem(`autotune-draft:${root}/jobs/new`));
+})();
