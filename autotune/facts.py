@@ -244,6 +244,8 @@ class Machine(Frozen):
         versions = {
             name: version for name, version in self.versions.items() if not name.startswith(tuple(SEPARATE_INSTALLS))
         }
+        # Nor does Autotune's own version. Stored pools were made with the first release's, which so stands for all.
+        versions |= {name: "0.1.0" for name in versions if name == "sharding-autotune"}
         alike = [self.device, self.name, size, self.ranks_per_device, versions, self.settings]
         return hashlib.sha256(json.dumps(alike, sort_keys=True).encode()).hexdigest()[:12]
 

@@ -46,3 +46,10 @@ def test_colossal_ai_is_installed_over_nothing(folder, words, tmp_path, monkeypa
 def test_installing_colossal_ai_leaves_a_worker_in_its_pool():
     versions = {"colossalai": "0.5.0", "colossalai's transformers": "4.51.3"}
     assert H100.model_copy(update={"versions": versions}).pool == H100.pool
+
+
+def test_a_newer_autotune_stays_in_the_pool_of_the_first_release():
+    def pool(own, torch="2.11.0"):
+        return H100.model_copy(update={"versions": {"torch": torch, "sharding-autotune": own}}).pool
+
+    assert pool("0.2.0") == pool("0.1.0") != pool("0.2.0", torch="2.12.0")
