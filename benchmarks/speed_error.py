@@ -1,90 +1,109 @@
 """The speed that is estimated with no GPU, against the H100's recordings and against published runs.
 
-python -m benchmarks.speed_error [--published FOLDER]     FOLDER holds llm-foundry's table, llmfoundry_mpt_fsdp.csv
+python -m benchmarks.speed_error [--published FOLDER]     FOLDER holds the tables that published_runs.py reads
 """
 
 import argparse
-import csv
 import json
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from autotune.cards.assumed import described_machine
-from autotune.cost.speed import LIKELY_RANGE
-from autotune.facts import Facts, ModelFacts
+from autotune.cost.speed import LIKELY_RANGE, forecast
+from autotune.facts import Facts, Machine, ModelFacts
 from autotune.knobs import Config
-from autotune.report.plan import on_cluster
-from autotune.search.candidates import Candidates
-from benchmarks import published, switches
+from autotune.result import Result
+from autotune.spec import Job
+from autotune_worker.probe import probe_model
+from benchmarks import published_runs, switches
 from benchmarks.replay import Sweep
-from benchmarks.rig import DATA
+from benchmarks.rig import DATA, EXAMPLES, read_job
 
-Pairs = list[tuple[float, float]]
-"""Each pair is an estimate and the measured speed."""
-_LENGTHS = ("2048", "8192")
+FITTED = {
+    *("sweep roomy", "sweep capped", "switches gpt-345m", "switches llama3-8b", "switches qwen3-0.6b"),
+    *("job codegen-16b", "job gpt-345m-zero3", "job llama-70b", "job llama-7b-zero3", "job opt-offload"),
+    *("automodel", "llm-foundry h100_80gb", "llm-foundry a100_80gb", "llm-foundry a100_40gb", "torchtitan"),
+}
+"""The model's constants were fitted to these groups, which are every second job and source. The others test it."""
 
 
-def recorded() -> Iterator[tuple[str, Pairs]]:
+class Measured(NamedTuple):
+    group: str
+    job: Job
+    facts: Facts
+    config: Config
+    tokens_per_s: float
+
+    @property
+    def estimate(self) -> float:
+        tokens = self.job.sample_tokens(self.facts.model.kind == "encoder_decoder")
+        return tokens * forecast(self.config, self.job, self.facts).samples_per_s
+
+
+def recorded() -> Iterator[Measured]:
     for sweep in map(Sweep, sorted(DATA.glob("sweep-*.json"))):
-        candidates = Candidates(sweep.job, sweep.facts)
-        ran = (config for config, outcome in sweep.first.items() if outcome.state == "ok")
-        yield (
-            f"sweep {sweep.name}",
-            [(candidates[config].tokens_per_s, sweep.first[config].tokens_per_s or 0) for config in ran],
-        )
+        # Its model is probed again, since the first release's traces lack some figures.
+        facts = sweep.facts.model_copy(update={"model": probe_model(sweep.job)})
+        for config, outcome in sweep.first.items():
+            if outcome.state == "ok":
+                yield Measured(f"sweep {sweep.name}", sweep.job, facts, config, outcome.tokens_per_s or 0)
     for file in sorted(DATA.glob("switches-*.json")):
         recording, name = json.loads(file.read_text()), file.stem.removeprefix("switches-")
-        candidates = Candidates(switches.job_of(name), Facts(**recording["facts"]))
-        runs = (run for run in recording["runs"] if run["outcome"]["state"] == "ok")
-        yield (
-            f"switches {name}",
-            [(candidates[Config(**run["config"])].tokens_per_s, run["outcome"]["tokens_per_s"]) for run in runs],
-        )
+        job, facts = switches.job_of(name), Facts(**recording["facts"])
+        for run in (each for each in recording["runs"] if each["outcome"]["state"] == "ok"):
+            yield Measured(f"switches {name}", job, facts, Config(**run["config"]), run["outcome"]["tokens_per_s"])
 
 
-def published_pairs(folder: Path) -> dict[str, Pairs]:
-    """Their runs use a fused loss and FSDP1, for which the chunked loss and FSDP2 stand."""
-    from autotune_worker.probe import probe_model
+def recorded_jobs() -> Iterator[Measured]:
+    for file in sorted(DATA.glob("job-*.json")):
+        name, result = file.stem.removeprefix("job-"), Result(**json.loads(file.read_text())["result"])
+        if result.environment and not (job := read_job(EXAMPLES / f"{name}.yaml")).model.own_code:
+            facts = Facts(model=probe_model(job), machine=Machine(**result.environment.model_dump()))
+            speeds = {trial.config: trial.tokens_per_s for trial in result.trials if trial.tokens_per_s}
+            yield from (Measured(f"job {name}", job, facts, *each) for each in speeds.items())
 
-    with (folder / "llmfoundry_mpt_fsdp.csv").open(newline="") as file:
-        rows = [row for row in csv.DictReader(file) if row["precision"].endswith("bf16") and row["seq_len"] in _LENGTHS]
-    probed: dict[tuple[str, ...], ModelFacts] = {}
-    found: dict[str, Pairs] = {}
-    for row in rows:
-        ranks = int(row["n_gpus"])
-        job = on_cluster(published.job_of(row).changed("hardware", emulate=None), row["gpu"], ranks, None)
-        if (key := (row["d_model"], row["n_layers"], row["seq_len"])) not in probed:
+
+def published(folder: Path) -> Iterator[Measured]:
+    probed: dict[str, ModelFacts] = {}
+    for source, job, config, speed in published_runs.runs(folder):
+        if (key := job.model.model_dump_json() + job.training.model_dump_json(exclude={"global_batch"})) not in probed:
             probed[key] = probe_model(job)
-        config = Config(
-            engine="fsdp",
-            stage=3 if row["sharding"] == "FULL_SHARD" else 2,
-            micro_batch=int(row["micro_batch"]),
-            grad_accum=int(row["grad_accum"]),
-            activation_checkpointing=row["act_ckpt"] == "True",
-        ).model_copy(update={"fused_loss": "chunked"})
-        estimate = Candidates(job, Facts(model=probed[key], machine=described_machine(job)))[config].tokens_per_s
-        found.setdefault(f"published {row['gpu']}", []).append((estimate / ranks, float(row["tokens_per_s_per_gpu"])))
-    return found
+        facts = Facts(model=probed[key], machine=described_machine(job))
+        yield Measured(source, job, facts, config, speed * job.hardware.ranks)
 
 
-def report(name: str, pairs: Pairs) -> None:
+def report(name: str, runs: list[Measured]) -> None:
+    pairs = [(each.estimate, each.tokens_per_s) for each in runs]
     ratios = sorted(measured / estimate for estimate, measured in pairs)
     error = statistics.median(abs(estimate / measured - 1) for estimate, measured in pairs)
     held = statistics.mean(LIKELY_RANGE[0] <= ratio <= LIKELY_RANGE[1] for ratio in ratios)
-    first = max(pairs)[1] / max(measured for _, measured in pairs)
+    first = f", first choice {max(pairs)[1] / max(measured for _, measured in pairs):.1%} of the best"
     print(
-        f"{name:24}{len(pairs):4} runs, median error {error:6.1%}, measured {ratios[0]:.2f} to {ratios[-1]:.2f} of it, "
-        f"{held:4.0%} in the range" + f", first choice {first:.1%} of the best" * (not name.startswith("published"))
+        f"{name:26}{len(pairs):4} runs, median error {error:6.1%}, measured {ratios[0]:.2f} to {ratios[-1]:.2f} of it, "
+        f"{held:4.0%} in the range" + first * all(each.job == runs[0].job for each in runs)
     )
+
+
+def report_all(title: str, runs: list[Measured]) -> None:
+    groups = defaultdict(list)
+    for each in runs:
+        groups[each.group].append(each)
+    for name, group in groups.items():
+        report(name, group)
+    for fitted in (True, False):
+        report(f"{title}, {'fitted' if fitted else 'held out'}", [x for x in runs if (x.group in FITTED) == fitted])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--published", type=Path)
     folder = parser.parse_args().published
-    for name, pairs in (*recorded(), *(published_pairs(folder).items() if folder else ())):
-        report(name, pairs)
+    report_all("RECORDED", [*recorded(), *recorded_jobs()])
+    if folder:
+        report_all("PUBLISHED", list(published(folder)))
 
 
 if __name__ == "__main__":

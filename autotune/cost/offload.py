@@ -8,7 +8,7 @@ from autotune.spec import Job
 _PCIE_BYTES_PER_S = {"pinned": 15e9, "paged": 6e9}
 _DRIVE_BYTES_PER_S = 3e9
 # A thread is bound by its core, and all the threads of a node by its memory.
-_THREAD_ELEMENTS_PER_S, _NODE_ELEMENTS_PER_S = 0.1e9, 1e9
+_THREAD_ELEMENTS_PER_S, _NODE_ELEMENTS_PER_S = 0.26e9, 2.6e9
 
 
 def host_elements(config: Config, job: Job, facts: Facts) -> float:

@@ -14,13 +14,18 @@ from autotune.spec import Job
 
 LIKELY_RANGE = (0.7, 1.25)
 """Most measured speeds lie between these shares of the forecast; see benchmarks/speed_error.py."""
-_MATMUL_EFFICIENCY = 0.72
-_MEMORY_EFFICIENCY = 0.48
-_LAUNCH_S = 30e-6
+# These are fitted to recordings and published runs. Cards above this rate run into their power limit.
+_FAST_TFLOPS = 500
+_MATMUL_EFFICIENCY, _FAST_MATMUL_EFFICIENCY, _ATTENTION_EFFICIENCY = 0.64, 0.58, 0.55
+# The trace counts traffic that the card's cache serves too.
+_MEMORY_EFFICIENCY = 0.96
+# While collectives overlap compute, their kernels slow it by this share of their own time.
+_CONTENTION = 0.19
+_LAUNCH_S = 28e-6
 _KERNEL_TAIL_S = 3e-6
 _HOST_COPY_BYTES_PER_S = 25e9
 # Work that overlaps takes a little longer than its longest part: a norm of this order. One core overlaps nothing.
-_OVERLAP = {"cuda": 3, "cpu": 1}
+_OVERLAP = {"cuda": 2.8, "cpu": 1}
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,8 @@ def forecast(config: Config, job: Job, facts: Facts) -> Forecast:
     engine = ENGINES[config.engine]
     autocast = engine.uses_autocast(config)
     memory_rate = card.memory_gb_per_s * 1e9 * _MEMORY_EFFICIENCY
-    flop_rate = (card.fp32_tflops if job.precision == "fp32" else card.half_tflops) * 1e12 * _MATMUL_EFFICIENCY
+    flop_rate = (card.fp32_tflops if job.precision == "fp32" else card.half_tflops) * 1e12
+    efficiency = _FAST_MATMUL_EFFICIENCY if flop_rate > _FAST_TFLOPS * 1e12 else _MATMUL_EFFICIENCY
     samples = config.micro_batch * (job.training.typical_seq_len or job.training.seq_len) / job.training.seq_len
     dims, links, own = job.dims(config), links_for(job, facts), rank_model(config, model)
     samples /= dims.context
@@ -45,7 +51,8 @@ def forecast(config: Config, job: Job, facts: Facts) -> Forecast:
 
     step = MicroStep(config, job, model)
     work = step.work(samples)
-    pass_s = work.flops / flop_rate + work.traffic_bytes / memory_rate + work.copied_bytes / _HOST_COPY_BYTES_PER_S
+    pass_s = (work.flops / efficiency + work.attention_flops / _ATTENTION_EFFICIENCY) / flop_rate
+    pass_s += work.traffic_bytes / memory_rate + work.copied_bytes / _HOST_COPY_BYTES_PER_S
     # Each micro-step reads the weights, then writes and accumulates their gradients.
     fixed_s = (4 * own.parameters + (24 if autocast else 12) * own.trainable_parameters) / memory_rate
     if dims.expert > 1:
@@ -62,7 +69,7 @@ def forecast(config: Config, job: Job, facts: Facts) -> Forecast:
     order = _OVERLAP[facts.machine.device]
     micro_s = sum(part**order for part in together.values()) ** (1 / order)
     parts = {name: config.grad_accum * micro_s * (part / micro_s) ** order for name, part in together.items()}
-    parts["network"] += exposed
+    parts["network"] += exposed + _CONTENTION * config.grad_accum * min(overlapped, together["device"])
     if config.offload_optimizer:
         parts["offload"] = offload_s(config, job, facts)
         shard -= host_elements(config, job, facts)

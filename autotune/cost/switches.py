@@ -13,13 +13,16 @@ from autotune.switches.fused_loss import CHUNK_TOKENS
 
 _NOTHING = Kept(eager=0, fused=0, block_inputs=0)
 # Fusion leaves these shares of the element-wise traffic and of the host's work, by (compiled, Liger's layers).
-_LEFT = {(False, False): (1, 1), (False, True): (0.45, 0.9), (True, False): (0.3, 0.35), (True, True): (0.55, 0.9)}
+_LEFT = {(False, False): (1, 1), (False, True): (0.32, 0.9), (True, False): (0.26, 0.35), (True, True): (0.48, 0.9)}
 # A fused loss goes over each logit about this often.
 _LOSS_PASSES = 5
 # A compiled loss was measured to hold this many copies of the logits, counted in the compute type.
 _COMPILED_LOGITS = 3.5
 
 _CAUSAL_TIME = 0.5
+# An output layer whose rows are not aligned, as GPT-2's are not, takes this many times longer again, by whether
+# it is compiled. The chunked loss pads them.
+_UNALIGNED = {False: 6, True: 2}
 # Assumed, and corrected by trials: float8 saves this share of a product's time, and its casts multiply the traffic.
 _FLOAT8_SAVES, _FLOAT8_TRAFFIC = 0.35, {False: 3, True: 1.8}
 
@@ -28,6 +31,8 @@ class Work(NamedTuple):
     """This is the work of one micro-step."""
 
     flops: float
+    attention_flops: float
+    """These are counted apart, since attention reaches a smaller share of the card's rate."""
     traffic_bytes: float
     operations: float
     copied_bytes: float
@@ -143,17 +148,25 @@ class MicroStep:
             in_loss += chunks * (1 + head.head_trains) * head.vocabulary * head.width * self.job.compute_bytes
             operations += 6 * chunks
         flops = samples * mixed("sample_flops")
-        model = self.model
+        model, attention = self.model, 0.0
         products = 2 + model.trainable_parameters / model.parameters + self.recomputed
         if model.kind in ("causal", "vision_language"):
             # What the weights do not account for is attention, which the trace counts with its masked half.
             weights = model.parameters + model.packed_away - model.embedding_parameters
-            flops -= (1 - _CAUSAL_TIME) * max(flops - 2 * products * weights * tokens, 0)
+            if splits := model.splits:
+                weights -= round(splits.expert_elements * (1 - splits.experts_per_token / max(splits.experts, 1)))
+            # The output layer is never recomputed.
+            linear = 2 * (products * weights - self.recomputed * head.vocabulary * head.width) * tokens
+            flops, attention = min(flops, linear), _CAUSAL_TIME * max(flops - linear, 0)
+        if head.vocabulary % 8 and self.loss != "chunked":
+            flops += _UNALIGNED[config.compile == "model"] * 6 * head.vocabulary * head.width * tokens
         if config.float8:
             flops -= _FLOAT8_SAVES * 2 * products * head.float8_elements * tokens
             traffic *= _FLOAT8_TRAFFIC[bool(config.compile)]
+        tensor = config.layout.tensor_parallel
         return Work(
-            flops / config.layout.tensor_parallel,
+            flops / tensor,
+            attention / tensor,
             traffic * self._tensor_left + in_loss,
             operations,
             2 * samples * self._offloaded,

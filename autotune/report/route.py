@@ -156,5 +156,7 @@ class Route:
         if name not in config.knobs:
             # A move whose knob does not act yet has to wait for the one that makes it act.
             return owner is self.start
+        if any(config.knobs.get(other) not in (None, KNOBS[other].default) for other in KNOBS[name].excludes):
+            return False
         # A way to divide the ranks is only known to work under the engine and stage with which it came.
         return not KNOBS[name].splits_ranks or config.family == owner.family

@@ -164,7 +164,7 @@ class Proposer:
                 _ENGINE_WEIGHT * expected_gain(each.mean, each.deviation, own) * math.exp(2 * (own - overall)),
                 0 if plain is None else _PLAIN_WEIGHT * expected_gain(each.mean, each.deviation, plain),
             )
-            return each.chance**2 * most / self.prices.factor(each.config)
+            return each.chance**4 * most / self.prices.factor(each.config)
 
         worthwhile = sorted((each for each in prospects if gain(each) >= _WORTHWHILE_GAIN), key=gain, reverse=True)
         top = next((each for each in worthwhile if self._could_win(each.config)), None)

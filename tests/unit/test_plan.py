@@ -59,5 +59,5 @@ def test_a_job_with_tokens_gets_its_hours_its_cost_and_its_saving():
 
 
 def test_the_estimated_speed_stays_near_the_recorded_runs():
-    errors = [abs(estimate / measured - 1) for _, pairs in speed_error.recorded() for estimate, measured in pairs]
-    assert len(errors) > 150 and statistics.median(errors) < 0.14
+    errors = [abs(each.estimate / each.tokens_per_s - 1) for each in speed_error.recorded()]
+    assert len(errors) > 150 and statistics.median(errors) < 0.1

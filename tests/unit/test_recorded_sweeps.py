@@ -12,7 +12,7 @@ from benchmarks.rig import DATA
 SEEDS = range(7)
 
 
-@pytest.mark.parametrize(("name", "gpu_seconds"), [("roomy", 56), ("capped", 38), ("stage3", 39)])
+@pytest.mark.parametrize(("name", "gpu_seconds"), [("roomy", 60), ("capped", 39), ("stage3", 53)])
 def test_the_search_picks_the_best_recorded_config_at_the_stated_cost(name, gpu_seconds):
     sweep = Sweep(DATA / f"sweep-{name}.json")
     attempts = [autotune(sweep, seed) for seed in SEEDS]

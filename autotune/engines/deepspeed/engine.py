@@ -128,7 +128,7 @@ class DeepSpeed(Engine):
 
     def update_s(self, config: Config, model: ModelFacts, byte_s: float) -> float:
         # It checks and norms each gradient by itself.
-        return 60 * byte_s + model.trainable_tensors * (80e-6 if config.stage else 160e-6)
+        return 95 * byte_s + model.trainable_tensors * (125e-6 if config.stage else 250e-6)
 
     def loading_ranks(self, config: Config, job: Job, model: Architecture) -> int:
         # At stage 3, from_pretrained shards each tensor as it reads it.

@@ -26,8 +26,8 @@ def network_s(config: Config, model: ModelFacts, times: NetworkTimes) -> tuple[f
 
 def hooks_s(config: Config, model: ModelFacts) -> float:
     if config.stage < 3:
-        return model.trainable_tensors * (0, 30e-6, 60e-6)[config.stage]
+        return model.trainable_tensors * (0, 45e-6, 90e-6)[config.stage]
     loose = sum(group.count for group in model.tensors if group.elements > (config.param_persistence_threshold or 0))
     hooked = model.blocks + 5 if config.leaf_blocks else model.modules
     passes = 1.4 if config.activation_checkpointing else 1
-    return passes * (hooked * 0.45e-3 + loose * 0.25e-3) + model.trainable_tensors * 0.2e-3
+    return passes * (hooked * 0.55e-3 + loose * 0.3e-3) + model.trainable_tensors * 0.24e-3

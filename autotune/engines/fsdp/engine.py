@@ -145,7 +145,7 @@ class Fsdp(Engine):
         return model.parameters * times.nearby * gathers + reduce * reduces, reduce * times.tail
 
     def hooks_s(self, config: Config, model: ModelFacts) -> float:
-        return model.blocks * 1e-3 + sum(group.count for group in model.tensors) * 40e-6 if config.stage else 0
+        return model.blocks * 2e-3 + sum(group.count for group in model.tensors) * 78e-6 if config.stage else 0
 
     def implied(self, given: Knobs, theirs: UserFile | None) -> Knobs:
         offloads = ("offload_optimizer", "offload_param")
