@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from autotune.facts import Splits
 from autotune.jobs.parse import parse_job
 from autotune.knobs import NEWER_KNOBS
 from autotune.search.candidates import Candidates
@@ -52,6 +53,21 @@ def test_a_job_with_kernels_runs_its_best_plain_config_first(usual):
     result = after(recorded(candidates, run), candidates, run)
     assert [trial.config.plain for trial in searched(result)] == [True, False, False]
     assert result.best.config.compile and result.best_plain
+
+
+def test_a_job_that_divides_its_sequences_runs_the_same_layout_again(usual):
+    splits = Splits(ways=("context", "ulysses"), attention="sdpa", heads=12, kv_heads=12, head_size=64, width=768)
+    facts = usual.facts.model_copy(
+        update={
+            "machine": usual.facts.machine.model_copy(update={"knobs": tuple(NEWER_KNOBS)}),
+            "model": usual.facts.model.model_copy(update={"splits": splits}),
+        }
+    )
+    job = usual.job.changed("hardware", devices_per_node=4).changed("training", global_batch=2)
+    candidates = Candidates(job.changed("search", kernels=False, max_trials=5), facts)
+    result = after(recorded(candidates, world(candidates)), candidates, world(candidates))
+    assert {trial.origin for trial in searched(result)} == {"earlier best"}
+    assert result.best.config.context_parallel > 1
 
 
 @pytest.mark.parametrize("factor", [0, 0.5])

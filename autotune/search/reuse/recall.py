@@ -2,15 +2,17 @@
 
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 
-from autotune.knobs import Config
+from autotune.knobs import Config, KnobValue
+from autotune.parallel import Layout
 from autotune.search.candidates import Candidate, Candidates
 from autotune.search.feasibility import Hint
 from autotune.search.reuse.evidence import Earlier, Observation, Source
 from autotune.search.reuse.kinship import CLOSE, Relation
-from autotune.search.space import SHAPE
+from autotune.search.space import SHAPE, Family
 from autotune.search.surrogate import Lesson, Prior, features, noise_of
 from autotune.trial import BROKEN, PENDING, Trial
 
@@ -23,6 +25,10 @@ _SURPRISE = {"cuda": 0.9, "cpu": 0.6}
 _NEAR = 0.01
 
 
+def _place(family: Family, values: Mapping[str, KnobValue]) -> Hashable:
+    return family, Layout.of(values), *(values[knob] for knob in SHAPE if knob != "micro_batch")
+
+
 class Recall:
     """It depends only on the job's facts and its frozen evidence, so it is worked out once."""
 
@@ -31,16 +37,26 @@ class Recall:
         self._close = [source for source in self.sources if source.relation in CLOSE]
         self._same = [source for source in self.sources if source.relation == "same_job"]
 
+    @cached_property
+    def _micro_batches(self) -> dict[Hashable, list[int]]:
+        space, found = self.candidates.space, defaultdict(list)
+        for family in space.families:
+            for shape in space.shapes(family):
+                found[_place(family, shape)].append(int(shape["micro_batch"]))
+        return found
+
+    def _sizes_for(self, config: Config) -> list[int]:
+        """Return the micro-batches at which this job may run this config's stage, layout, checkpointing and offload."""
+        return self._micro_batches.get(_place(config.family, config.settings), [])
+
+    def _resized(self, config: Config, micro_batch: int) -> Config:
+        """A config is made only of this job's own values, so no other job's can show in it."""
+        return self.candidates.space.make(config.family, config.settings | {"micro_batch": micro_batch})
+
     def _here(self, config: Config) -> Config | None:
-        """Return this job's nearest config. It takes only this job's own values, so no other job's can show in it."""
-        space, settings = self.candidates.space, config.settings
-        sizes = [size for size in space.accumulations if size <= config.micro_batch]
-        if not sizes or config.family not in space.families:
-            return None
-        settings["micro_batch"] = max(sizes)
-        if {knob: settings[knob] for knob in SHAPE} not in space.shapes(config.family):
-            return None
-        return space.make(config.family, settings)
+        """Return this job's nearest config, if it has one like this."""
+        sizes = [size for size in self._sizes_for(config) if size <= config.micro_batch]
+        return self._resized(config, max(sizes)) if sizes else None
 
     def _still_fits(self, seen: Observation, source: Source) -> bool:
         return source.same_space or (seen.peak_memory_gib or 0) <= self.candidates.limit_gib
@@ -87,16 +103,12 @@ class Recall:
     @cached_property
     def starts(self) -> list[Candidate]:
         """Return the earlier jobs' fastest configs at each micro-batch, since this job may have room for others."""
-        space, leaders = self.candidates.space, list[Config | None]()
+        leaders: list[Config] = []
         for source in self.sources:
             ranked = [seen.config for seen in source.observations if seen.state == "ok"]
             firsts = {(config.engine, config.plain): config for config in reversed(ranked)}.values()
-            leaders += map(self._here, (*ranked[:_LEADERS], *firsts))
-        configs = (
-            space.make(leader.family, leader.settings | {"micro_batch": size})
-            for leader in dict.fromkeys(filter(None, leaders))
-            for size in space.accumulations
-        )
+            leaders += (*ranked[:_LEADERS], *firsts)
+        configs = (self._resized(each, size) for each in dict.fromkeys(leaders) for size in self._sizes_for(each))
         return [self.candidates[config] for config in dict.fromkeys(configs)]
 
     @cached_property
