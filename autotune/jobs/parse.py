@@ -22,9 +22,11 @@ from autotune.values import Device
 
 MAX_DEPTH = 16
 MAX_VALUES = 50_000
+_REQUIRED = ("model", "training", "training.seq_len", "training.global_batch")
 # Leaving one of these out cannot make a right baseline or `search.space` wrong.
 _APART = (
     *("name", "baseline", "model.preset", "model.hf", "model.config", "model.attention", "model.lora."),
+    *("model.freeze", "model.images", "search.kernels", "search.reuse", "training.packing"),
     *(f"training.{name}" for name in ("seq_len", "target_", "typical_", "global_batch", "precision")),
     *(f"training.{name}" for name in ("gradient_", "tokens", "eval_")),
     *(f"hardware.{name}" for name in ("gpu", "card", "memory_gib", "host_", "price_", "emulate")),
@@ -72,11 +74,12 @@ def tidy(data: Any) -> tuple[dict[str, Any], list[BadInput]]:
 
 def wrong_types(data: dict[str, Any]) -> list[BadInput]:
     """Return the wrong keys and types in tidy data, which may lack the fields that a job requires."""
-    _add_stand_ins(whole := copy.deepcopy(data))
     try:
-        Job.model_validate(whole)
+        Job.model_validate(data)
     except ValidationError as error:
-        return type_mistakes(error)
+        return [
+            each for each in type_mistakes(error) if each.field not in _REQUIRED or get(data, each.field) is not None
+        ]
     return []
 
 
@@ -129,7 +132,11 @@ def _follows_from(wrong: set[str], field: str, data: dict[str, Any]) -> bool:
     """Return whether a field may be at fault only because a wrong one inside it, or beside it, was left out."""
     value, section = get(data, field), field.rpartition(".")[0]
     if value is None:
-        return any(each.rpartition(".")[0] == section for each in wrong)
+        beside = {each.rpartition(".")[2] for each in wrong if each.rpartition(".")[0] == section}
+        # In the main sections one field never stands for another, but an unknown key may be this one misspelt.
+        return bool(
+            beside if "." in section or section not in SECTIONS else beside - set(SECTIONS[section].model_fields)
+        )
     return isinstance(value, dict) and any(each.rpartition(".")[0] == field for each in wrong)
 
 

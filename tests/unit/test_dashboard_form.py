@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from autotune.configs.paths import put
 from autotune.jobs.parse import as_written, parse_job
 from autotune_server.dashboard.form.cloning import cloned
 from autotune_server.dashboard.form.hardware import hardware_presets
@@ -115,6 +116,7 @@ def test_every_wrong_field_has_its_own_message_and_no_other_field_has_one(wrong)
         ({"search.space.micro_batch": "5"}, "search.space.micro_batch"),
         ({"baseline.text": ZERO3, "baseline.config": "{micro: 1}"}, "baseline.config"),
         ({"baseline.file": "mine.json"}, "baseline.text"),
+        ({"hardware.nodes": "2", "hardware.emulate.intra_node_gb_per_s": "8"}, "hardware.emulate.inter_node_gb_per_s"),
     ],
 )
 def test_a_rule_between_fields_is_named_together_with_other_mistakes(typed, place):
@@ -174,3 +176,21 @@ def test_a_clone_of_an_earlier_release_s_job_leaves_out_what_its_baseline_implie
     typed = SMALLEST | {"baseline.text": ZERO3, "search.max_trials": "5"}
     job = read_job(typed, "cuda")
     assert job.search.engines == ("deepspeed",) and cloned(job, job.assumed("cuda")) == typed
+
+
+@given(st.dictionaries(st.sampled_from(sorted(INPUTS)), scalars | st.lists(scalars, max_size=2), max_size=3))
+def test_any_part_of_a_job_is_pasted_into_its_inputs_or_refused_beside_its_box(parts):
+    data = {}
+    for path, value in parts.items():
+        put(data, path, value)
+    try:
+        assert spread_out({"job": json.dumps(data)}).keys() <= parts.keys() | {
+            "model.lora.rank",
+            "model.images.per_sample",
+        }
+    except Mistakes as mistakes:
+        assert mistakes.messages.keys() == {"job"}
+
+
+def test_a_pasted_part_with_a_wrong_type_is_named_although_required_fields_are_missing():
+    assert "typical_seq_len" in mistakes_in({"job": "training: {typical_seq_len: long}"})["job"]
