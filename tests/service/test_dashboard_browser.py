@@ -104,7 +104,9 @@ def test_no_page_is_wider_than_a_phone(sweep, page):
     ):
         page.goto(server.url + path)
         assert page.evaluate("document.documentElement.scrollWidth") == 360, path
-        assert page.locator(".scroll:has(.cards)").evaluate_all("all => all.every(e => e.scrollWidth <= e.clientWidth)")
+        assert page.locator(".scroll:has(.cards, .sides)").evaluate_all(
+            "all => all.every(e => e.scrollWidth <= e.clientWidth)"
+        )
         for label in {"/": ["Speed-up"], job: ["Tokens/s", "Against best"]}.get(path, ()):
             expect(page.locator(f"td[data-label='{label}']:visible").first).to_be_visible()
     # Offloaded configs have longer labels than this sweep's.

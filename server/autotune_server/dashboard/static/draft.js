@@ -22,20 +22,16 @@
   document.addEventListener("input", () => save());
   document.addEventListener("refreshed", () => save());
   document.addEventListener("htmx:beforeOnLoad", ({ detail: { xhr } }) => xhr.getResponseHeader("HX-Redirect") && save(true));
-  document.addEventListener("click", (event) => {
-    if (event.target.id !== "clear") return;
-    // The draft stays, so that the empty form offers it back.
-    history.replaceState(null, "");
-    sessionStorage.removeItem("autotune-login");
-  });
 
   // htmx has to be listening by then, to ask for the baseline's findings.
   addEventListener("load", () => {
     const draft = JSON.parse(sessionStorage.getItem(KEY));
     const unsent = draft && !draft.started && Object.keys(draft.values).length > 0;
-    const wanted = history.state || (unsent && sessionStorage.getItem("autotune-login"));
+    const returned = history.state && performance.getEntriesByType("navigation")[0].type !== "navigate";
+    const wanted = returned || (unsent && sessionStorage.getItem("autotune-login"));
     sessionStorage.removeItem("autotune-login");
     if (wanted && draft?.search === location.search) return restore(draft);
+    history.replaceState(null, "");
     const offer = document.getElementById("unsent");
     offer.hidden = !unsent;
     offer.querySelector("button").addEventListener("click", () => restore(draft));

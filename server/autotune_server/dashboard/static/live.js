@@ -63,6 +63,16 @@
     });
   });
 
+  // A poll that brings no change still says what time it is on the server.
+  document.addEventListener("htmx:afterRequest", ({ detail: { xhr } }) => {
+    const now = Date.parse(xhr.getResponseHeader("Date"));
+    for (const time of xhr.status === 204 && now ? document.querySelectorAll("time[datetime]") : []) {
+      const passed = Math.max(now - Date.parse(time.dateTime), 0) / 1000;
+      const [unit, size] = Object.entries({ d: 86400, h: 3600, min: 60 }).find(([, each]) => passed >= each) ?? ["s", 1];
+      editText(time.firstChild, `${Math.floor(passed / size)} ${unit} ago`);
+    }
+  });
+
   document.addEventListener("submit", (event) => {
     const question = event.submitter?.dataset.confirm;
     if (question && !confirm(question)) event.preventDefault();
