@@ -51,9 +51,9 @@ class Context(NamedTuple):
 def layout_obstacle(context: Context, *, divides_weights: bool = False) -> str | None:
     """Return what a job lacks for any layout that goes beyond data parallelism."""
     job, model = context.job, context.model
-    if job.model.own_code:
-        return "a model that Autotune builds itself, from model.preset, model.hf or model.config"
-    if job.search.launcher != "trainer" or job.has_own_loss:
+    if job.model.own_code and not (model.script and model.script.trainer):
+        return "a script that trains with Trainer, or a model from model.preset, model.hf or model.config"
+    if job.search.launcher != "trainer" or job.has_own_loss or model.chunked_head:
         return "search.launcher: trainer, with the model's own loss"
     if job.training.task != "sft":
         return "training.task: sft"

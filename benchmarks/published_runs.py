@@ -4,6 +4,7 @@ FSDP2 stands for FSDP1, and the chunked loss for any fused loss. The fabric is a
 """
 
 import csv
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +27,10 @@ _MODELS = {
     "qwen2.57b": PRESETS["qwen2.5-7b"],
     "qwen2.514b": _QWEN | {"num_hidden_layers": 48, "intermediate_size": 13824},
     "qwen2.532b": _QWEN | {"num_hidden_layers": 64, "intermediate_size": 27648},
+    # The first Qwens have Llama's shape and Qwen's vocabulary.
+    "qwen7bchat": PRESETS["llama-7b"] | {"vocab_size": 151936},
+    "qwen14bchat": PRESETS["llama-13b"] | {"vocab_size": 152064, "intermediate_size": 13696},
+    "qwen72bchat": PRESETS["llama-70b"] | {"vocab_size": 152064, "intermediate_size": 24576, "num_key_value_heads": 64},
     "qwen3moe30b": PRESETS["qwen3-30b-a3b"],
 }
 _LENGTHS = ("2048", "8192")
@@ -103,13 +108,11 @@ def _parallel(folder: Path) -> Iterator[Run]:
             yield _run(row["source"], row, "H100", row["tokens_per_s_per_gpu"], {}, **knobs)
 
 
-def _finetuning(folder: Path) -> Iterator[Run]:
-    """Rows without packing count an unknown share of padding, and torchtune's table of models hides its switches."""
+def finetuning(folder: Path) -> Iterator[tuple[Row, Run]]:
+    """Return the rows that state their settings, which torchtune's table of models does not."""
     for row in _rows(folder, "finetune_runs"):
         words, source = set(row["switches"].split()), row["source"]
-        if not row["tokens_per_s"] or "not packed" in row["note"] or source == "torchtune-models":
-            continue
-        if "optimizer_in_backward" in words:
+        if source == "torchtune-models" or re.search("optimizer_in_backward|gptq", row["switches"]):
             continue
         knobs: dict[str, Any] = {
             "activation_checkpointing": "checkpointing" in words or source == "swift-megatron",
@@ -121,13 +124,24 @@ def _finetuning(folder: Path) -> Iterator[Run]:
         }
         if stage := next((int(word[-1]) for word in words if word.startswith("deepspeed_zero")), None):
             knobs |= {"engine": "deepspeed", "stage": stage, "reduce_bucket_size": 2 * 10**8}
-        model: dict[str, Any] = {"lora": {"rank": 16, "targets": "all-linear"}} if "lora" in row["method"] else {}
-        model |= {"quantization": "nf4"} if row["method"] == "qlora" else {}
-        model |= {"training": {"master_weights": "none"}} if source == "torchtune-flags" else {}
         gpu = row["gpu"].split()[0]
-        yield _run(source, row, gpu if gpu == "H100" else f"{gpu} 80GB", row["tokens_per_s"], model, **knobs)
+        yield row, _run(source, row, f"{gpu} 80GB", row["tokens_per_s"] or "0", _method(row), **knobs)
+
+
+def _method(row: Row) -> dict[str, Any]:
+    rank, switches = re.search(r"lora_r(\d+)", row["switches"]), row["switches"]
+    targets = ["q_proj", "k_proj", "v_proj"] if "c_attn" in switches else "all-linear"
+    model: dict[str, Any] = {"lora": {"rank": rank[1] if rank else 16, "targets": targets}}
+    model = model if "lora" in row["method"] else {}
+    model |= {"quantization": "nf4"} if row["method"] == "qlora" else {}
+    model |= {"attention": "eager"} if row["source"] == "swift-benchmark" and "flash" not in switches else {}
+    # These train a model that is loaded in bf16.
+    pure = row["source"].startswith(("torchtune", "liger"))
+    return model | ({"training": {"master_weights": "none"}} if pure else {})
 
 
 def runs(folder: Path) -> Iterator[Run]:
-    for reader in (_foundry, _torchtitan, _parallel, _finetuning):
+    """Return the runs whose speed is known. Rows without packing count an unknown share of padding."""
+    for reader in (_foundry, _torchtitan, _parallel):
         yield from reader(folder)
+    yield from (run for row, run in finetuning(folder) if run.tokens_per_s and "not packed" not in row["note"])

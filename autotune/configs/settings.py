@@ -7,6 +7,7 @@ from autotune.configs.findings import Finding, Place, Review
 from autotune.configs.paths import Data
 from autotune.configs.text import Document
 from autotune.knobs import KnobValue
+from autotune.parallel import Layout
 from autotune.values import EngineName, Precision
 
 PRECISIONS: tuple[Precision, ...] = ("bf16", "fp32", "fp16")
@@ -42,6 +43,10 @@ class Settings:
     """It is a training file of this framework."""
     caveats: tuple[str, ...] = ()
     """These say in what trials differ from it."""
+
+    def data_parallel(self, ranks: int) -> int:
+        """Return how many of these ranks train on different samples under it."""
+        return max(ranks // Layout.of(self.knobs).sample_ranks, 1)
 
 
 Kind = Literal["deepspeed", "accelerate", "trainer_fsdp", "training"]

@@ -174,6 +174,10 @@ class Engine(ABC):
         """Return whether its hooks run around each block, so that torch.compile never sees the model as one graph."""
         return config.stage == 3
 
+    def micro_batches_from_one(self, config: Config) -> int:
+        """Return how many micro-batches Trainer takes for each batch that a rank's loader makes."""
+        return 1
+
     def ranks_differ(self, config: Config) -> bool:
         """Return whether ranks own different tensors, rather than a slice of each, so that their memory differs."""
         return False

@@ -103,7 +103,7 @@ def _check_training(job: Job) -> None:
         raise BadInput("training.global_batch", f"training.global_batch has min {low} above max {high}; swap them")
     below = high // ranks * ranks
     # Only Trainer has flags that let several ranks train on one sample.
-    sharing = possible_sample_ranks(job) if job.search.launcher == "trainer" and not job.model.own_code else [1]
+    sharing = possible_sample_ranks(job) if job.search.launcher == "trainer" and not job.model.factory else [1]
     if all(high - high % (ranks // size) < low for size in sharing):
         given = low if low == high else f"{low} to {high}"
         fix = f"{below} or {below + ranks}" if below else ranks

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.configs.paths import get, put
+from autotune.configs.settings import UserFile
 from autotune.engines.deepspeed.command import job_of, names_file
 from autotune.errors import BadInput
 from autotune.facts import Script
@@ -18,15 +19,17 @@ from autotune.trainers.reading import read
 _ENGINE_ARGUMENTS = ("deepspeed", "fsdp", "fsdp_config")
 
 
+def _read(path: Path) -> UserFile:
+    return read(read_user_file(path, "command")[0], str(path))
+
+
 def script_job(
     typed: TypedCommand, seq_len: int | None, devices: int | None, global_batch: int | None, timeout_s: float
 ) -> dict[str, Any]:
-    theirs = read(read_user_file(Path(name), "command")[0], name) if (name := typed.accelerate_file) else None
+    theirs = _read(Path(name)) if (name := typed.accelerate_file) else None
     ranks = devices or typed.ranks or (theirs and theirs.settings.ranks) or 1
     if names_file(typed.words) and seq_len:
-        return job_of(
-            typed.words, seq_len, ranks, global_batch, lambda path: read(read_user_file(path, "command")[0], str(path))
-        )
+        return job_of(typed.words, seq_len, ranks, global_batch, _read)
     words = [PLACEHOLDER.sub(r"{\g<0>}", word) for word in typed.words]
     model: dict[str, Any] = {"command": words, "folder": str(Path.cwd())}
     first_look = {"model": model, "training": {"seq_len": 2, "global_batch": 1}}
@@ -42,8 +45,11 @@ def script_job(
         "search": {"engines": ["deepspeed", "fsdp"]},
         "baseline": {"config": {"micro_batch": batch["micro_batch"]} if global_batch else batch},
     }
-    put(job, "training.global_batch", global_batch or batch["micro_batch"] * batch["grad_accum"] * ranks)
     _set_baseline(job, script, typed.accelerate_file)
+    path, text = get(job, "baseline.file"), get(job, "baseline.text")
+    files = [_read(Path(path))] if path else [read(text, "command")] if text else []
+    sharing = min((each.settings.data_parallel(ranks) for each in (*files, theirs) if each), default=ranks)
+    put(job, "training.global_batch", global_batch or batch["micro_batch"] * batch["grad_accum"] * sharing)
     launched = {"no": "fp32"}.get(typed.precision or "", typed.precision)
     if get(job, "training.precision") == "fp32" and theirs and len(theirs.settings.precisions) == 1:
         launched = launched or theirs.settings.precisions[0]

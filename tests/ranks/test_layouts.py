@@ -5,8 +5,10 @@ import statistics
 import pytest
 
 from autotune.parallel import Layout
+from benchmarks.rig import choose
 from tests.support.jobs import CHECKPOINT
 from tests.support.layouts import CHUNKED, MODELS, laid_out, named, probed
+from tests.support.own_code import TRAINER, own_job
 from tests.support.parity import assert_trains_the_same
 from tests.support.ranks import in_ranks, probe
 
@@ -80,3 +82,14 @@ def test_the_estimate_is_near_the_live_tensors(rig, model, engine, stage, layout
     config = laid_out(candidates, engine, stage, layout, **knobs)
     peaks = in_ranks(rig, "layouts:peak_gib", (candidates.job, candidates.facts.model, config), 4)
     assert candidates[config].memory.allocated_gib == pytest.approx(max(peaks), rel=0.15)
+
+
+@pytest.mark.parametrize("layout", [Layout(2), Layout(1, 2)], ids=named)
+def test_a_trainer_script_is_divided_and_its_tokens_count_once(rig, folder, layout):
+    script = folder / "train.py"
+    script.write_text(script.read_text().replace('"labels": row', '"labels": row, "position_ids": torch.arange(32)'))
+    candidates = rig.probe(own_job(folder, {"global_batch": 1}, search={"space": layout.knobs}, command=TRAINER))
+    outcome = rig.run(candidates, config := choose(candidates, "deepspeed", 2, 1), min_steps=3, min_seconds=0)
+    assert (outcome.state, outcome.notes, config.layout) == ("ok", (), layout), outcome.log_tail
+    assert outcome.tokens_per_s == pytest.approx(32 / statistics.median(outcome.step_s), rel=0.02)
+    assert ("all_to_all" in {each.kind for each in outcome.collectives}) == (layout.context_parallel > 1)

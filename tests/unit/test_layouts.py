@@ -8,6 +8,7 @@ import yaml
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from autotune.engines.deepspeed.command import job_of
 from autotune.errors import BadInput
 from autotune.facts import Facts
 from autotune.jobs.parse import parse_job
@@ -16,6 +17,7 @@ from autotune.parallel import Layout
 from autotune.search.candidates import Candidates
 from autotune.trainers.exports import downloads, trial_file
 from autotune.trainers.launch import launch_for
+from autotune.trainers.reading import read
 from autotune_worker.probe import probe_model
 from benchmarks.rig import choose
 from tests.support.config_files import accelerate, ds
@@ -164,3 +166,9 @@ def test_a_baseline_keeps_its_layout_and_other_configs_shed_it(text, layout):
     assert (baseline.layout, baseline.grad_accum) == (layout, 2)
     assert ("tp_overlap_comm" in json.dumps(trial_file(baseline, job, model, baseline=True))) == (layout[1] > 1)
     assert "parallel" not in "".join(downloads(choose(candidates, baseline.engine, 2, 1), job, model).values())
+
+
+def test_a_command_s_global_batch_counts_the_ranks_that_share_a_sample_once():
+    theirs = read(ds({"tensor_parallel": {"autotp_size": 4}}, stage=1), "ds.json")
+    job = job_of(["train.py", "--deepspeed", "ds.json"], 32, 8, None, lambda _: theirs)
+    assert job["training"]["global_batch"] == 2 * 8 // 4

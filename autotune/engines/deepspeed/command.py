@@ -41,7 +41,8 @@ def job_of(
     if "micro_batch" not in today:
         problem = f"neither the command nor {name} says which micro-batch runs today"
         raise BadInput("command", f"{problem}; pass --per_device_train_batch_size, or the flag in arg_mappings")
-    batch: Any = today.pop("global_batch", today["micro_batch"] * today.get("grad_accum", 1) * devices)
+    each = today["micro_batch"] * today.get("grad_accum", 1)
+    batch: Any = today.pop("global_batch", each * theirs.settings.data_parallel(devices))
     if most := asked.get("global_batch", {}).get("max"):
         batch = {"min": asked["global_batch"]["min"], "max": most}
     return {

@@ -82,6 +82,10 @@ class DeepSpeed(Engine):
         # A leaf's hook fires too early when its input needs no gradient. Checkpointing makes it need one.
         return {"leaf_blocks": (False,)} if job.model.lora and not checkpointing else {}
 
+    def micro_batches_from_one(self, config: Config) -> int:
+        # Under Ulysses, the ranks of a group train on each other's batches in turn.
+        return config.layout.context_parallel
+
     def ranks_differ(self, config: Config) -> bool:
         return config.stage in (1, 2)
 

@@ -27,6 +27,8 @@ def obstacle(layout: Layout, stage: int, context: Context) -> str | None:
 
 def _transformers_obstacle(layout: Layout, stage: int, context: Context) -> str | None:
     (sequence, tensor, expert), job, splits = layout, context.job, context.splits
+    if job.model.own_code:
+        return "a model that Autotune builds itself, since it does not edit your code"
     if not job.allows_edits:
         return "search.edits: true, since accelerate's flags for it do not work"
     if sequence > 1:

@@ -82,7 +82,7 @@ def probe_model(job: Job) -> ModelFacts:
         fp32_buffers_plain=widened[0] if widened else None,
         fp32_buffers_checkpointed=widened[1] if widened else None,
         switches=switches,
-        splits=None if job.model.own_code else splits(model, architecture),
+        splits=splits(model, architecture),
     )
 
 

@@ -152,7 +152,8 @@ def _base(model: Any) -> Any:
 
 
 def watch_script(job: Job) -> tuple[torch.nn.Module, Script]:
-    micro_batch, steps = next(iter(accumulations(job).items()))
+    # Any batch will do, since the script is stopped before it trains.
+    micro_batch, steps = next(iter(accumulations(job).items()), (1, 1))
     config = Config(engine=job.search.engines[0], stage=0, micro_batch=micro_batch, grad_accum=steps)
     unknown = Architecture(config={}, kind="own", block_classes=(), parameters=1)
     alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}

@@ -94,7 +94,7 @@ class ScriptLoop(Loop):
         return statistics.median(map(self._rate, self.timed)) * statistics.median(each.seconds for each in self.timed)
 
     def _notes(self) -> tuple[str, ...]:
-        training, longest = self.setup.job.training, self.stepper.longest
+        training, longest = self.setup.job.training, self.stepper.longest * self.setup.config.layout.context_parallel
         if 0 < longest < training.seq_len:
             return (f"No batch could be stretched, so the fit was proved on {longest} tokens, not {training.seq_len}.",)
         filled, rate = self._tokens() / super()._tokens(), statistics.median(map(self._rate, self.timed))
@@ -144,7 +144,7 @@ class ScriptLoop(Loop):
         loss = torch.stack(stepper.losses).float().mean().item() if stepper.losses else math.nan
         step = self._settle(spent_s, spent_s, Split(**split), loss, *end, meter.retries() > retries, Counter(log))
         if step and self.agree is worst:
-            self.counted[step.seconds] = total(float(sum(stepper.tokens)))
+            self.counted[step.seconds] = total(float(sum(stepper.tokens))) / self.setup.config.layout.tensor_parallel
             self.full_rate = self._rate(step) if self.taken == _WARM_UP_STEPS else self.full_rate
         return step
 
@@ -204,7 +204,7 @@ def time_script(
     stepper, path = Stepper(meter), rank.folder / f"{rank.local_index}-{engine.file_name}"
     _take_over(runner_type, stepper, setup, rank, str(path))
     stretch_first(
-        _WARM_UP_STEPS * config.grad_accum,
+        math.ceil(_WARM_UP_STEPS * config.grad_accum / engine.micro_batches_from_one(config)),
         job.training.seq_len,
         config.micro_batch,
         lambda: stepper.ended < _WARM_UP_STEPS,

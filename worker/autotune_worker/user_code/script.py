@@ -1,5 +1,6 @@
 """Runs an unmodified training script in this process, so that it can be watched and can leave nothing behind."""
 
+import io
 import json
 import os
 import runpy
@@ -40,7 +41,13 @@ def disable(owner: Any, *names: str) -> None:
 
 def stop_saving() -> None:
     """Turn saving off once training begins. Before that, a script may rightly write its data caches."""
-    disable(torch, "save")
+
+    @around(torch, "save")
+    def _(original: Callable[..., Any], obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        # Pickling a tensor, as for another rank, saves it to memory.
+        if isinstance(f, io.BytesIO):
+            original(obj, f, *args, **kwargs)
+
     disable(transformers.Trainer, "_save_checkpoint", "save_model", "save_state")
     disable(transformers.PreTrainedModel, "save_pretrained")
     disable(accelerate.Accelerator, "save_state", "save_model", "save")
