@@ -33,9 +33,8 @@ def main() -> None:
         if row["peak_memory_gib"] and "not packed" not in row["note"]:
             errors.setdefault(run.source, []).append(own / float(row["peak_memory_gib"]) - 1)
     for source, found in errors.items():
-        print(
-            f"{source}: {len(found)} runs, median {statistics.median(found):+.1%}, {min(found):+.0%} to {max(found):+.0%}"
-        )
+        span = f"{min(found):+.0%} to {max(found):+.0%}"
+        print(f"{source}: {len(found)} runs, median {statistics.median(found):+.1%}, {span}")
     print(f"{refused} runs that fitted would be refused, and {missed} that did not fit would be tried")
 
 
