@@ -53,7 +53,8 @@ def where_it_loses(best: Trial, other: Trial) -> Findings:
     if not (best.split and other.split):
         return
     # Within a global batch range the two may take different numbers of samples in a step.
-    scale = best.config.micro_batch * best.config.grad_accum / (other.config.micro_batch * other.config.grad_accum)
+    ours, theirs = (x.micro_batch * x.grad_accum / x.layout.sample_ranks for x in (best.config, other.config))
+    scale = ours / theirs
     extra = {name: seconds * scale - getattr(best.split, name) for name, seconds in other.split}
     comparable = best.collectives and other.collectives and best.emulated == other.emulated
     network_s = (other.exposed_s or 0) * scale - (best.exposed_s or 0) if comparable else 0

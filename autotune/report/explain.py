@@ -10,9 +10,11 @@ from autotune.report.communication import network_cost, where_it_loses
 from autotune.report.effects import knob_effects
 from autotune.report.findings import Findings, found
 from autotune.report.kernels import kernels
+from autotune.report.layout import layout_reasons
 from autotune.search.candidates import Candidates
 from autotune.search.feasibility import Feasibility
 from autotune.search.standings import Standing, ties
+from autotune.spec.batch import accumulations
 from autotune.trial import MEMORY_FAILURES, Trial
 
 _RUNNERS_UP = 3
@@ -46,6 +48,7 @@ def explain(
         limit_gib=candidates.limit_gib,
     )
     yield from kernels(best, plain, trials, candidates)
+    yield from layout_reasons(best, ranked, candidates)
     yield from _time(best, candidates)
     yield from network_cost(best.trial, candidates)
     yield from _limits(best, trials, candidates)
@@ -116,7 +119,8 @@ def _limits(best: Standing, trials: Sequence[Trial], candidates: Candidates) -> 
     """Say what became of each obvious way to go faster."""
     config, space = best.config, candidates.space
     changes: list[dict[str, int]] = []
-    if larger := next((size for size in space.accumulations if size > config.micro_batch), None):
+    sizes = accumulations(candidates.job, config.layout.sample_ranks)
+    if larger := next((size for size in sizes if size > config.micro_batch), None):
         changes.append({"micro_batch": larger})
     elif config.grad_accum == 1:
         yield found("largest_micro_batch")

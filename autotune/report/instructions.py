@@ -62,8 +62,10 @@ def instructions(launch: Launch, texts: Mapping[str, str], folder: Path | None =
     else:
         source = f" from {folder}" if folder else ""
         lead = f"Put {' and '.join(files)}{source} in the folder where you train, and {action}:"
-    # Only a launch that does not know the user's script or trainer offers Python as well.
-    notes = ["Replace train.py with your script, and add its own arguments."] * bool(launch.python and words)
+    # Only a launch that does not know the user's script or trainer offers other ways as well.
+    notes = ["Replace train.py with your script, and add its own arguments."] * bool(
+        (launch.python or launch.accelerate_command) and words
+    )
     if FIRST_NODE in command:
         slurm = f" Under Slurm, {SBATCH_FILE} does that." * (SBATCH_FILE in offered)
         notes.append(f"Run it on each node, with {FIRST_NODE} and {NODE_RANK} filled in.{slurm}")

@@ -68,7 +68,8 @@ def _option(job: Job, model: ModelFacts, count: int, tokens: int) -> PlanOption:
     where: dict[str, Any] = {"gpu": job.hardware.gpu, "gpus": count}
     if count != job.hardware.ranks:
         return PlanOption(**where, fits=False, reason=f"{count} is no whole number of nodes of {_NODE_GPUS}")
-    if (high := job.training.batch_bounds[1]) // count * count < job.training.batch_bounds[0]:
+    low, high = job.training.batch_bounds
+    if job.has_samples_for_all and high // count * count < low:
         return PlanOption(**where, fits=False, reason=f"{count} ranks cannot share a global batch of {high} equally")
     try:
         check_precision(job)

@@ -57,6 +57,19 @@ SENTENCES: dict[str, dict[str, str]] = {
         "edits_would_gain": "With search.edits, which adds one line to your script, the speed model expects "
         "{gain:.0%} more ({config}).",
     },
+    "layout": {
+        "layout_groups": "The ranks form {groups:#group} of {ranks}, and each group trains on samples of its own.",
+        "layout_context": "A rank holds {tokens:,} tokens of each sequence.",
+        "layout_tensor": "Each layer is divided among {parts} ranks.",
+        "layout_experts": "The experts are divided among {parts} ranks.",
+        "layout_for_batch": "A global batch of {batch} is too small to give each of {ranks} ranks a sample.",
+        "layout_for_memory": "Data parallelism alone would need an estimated {needed_gib:.1f} GiB, or offload.",
+        "layout_for_checkpointing": "Data parallelism alone has to recompute activations, even for one sample.",
+        "layout_for_network": "Data parallelism alone would spend an estimated {share:.0%} of a step on the network.",
+        "layout_plain": "Context, tensor and expert parallelism were considered, and data parallelism alone won.",
+        "layout_ran": f"In another layout, {{config}} gave {_RUN}.",
+        "layout_estimated": "Of the layouts that were not timed, {config} comes first, at an estimated {gap:+z.1%}.",
+    },
     "time": {
         "step_time": "A step takes {seconds:.3g} s: forward {forward:.0%}, backward {backward:.0%}, "
         "optimizer {optimizer:.0%}.",

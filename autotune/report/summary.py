@@ -281,4 +281,4 @@ class Summary:
         """Return the findings that no other part shows."""
         if not self.result.findings:
             return self.result.explanation.splitlines() if self.trial else []
-        return self._said("baseline", "winner", "kernels", "time", "run", "network", "limits", "knobs")
+        return self._said("baseline", "winner", "kernels", "layout", "time", "run", "network", "limits", "knobs")

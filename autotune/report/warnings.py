@@ -44,7 +44,9 @@ def warnings(best: Standing | None, trials: Sequence[Trial], candidates: Candida
     if candidates.job.hardware.emulated:
         yield found("emulation")
     if best:
-        yield from (found("trial_note", message=note) for note in best.trial.notes)
+        # A note may rest on one step's time, so noise can keep it from a single run.
+        notes = (trial.notes for trial in (best.trial, *reversed(trials)) if trial.config == best.config)
+        yield from (found("trial_note", message=note) for note in next(filter(None, notes), ()))
         if not best.reruns and best.trial.purpose != "baseline":
             yield found("not_rerun")
         if (best.spread or 0) > _NOISY:

@@ -6,7 +6,7 @@ from autotune.declarations import Context
 from autotune.engines.base import Choices
 from autotune.engines.registry import ENGINES
 from autotune.errors import BadInput
-from autotune.knobs import KNOBS, Config, knobs_of, show
+from autotune.knobs import KNOBS, Config, knobs_of, method, show
 from autotune.parallel import Layout
 from autotune.spec.batch import accumulations
 from autotune.spec.job import Job, Listed
@@ -73,9 +73,17 @@ def choices_beside(layout: Layout, engine: EngineName, choices: Choices, job: Jo
     return ENGINES[engine].beside_layout(layout, kept, job)
 
 
-def refusal(job: Job, lacks: dict[str, list[str]]) -> BadInput:
-    """Return the error of a job that no layout can run. `lacks` has each reason, with the layouts that it stops."""
-    reasons = "; ".join(f"{stopped[0]} needs {lack}" for lack, stopped in list(lacks.items())[:_MOST_REASONS])
+def _named(stopped: list[tuple[Layout, tuple[EngineName, int]]]) -> str:
+    """Name the plainest of these layouts, and its method unless the same reason holds under other engines."""
+    families = [family for layout, family in stopped if layout == stopped[0][0]]
+    alone = len({engine for engine, _ in families}) == 1
+    return " with ".join(stopped[0][0].knobs) + f" under {method(*families[-1])}" * alone
+
+
+def refusal(job: Job, lacks: dict[str, list[tuple[Layout, tuple[EngineName, int]]]]) -> BadInput:
+    """Return the error of a job that no layout can run. `lacks` has each reason, with what it stops."""
+    weightiest = sorted(lacks, key=lambda lack: (len(lacks[lack][0][0].knobs), -len(lacks[lack])))[:_MOST_REASONS]
+    reasons = "; ".join(f"{_named(lacks[lack])} needs {lack}" for lack in weightiest)
     ranks, most = job.hardware.ranks, job.training.batch_bounds[1]
     if name := next(filter(job.search.space.values, Layout._fields), None):
         reasons = reasons or f"{ranks} ranks and a global batch of {most} cannot be divided so"

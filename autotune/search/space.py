@@ -10,7 +10,7 @@ from autotune.engines.base import Choices, Knobs, Offload
 from autotune.engines.registry import ENGINES
 from autotune.errors import BadInput
 from autotune.facts import Machine, ModelFacts, Script
-from autotune.knobs import KNOBS, NEWER_KNOBS, NO_KERNELS, Config, KnobValue, knobs_of, method, show
+from autotune.knobs import KNOBS, NEWER_KNOBS, NO_KERNELS, Config, KnobValue, knobs_of, show
 from autotune.parallel import Layout
 from autotune.search import layouts
 from autotune.spec.batch import accumulations, possible_sample_ranks
@@ -123,7 +123,7 @@ class Space:
     def _layouts(self, context: Context, *, wide: bool) -> dict[Family, list[Layout]]:
         """Return the layouts that can run, for each family that has any."""
         found: dict[Family, list[Layout]] = {}
-        lacks: dict[str, list[str]] = {}
+        lacks: dict[str, list[tuple[Layout, Family]]] = {}
         for layout, family in itertools.product(layouts.asked_for(context, wide=wide), self.families):
             lack = layouts.obstacle(layout, *family, context) or layouts.pinned_obstacle(layout, family[0], self.job)
             if not (lack or self._offloads(family, layout)):
@@ -131,7 +131,7 @@ class Space:
             if not lack:
                 found.setdefault(family, []).append(layout)
             elif layout.knobs and accumulations(self.job, layout.sample_ranks):
-                lacks.setdefault(lack, []).append(f"{' with '.join(layout.knobs)} under {method(*family)}")
+                lacks.setdefault(lack, []).append((layout, family))
         if not found:
             raise layouts.refusal(self.job, lacks)
         return {family: found[family] for family in self.families if family in found}

@@ -1,5 +1,6 @@
 """Turns the text of a job file into plain data, refusing whatever could be read in two ways."""
 
+import itertools
 import json
 import re
 from collections.abc import Callable, Hashable
@@ -69,6 +70,16 @@ class _Loader(Composer, CParser, SafeConstructor, Resolver):
         except (ValueError, KeyError):
             problem = f"{str(node.value)[:40]!r} cannot be read as {tag}"
             raise ConstructorError(None, None, problem, node.start_mark) from None
+
+    def construct_sequence(self, node: yaml.SequenceNode, deep: bool = False) -> list[Any]:
+        items = node.value if isinstance(node, yaml.SequenceNode) else []
+        for first, second in itertools.pairwise(items):
+            # Nobody writes 0 as 000, or 48 as 048.
+            joined = first.end_mark.index + 1 == second.start_mark.index and first.tag == second.tag == f"{_TAG}int"
+            if joined and re.fullmatch(r"0[0-9]{2}", str(second.value)):
+                problem = f"between brackets, a comma parts two values; write {first.value}{second.value} without one"
+                raise ConstructorError(None, None, problem, first.start_mark)
+        return super().construct_sequence(node, deep)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         # `!!map` may stand before anything, and the base class says so.

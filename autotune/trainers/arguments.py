@@ -24,6 +24,8 @@ def training_arguments(result: Result, own: dict[str, Any]) -> Any:
     if launched != str(ranks):
         problem = f"the config was tuned for {ranks} ranks, and this process is one of {launched}"
         warnings.warn(f"{problem}, so its global batch differs; launch as in: {launch.command}", stacklevel=3)
+    if result.recommended != result.best:
+        warnings.warn("Your own config was at least as fast; these arguments are the search's best", stacklevel=3)
     for call in (each for each in launch.calls if each not in assignments(launch.trainer_arguments)):
         warnings.warn(f"Trainer cannot set this part of the config, so call it yourself: {call}", stacklevel=3)
     os.environ.update(launch.env)

@@ -14,6 +14,7 @@ from autotune.facts import Facts
 from autotune.jobs.parse import parse_job
 from autotune.knobs import KNOBS, NEWER_KNOBS
 from autotune.parallel import Layout
+from autotune.report.plan import Choices, plan_clusters
 from autotune.search.candidates import Candidates
 from autotune.trainers.exports import downloads, trial_file
 from autotune.trainers.launch import launch_for
@@ -77,6 +78,7 @@ def test_layouts_are_searched_when_they_can_help(cause, options):
     assert candidates.layout_cause == cause
     result, _ = play(candidates, world(candidates))
     assert result.best.config.layout.knobs
+    assert {"layout_groups", f"layout_for_{cause}"} <= {each.kind for each in result.findings}
     assert candidates.job.samples_per_step(result.best.config) == options.get("batch", 16)
 
 
@@ -172,3 +174,10 @@ def test_a_command_s_global_batch_counts_the_ranks_that_share_a_sample_once():
     theirs = read(ds({"tensor_parallel": {"autotp_size": 4}}, stage=1), "ds.json")
     job = job_of(["train.py", "--deepspeed", "ds.json"], 32, 8, None, lambda _: theirs)
     assert job["training"]["global_batch"] == 2 * 8 // 4
+
+
+def test_a_plan_divides_the_samples_of_a_batch_that_is_smaller_than_the_cluster():
+    candidates = candidates_for(8)
+    choices = Choices(gpus={"H100": 2}, counts=(8, 32))
+    options = plan_clusters(candidates.job, candidates.facts.model, choices).options
+    assert {each.gpus: each.config.layout.sample_ranks for each in options} == {8: 1, 32: 4}

@@ -20,6 +20,7 @@ from autotune.spec import Job
 from autotune.spec.aliases import optimizer_name
 from autotune.spec.floats import decode_floats
 from autotune.spec.job import Section
+from autotune.spec.text import parse_text
 from autotune.values import Count, Share, omitted
 
 CONFIG = {"model_type": "llama"}
@@ -257,3 +258,9 @@ def test_infinity_in_a_config_survives_strict_json(tmp_path, limit):
         )
         stored = parse_job(json.loads(json.dumps(load_job(path), allow_nan=False))).model_dump_json()
         assert decode_floats(Job.model_validate_json(stored).model.config)["time_step_limit"] == [0, math.inf]
+
+
+def test_a_number_that_yaml_would_split_at_its_separator_is_refused():
+    with pytest.raises(BadInput, match=r"line 2.*write 100000"):
+        parse_text("# [1,000]\nsizes: [100,000]", "job.yaml", is_json=False)
+    assert parse_text("sizes: [128,256,0]", "job.yaml", is_json=False) == {"sizes": [128, 256, 0]}

@@ -4,7 +4,6 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
-from rich.text import Text
 from sqlalchemy.orm import Session
 
 from autotune.protocol import ENDED, JobStatus
@@ -21,6 +20,7 @@ from autotune_server.dashboard.form.values import as_yaml
 from autotune_server.db.records import parse_spec, usable_candidates
 from autotune_server.db.tables import JobRow
 from autotune_server.settings import Settings
+from autotune_server.terminal import readable
 
 
 def searched(trials: tuple[Trial, ...]) -> int:
@@ -73,7 +73,7 @@ class JobView:
     @property
     def error_log(self) -> str:
         """Return the log of a failed job, without its colour codes."""
-        return Text.from_ansi((self.result.error and self.result.error.log_tail) or "").plain
+        return readable((self.result.error and self.result.error.log_tail) or "")
 
     @property
     def job_text(self) -> str:

@@ -10,8 +10,6 @@ from autotune_server.dashboard.form.inputs import Input
 _BETWEEN_VALUES = re.compile(r",\s+|;")
 # A regular expression's {1,2} holds a comma of its own.
 _NAME = re.compile(r"(?:\{[0-9]*,[0-9]*\}|[^,\s])+")
-_BRACKETS = re.compile(r"""[\[{][^\[\]{}"'#]*[\]}]""")
-_SPLIT_NUMBER = re.compile(r"(?<![\w.])[1-9][0-9]{0,2}(,[0-9]{3}){0,4},0[0-9]{2}(,[0-9]{3}){0,4}(?![\w.])")
 # Nobody writes 0 as 000, or 48 as 048.
 _PADDED = re.compile(r"0[0-9]")
 _NUMBER_OR_LIST = "one number or a list", "write a number with digits alone, and put a comma and a space between two"
@@ -33,14 +31,6 @@ def one_value(given: Input, text: str) -> str:
     if given.whole and re.fullmatch(r"[1-9][0-9]{0,2}\.[0-9]{3}", text):
         raise _question(given, text, f"{text.replace('.', '')} or {float(text):g}", "write the one that you mean")
     return text
-
-
-def refuse_split_numbers(text: str, field: str) -> None:
-    """YAML reads [100,000] as the two numbers 100 and 0, which nobody means."""
-    for brackets in _BRACKETS.findall(text):
-        if found := _SPLIT_NUMBER.search(brackets):
-            problem = f"{field} holds {found[0]} between brackets, where a comma parts two values"
-            raise BadInput(field, f"{problem}; write {found[0].replace(',', '')}")
 
 
 def _items(given: Input, part: str) -> list[str]:

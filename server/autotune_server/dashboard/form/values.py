@@ -25,11 +25,8 @@ _SECTIONS = {each.section for each in INPUTS.values()}
 
 def read_document(text: str, field: str) -> Any:
     """Read YAML, or JSON where the text opens as JSON does, since YAML refuses tabs."""
-    is_json = bool(_JSON.match(text))
-    if not is_json:
-        lists.refuse_split_numbers(text, field)
     try:
-        return parse_text(text, field, is_json=is_json)
+        return parse_text(text, field, is_json=bool(_JSON.match(text)))
     except BadInput as error:
         raise BadInput(field, error.message) from None
 

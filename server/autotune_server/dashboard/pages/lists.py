@@ -62,7 +62,7 @@ class _Summaries:
     def _work_out(self, job_id: str, _revision: int) -> Summary:
         with self.database.read() as session:
             result = JobView.of(session, self.settings, find_job(session, job_id)).result
-        return Summary(searched(result.trials), result.best, result.speedup, result.keep_baseline)
+        return Summary(searched(result.trials), result.recommended, result.speedup, result.keep_baseline)
 
 
 def _summaries(request: Request, server: Server) -> _Summaries:

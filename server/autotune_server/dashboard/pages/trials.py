@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 from autotune.cost.memory import Estimate
 from autotune.errors import BadInput
 from autotune.knobs import Config
+from autotune.report.instructions import is_empty
 from autotune.trial import Trial
 from autotune_server.context import Server
 from autotune_server.dashboard.context import Person, page_router
@@ -41,7 +42,8 @@ def _load(session: Session, view: JobView, number: int) -> TrialView:
         raise NotFound(f"job {job.id} has no trial {number}")
     trial = trial_of(row)
     log = readable(row.log or trial.log_tail or "")
-    return TrialView(trial, log, candidates[trial.config].memory, view.files(trial))
+    files = {name: text for name, text in view.files(trial).items() if not is_empty(text)}
+    return TrialView(trial, log, candidates[trial.config].memory, files)
 
 
 @router.get("/trials/{number}")
@@ -55,7 +57,8 @@ def trial_page(request: Request, server: Server, _: Person, job_id: str, number:
 @router.get("/trials/{number}/files/{name}")
 def download_file(server: Server, _: Person, job_id: str, number: Number, name: str) -> Response:
     with server.database.read() as session:
-        files = _load(session, JobView.of(session, server.settings, find_job(session, job_id)), number).files
+        view = JobView.of(session, server.settings, find_job(session, job_id))
+        files = view.files(_load(session, view, number).trial)
     if name not in files:
         raise NotFound(f"trial {number} has no file {name}; it has {', '.join(files)}")
     return attachment(name, files[name])
