@@ -1,8 +1,9 @@
 """The time to choose the next trial when 200 have finished, with the study in SQLite as the server keeps it.
 
-python -m benchmarks.decision_time
+python -m benchmarks.decision_time [--earlier]     --earlier also draws on five jobs of 30 configs each
 """
 
+import argparse
 import gc
 import random
 import statistics
@@ -12,8 +13,13 @@ import time
 import optuna
 
 from autotune.jobs.parse import parse_job
+from autotune.protocol import JobStatus
 from autotune.search.candidates import Candidates
 from autotune.search.planner import plan_next
+from autotune.search.reuse.evidence import Earlier, source_of
+from autotune.search.reuse.kinship import keys_of
+from autotune.search.reuse.recall import Recall
+from autotune.search.reuse.records import record_of
 from autotune.search.study import record
 from autotune.trial import Outcome, Plan, Trial
 from benchmarks.replay import Sweep
@@ -23,7 +29,20 @@ FINISHED = 200
 DECISIONS = 20
 
 
+def _earlier(candidates: Candidates, trials: list[Trial]) -> Earlier:
+    """Each job is of another length, so that the search goes on at full depth."""
+    job, facts = candidates.job, candidates.facts
+    status = JobStatus(id="x", name="x", owner="x", state="finished", created_at=0)
+    other = job.changed("training", seq_len=job.training.seq_len // 2)
+    records = (record_of(status, other, facts, trials[start : start + 30], False) for start in range(0, 150, 30))
+    keys = keys_of(job, facts, "x")
+    return Earlier(sources=tuple(source_of(each, candidates, keys, "x") for each in records if each))
+
+
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--earlier", action="store_true")
+    draws = parser.parse_args().earlier
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     facts, chance = Sweep(DATA / "sweep-capped.json").facts, random.Random(0)
     # Every knob is free, so that the space is far larger than the history.
@@ -44,10 +63,11 @@ def main() -> None:
         # As the server does once it has started.
         gc.freeze()
         candidates, times = Candidates(job, facts), []
+        recall = Recall(candidates, _earlier(scratch, trials) if draws else None)
         for count in range(FINISHED, FINISHED + DECISIONS):
             started = time.perf_counter()
             record(study, trials[:count], candidates)
-            plan_next(candidates, trials[:count], study)
+            plan_next(candidates, trials[:count], study, recall=recall)
             times.append((time.perf_counter() - started) * 1000)
     print(f"Recording a result and choosing the next trial: median {statistics.median(times[1:]):.0f} ms, ", end="")
     print(f"worst {max(times[1:]):.0f} ms; {times[0]:.0f} ms with cold caches, as after a restart")
