@@ -63,6 +63,25 @@ class Finalist(Frozen):
     spread: float | None
     peak_memory_gib: float
     trials: tuple[int, ...]
+    tokens_per_s_range: tuple[float, float] | None = omitted()
+    """Where the speed is emulated, real ranks are likely to run within this range."""
+
+
+class EarlierJob(Frozen):
+    id: str
+    name: str
+    relation: str
+    """It is `same_job`, `other_batch`, `same_model` or `same_family`."""
+    trials: int
+
+
+class DrewOn(Frozen):
+    """These earlier trials guided the search. None of the result's figures comes from them."""
+
+    trials: int
+    jobs: tuple[EarlierJob, ...]
+    """These are the owner's own jobs."""
+    other_owners_jobs: int
 
 
 class Environment(Machine):
@@ -126,6 +145,7 @@ class Result(Frozen):
     """These are phases of a real run that no trial exercises."""
     assumed: dict[str, Any] = Field(default_factory=dict)
     """This holds every default that the job left to Autotune."""
+    drew_on: DrewOn | None = omitted()
     environment: Environment | None = None
     trials: tuple[Trial, ...] = ()
     files: dict[str, str] = Field(default_factory=dict)

@@ -13,14 +13,16 @@ from autotune.report.explain import explain, explain_kept, utilisation, where
 from autotune.report.findings import Findings, explanation, found
 from autotune.report.memory import memory_terms
 from autotune.report.projection import project, whole_run
+from autotune.report.reuse import drew_on, reuse_findings
 from autotune.report.suggestions import explain_infeasible
 from autotune.report.warnings import warnings
 from autotune.report.waterfall import waterfall
 from autotune.result import NOT_COVERED, PLAIN_FOLDER, Environment, Finalist, Result, ResultFinding
 from autotune.search import baseline
 from autotune.search.candidates import Candidates
+from autotune.search.reuse.evidence import Earlier
 from autotune.search.standings import standings, winner
-from autotune.trial import PENDING, Trial
+from autotune.trial import PENDING, Trial, emulated_range
 
 
 def _with_findings(result: Result, findings: list[ResultFinding]) -> Result:
@@ -60,7 +62,11 @@ def _of_cut_off_baseline(trial: Trial, speedup: float) -> ResultFinding:
 
 
 def build_result(
-    status: JobStatus, assumed: dict[str, Any], candidates: Candidates | None, trials: Sequence[Trial]
+    status: JobStatus,
+    assumed: dict[str, Any],
+    candidates: Candidates | None,
+    trials: Sequence[Trial],
+    earlier: Earlier | None = None,
 ) -> Result:
     """Return the answer so far. `candidates` is None until the probe has reported."""
     about = status.model_dump(include={"id", "name", "state", "stop_reason", "error"})
@@ -96,6 +102,7 @@ def build_result(
                 spread=each.spread,
                 peak_memory_gib=each.peak_memory_gib,
                 trials=tuple(run.number for run in each.runs),
+                tokens_per_s_range=emulated_range(each.tokens_per_s, machine.device) if each.trial.emulated else None,
             )
             for each in ranked
             if each.reruns
@@ -134,6 +141,9 @@ def build_result(
             *(() if kept else waterfall(best, own_trial, ranked, trials, candidates)),
             memory_terms(pick, candidates),
         ]
+        if pick.trial.emulated:
+            low, high = emulated_range(pick.trial.speed, machine.device)
+            findings.append(found("emulated_range", low=low, high=high))
         if tokens := job.training.tokens:
             update["projection"] = project(job, tokens, pick.tokens_per_s)
             findings += whole_run(job, tokens, pick.tokens_per_s, own.tokens_per_s if own else None)
@@ -153,6 +163,9 @@ def build_result(
         update["speedup_at_least"], own_findings = bound, [_of_cut_off_baseline(own_trial, bound)]
     # A comparison is the headline. Without one, the baseline is an aside.
     findings = own_findings + findings if comparison or "speedup_at_least" in update else findings + own_findings
+    if earlier:
+        update["drew_on"] = drew_on(earlier)
+        findings += reuse_findings(earlier, trials, candidates)
     findings += (
         *diagnoses(best.trial if best and not kept else None, own_trial, candidates),
         *warnings(best, trials, candidates),

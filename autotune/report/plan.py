@@ -7,6 +7,7 @@ from pydantic import Field, ValidationError
 
 from autotune.cards import check_precision, exact_card
 from autotune.cards.assumed import described_machine
+from autotune.cards.clusters import usual_fabric
 from autotune.configs.findings import quoted
 from autotune.cost.memory import fits
 from autotune.cost.speed import LIKELY_RANGE
@@ -20,8 +21,6 @@ from autotune.spec.job import Emulate, Hardware, Job, Section
 from autotune.values import Count, Label, Positive
 
 _NODE_GPUS, _USUAL_TOKENS = 8, 10**9
-# Nodes with NVLink usually have an adapter for each card. Others get 100 Gb Ethernet.
-_NVLINK_GB_PER_S, _FABRIC_SHARE, _ETHERNET_GB_PER_S = 80, 0.6, 10
 
 
 class Choices(Section):
@@ -40,9 +39,9 @@ def typed_choices(gpus: Sequence[str], counts: str) -> dict[str, Any]:
 
 
 def on_cluster(job: Job, gpu: str, count: int, price: float | None) -> Job:
-    """Return the job on this cluster. The links of its own `hardware.emulate` hold, and others are assumed."""
-    link, per_node = exact_card(gpu).link_gb_per_s, min(count, _NODE_GPUS)
-    between = _FABRIC_SHARE * link if link >= _NVLINK_GB_PER_S else min(link, _ETHERNET_GB_PER_S)
+    """Return the job on this cluster. The links of its own `hardware.emulate` hold, and the card gives the others."""
+    per_node = min(count, _NODE_GPUS)
+    usual = {"fabric": usual_fabric(exact_card(gpu))} if count > per_node else {}
     given = job.hardware.emulate.model_dump(exclude_none=True, exclude={"profile"}) if job.hardware.emulate else {}
     hardware = Hardware(
         gpu=gpu,
@@ -50,7 +49,7 @@ def on_cluster(job: Job, gpu: str, count: int, price: float | None) -> Job:
         devices_per_node=per_node,
         host_memory_gib=job.hardware.host_memory_gib,
         price_per_gpu_hour=price,
-        emulate=Emulate(**{"intra_node_gb_per_s": link, "inter_node_gb_per_s": between} | given),
+        emulate=Emulate(**usual | given),
     )
     return job.model_copy(update={"hardware": hardware, "baseline": None}).changed("search", screen=False)
 

@@ -39,7 +39,7 @@ def resized(data: dict[str, Any], devices: int) -> dict[str, Any]:
         raise BadInput(
             "hardware.emulate",
             "hardware.emulate is missing; each size is emulated, so give the cluster's links there, "
-            "such as {intra_node_gb_per_s: 200, inter_node_gb_per_s: 40}",
+            "such as {fabric: infiniband_400} or {intra_node_gb_per_s: 200, inter_node_gb_per_s: 40}",
         )
     per_node = min(hardware.get("devices_per_node", _USUAL_NODE), devices)
     if devices % per_node:

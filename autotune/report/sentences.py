@@ -46,6 +46,12 @@ SENTENCES: dict[str, dict[str, str]] = {
         "winner": "{config} is the fastest config that fits: {tokens_per_s:,.0f} tokens/s{spread:spread}, {fidelity} "
         "over {steps} whole steps {where}. It peaked at {peak_gib:.2f} GiB of the {limit_gib:.2f} GiB allowed.",
     },
+    "origin": {
+        "emulated_range": "By the errors that emulation has shown, real ranks are likely to reach {low:,.0f} to "
+        "{high:,.0f} tokens/s.",
+        "drew_on": "The search drew on {trials:#earlier trial} of {jobs:list}. None of the figures here is theirs.",
+        "earlier_dropped": "One of their configs failed or was much slower here, so the search went on without them.",
+    },
     "kernels": {
         "kernels_gain": "That is {ratio:.2f}x the best config without compiled or fused kernels ({config}, "
         "{tokens_per_s:,.0f} tokens/s), whose files are under plain/.",
@@ -175,6 +181,7 @@ SENTENCES: dict[str, dict[str, str]] = {
         "interface.",
     },
     "warning": {
+        "reuse_problem": "Reuse of earlier trials: {problem}.",
         "no_flag": "Trainer's command line cannot take {argument}. Set it in your script, as the launch shows; "
         "without it, Trainer runs all of Liger's kernels, which is not the config that was measured.",
         "file_caveat": "In your file, {message}.",

@@ -133,7 +133,8 @@ def _changes(job: Job, facts: Facts, margin: Margin) -> Findings:
     while larger.hardware.ranks * 2 <= _MAX_RANKS:
         hardware = larger.hardware
         grown = "devices_per_node" if hardware.devices_per_node <= 4 and hardware.nodes == 1 else "nodes"
-        if grown == "nodes" and hardware.emulate and not (hardware.nodes > 1 or hardware.emulate.inter_node_gb_per_s):
+        emulate = hardware.emulate
+        if grown == "nodes" and emulate and not (hardware.nodes > 1 or emulate.inter_node_gb_per_s or emulate.fabric):
             # The job has no link between nodes to emulate.
             break
         larger = larger.changed("hardware", **{grown: getattr(hardware, grown) * 2})

@@ -132,7 +132,7 @@ class Summary:
 
     @property
     def hardware(self) -> str:
-        """Return the sentence that says where the figures come from."""
+        """Return the sentences that say where the figures come from."""
         if not (self.trial and (place := self.result.environment)):
             return ""
         ranks = place.nodes * place.devices_per_node
@@ -145,7 +145,7 @@ class Summary:
             where = f"Measured on {ranks} ranks that share their {place.name}, so that times mean little"
         else:
             where = f"Measured on {ranks} x {place.name}"
-        return f"{where}, with {versions}." if versions else f"{where}."
+        return " ".join((f"{where}, with {versions}." if versions else f"{where}.", *self._said("origin")))
 
     @cached_property
     def peak_gib(self) -> float:
@@ -281,4 +281,5 @@ class Summary:
         """Return the findings that no other part shows."""
         if not self.result.findings:
             return self.result.explanation.splitlines() if self.trial else []
-        return self._said("baseline", "winner", "kernels", "layout", "time", "run", "network", "limits", "knobs")
+        topics = "baseline", "winner", "kernels", "layout", "time", "run", "network", "limits", "knobs"
+        return self._said(*topics, *() if self.trial else ("origin",))

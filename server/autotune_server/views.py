@@ -10,7 +10,7 @@ from autotune.report.downloads import download_of
 from autotune.result import Result
 from autotune.search.candidates import Candidates
 from autotune.trial import Trial
-from autotune_server.db.records import trials_of, usable_candidates
+from autotune_server.db.records import earlier_of, trials_of, usable_candidates
 from autotune_server.db.tables import JobRow
 from autotune_server.queue.fleet import live_workers, waiting_for
 from autotune_server.queue.jobs import ACTIVE
@@ -34,7 +34,8 @@ def status(session: Session, settings: Settings, row: JobRow) -> JobStatus:
 def result(session: Session, settings: Settings, row: JobRow) -> Result:
     if row.state in ENDED and row.result:
         return Result.model_validate_json(row.result)
-    return build_result(status(session, settings, row), row.assumed, usable_candidates(row), trials_of(session, row.id))
+    candidates, trials = usable_candidates(row), trials_of(session, row.id)
+    return build_result(status(session, settings, row), row.assumed, candidates, trials, earlier_of(row))
 
 
 def files(result: Result, trial: Trial, candidates: Candidates | None) -> dict[str, str]:

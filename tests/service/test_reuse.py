@@ -2,7 +2,11 @@
 
 import sqlite3
 
+from alembic import command
+from sqlalchemy import NullPool, create_engine
+
 from autotune.client import Client
+from autotune_server.db.database import migration_config
 from benchmarks.service import ProtocolWorker, gpt2_job, wait_until
 from tests.support.api import drive
 from tests.support.planning import searched
@@ -23,6 +27,8 @@ def test_a_job_draws_on_the_same_one_of_any_owner_unless_either_says_no(server, 
     for result in (again, foreign):
         assert searched(result) == recalled(result) and len(searched(result)) <= 3
         assert result.best.config == first.best.config and result.best in result.trials
+    assert "drew_on" not in first.model_dump() and [each.id for each in again.drew_on.jobs] == [first.id]
+    assert (foreign.drew_on.jobs, foreign.drew_on.other_owners_jobs) == ((), 2)
     assert not any(word in foreign.model_dump_json() for word in ("secret-project", first.id, again.id))
 
     alone = server.client.submit(gpt2_job(card, max_trials=1, reuse=False)).id
@@ -45,6 +51,29 @@ def test_what_a_job_draws_on_outlasts_a_restart_and_the_earlier_job(start_server
     assert searched(result) == recalled(result) and len(searched(result)) > 1
 
 
+def test_the_migration_keeps_the_jobs_of_the_schema_before_it(start_server, tmp_path):
+    server = start_server()
+    worker, job = ProtocolWorker(server.client, "w", "x"), gpt2_job("x", max_trials=2)
+    before = drive(server, worker, server.client.submit(job).id)
+    running = server.client.submit(gpt2_job("x", max_trials=3, reuse=False)).id
+    worker.report(worker.next_trial())
+    server.kill()
+    (folder := tmp_path / "old").mkdir()
+    with create_engine(f"sqlite:///{folder}/autotune.db", poolclass=NullPool).connect() as old:
+        old.exec_driver_sql("ATTACH ? AS today", (str(server.folder / "autotune.db"),))
+        command.upgrade(migration_config(old), "0002")
+        for table in ("jobs", "trials"):
+            columns = ", ".join(row.name for row in old.exec_driver_sql(f"PRAGMA main.table_info({table})"))
+            old.exec_driver_sql(f"INSERT INTO main.{table} SELECT {columns} FROM today.{table}")
+        old.commit()
+    server = start_server(folder=folder)
+    worker = ProtocolWorker(server.client, "w", "x")
+    assert server.client.result(before.id) == before
+    assert drive(server, worker, running).state == "finished"
+    first, second = (drive(server, worker, server.client.submit(job).id) for _ in range(2))
+    assert first.drew_on is None and [each.id for each in second.drew_on.jobs] == [first.id]
+
+
 def test_a_cancelled_job_is_drawn_on_and_a_damaged_one_fails_nothing(start_server):
     server = start_server()
     worker, job = ProtocolWorker(server.client, "w", "x"), gpt2_job("x", max_trials=2)
@@ -61,6 +90,7 @@ def test_a_cancelled_job_is_drawn_on_and_a_damaged_one_fails_nothing(start_serve
     database.execute("UPDATE jobs SET facts = '{}' WHERE id = ?", [cancelled])
     result = drive(server, worker, server.client.submit(job).id)
     assert result.state == "finished" and not recalled(result)
+    assert "stored trials do not make sense" in result.warnings[-1]
 
 
 def test_an_emulated_trial_has_a_range_and_a_known_card_its_curves(server, card):
@@ -71,5 +101,7 @@ def test_an_emulated_trial_has_a_range_and_a_known_card_its_curves(server, card)
     assignment = worker.next_trial()
     assert assignment.links.fitted.card == "H100 80GB"
     worker.report(assignment)
-    best = drive(server, worker, job_id).best
-    assert best.tokens_per_s_range[0] < best.tokens_per_s < best.tokens_per_s_range[1]
+    result = drive(server, worker, job_id)
+    for each in (*result.trials, *result.finalists):
+        assert each.tokens_per_s_range[0] < each.tokens_per_s < each.tokens_per_s_range[1]
+    assert f"likely to reach {result.best.tokens_per_s_range[0]:,.0f} to" in result.explanation

@@ -61,7 +61,7 @@ def play(candidates, run, earlier=(), drawing_on=None):
         record(study, trials, candidates)
         assert len(trials) < 100
     status = JobStatus(id="x", name="x", owner="x", created_at=0, **vars(decision))
-    return build_result(status, {}, candidates, trials), study
+    return build_result(status, {}, candidates, trials, drawing_on), study
 
 
 def searched(result):

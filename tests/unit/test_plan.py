@@ -35,6 +35,7 @@ def test_each_option_has_the_job_that_would_prove_it_or_the_reason_why_none_woul
     found = {(each.gpu, each.gpus): each for each in plan(["H100", "V100"], "16,12,64")}
     proof = parse_job(found["H100", 16].job)
     assert (proof.hardware.nodes, proof.hardware.emulated, found["H100", 16].cost) == (2, True, None)
+    assert "curves of the H100" in found["H100", 16].links and proof.hardware.emulate.fabric == "infiniband_400"
     for key, words in ((("V100", 16), "fp16"), (("H100", 12), "nodes of 8"), (("H100", 64), "is 32, which 64 ranks")):
         assert not found[key].fits and words in found[key].reason
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from autotune.facts import Splits
 from autotune.jobs.parse import parse_job
 from autotune.knobs import NEWER_KNOBS
+from autotune.report.summary import Summary
 from autotune.search.candidates import Candidates
 from autotune.search.feasibility import Feasibility
 from autotune.search.reuse.kinship import Entry, keys_of, nearest
@@ -44,6 +45,13 @@ def test_the_same_job_runs_three_configs_and_its_winner_is_its_own(usual, first)
     assert result.stop_reason == "converged" and result.best_by_engine.keys() == {"deepspeed", "fsdp"}
     assert result.best in result.trials and result.best.purpose == "final"
     assert result.best.speed == pytest.approx(0.97 * max(trial.speed for trial in first.trials), rel=0.01)
+    assert [(each.id, each.relation, each.trials) for each in result.drew_on.jobs] == [
+        ("first", "same_job", len(first.trials))
+    ]
+    assert (
+        f"drew on {len(first.trials)} earlier trials of team's first (first, the same job)" in Summary(result).hardware
+    )
+    assert "without them" not in result.explanation
 
 
 def test_a_job_with_kernels_runs_its_best_plain_config_first(usual):
@@ -77,6 +85,7 @@ def test_the_search_goes_on_when_the_earlier_best_fails_or_has_slowed(usual, fir
 
     result = after(first, usual, world(usual, today))
     assert result.best.config.family == ("deepspeed", 1)
+    assert "the search went on without them" in result.explanation
 
 
 def test_a_larger_budget_goes_on_without_repeating_a_trial():
@@ -122,6 +131,7 @@ def test_another_owner_s_names_and_values_stay_out():
     theirs = candidates_for(engines="deepspeed", space={"stage": 2, "reduce_bucket_size": 12_345_678})
     record, ours = recorded(theirs, world(theirs), owner="acme"), candidates_for()
     text = after(record, ours, owner="team").model_dump_json()
+    assert "of one job of another owner." in text and "same_job" not in text
     assert "12345678" not in text and "acme" not in text + evidence(ours, record).model_dump_json()
 
 

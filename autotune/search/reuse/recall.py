@@ -173,4 +173,5 @@ class Recall:
             slower = trial.purpose == "search" and trial.speed < least * self._speeds[trial.config]
             return slower or not trial.tokens_per_s
 
-        return any(contradicts(trial) for trial in trials if trial.state not in (*PENDING, "cancelled"))
+        judged = (each for each in trials if each.purpose != "baseline" and each.state not in (*PENDING, "cancelled"))
+        return any(map(contradicts, judged))

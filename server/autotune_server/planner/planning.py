@@ -94,7 +94,7 @@ class Planning:
             earlier = parse_earlier(drawn or "{}")
             if candidates:
                 offered, earlier = self.reuse.offer(ended, candidates, trials, earlier)
-            result = build_result(ended, assumed, candidates, trials).model_dump_json()
+            result = build_result(ended, assumed, candidates, trials, earlier).model_dump_json()
 
         if not (plans or done):
             with self.database.write_blindly() as session:
