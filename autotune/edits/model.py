@@ -26,6 +26,8 @@ def edit(model: Any, knobs: KnobValues) -> None:
         # The last blocks keep their activations, since backward frees those before it recomputes any.
         for layer in checkpointing_layers(model)[count:]:
             layer.gradient_checkpointing = False
+    if name := knobs.get("experts_implementation"):
+        unwrap_peft_model(model).set_experts_implementation(name)
     if ahead := knobs.get("prefetch_blocks"):
         _prefetch_once_sharded(model, ahead)
 

@@ -2,7 +2,9 @@
 
 import pytest
 
-from tests.support.jobs import CHECKPOINT
+from benchmarks.rig import choose
+from tests.support import parity
+from tests.support.jobs import CHECKPOINT, MODELS
 from tests.support.ranks import in_ranks, probe
 from tests.support.switches import LLAMA, LORA, TIED, assert_trains_the_same, with_switches
 
@@ -61,3 +63,12 @@ def test_float8_gives_nearly_the_plain_gradients(rig, engine, stage):
         rig.run(candidates, with_switches(candidates, engine, stage, float8=on), min_seconds=0) for on in (False, True)
     )
     assert rough.grad_norm == pytest.approx(plain.grad_norm, rel=0.1) and rough.loss != plain.loss
+
+
+@pytest.mark.parametrize(("engine", "name"), [("deepspeed", "eager"), ("fsdp", "grouped_mm")])
+def test_each_implementation_of_the_experts_trains_the_same(rig, engine, name):
+    search = {"edits": True, "space": {"experts_implementation": name}}
+    candidates = probe(rig, model=MODELS["experts"], training={"gradient_clipping": 0.3}, search=search)
+    config = choose(candidates, engine, 3, 2)
+    assert config.needs_edits and config.experts_implementation == name
+    parity.assert_trains_the_same(rig, candidates, config)

@@ -11,12 +11,13 @@ from hypothesis import strategies as st
 
 import autotune
 from autotune.edits import chunked_loss
+from autotune.edits.model import edit
 from autotune.jobs.parse import parse_job
 from autotune.knobs import Config
 from autotune.result import Result
 from autotune.trial import Trial
 from autotune_worker.probe import probe_model
-from tests.support.jobs import SMALL, tiny_job
+from tests.support.jobs import MODELS, SMALL, tiny_job
 
 KINDS = {"llama": {}, "gpt2": {"resid_pdrop": 0, "attn_pdrop": 0, "embd_pdrop": 0}}
 
@@ -76,3 +77,13 @@ def test_apply_reads_the_winner_from_its_folder(tmp_path):
     autotune.apply(model, str(tmp_path))
     assert [block.gradient_checkpointing for block in model.model.layers] == [True, False]
     assert model(input_ids=tokens, labels=tokens).logits is None
+
+
+def test_the_experts_take_the_implementation_that_was_tuned():
+    config = transformers.AutoConfig.for_model(**MODELS["experts"]["config"])
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    edit(model, {"experts_implementation": "eager"})
+    with torch.profiler.profile() as seen:
+        model(torch.arange(8)[None])
+    names = {event.name for event in seen.events()}
+    assert "aten::index_add_" in names and not any("grouped_mm" in name for name in names)

@@ -1,0 +1,6 @@
+# Two sequences of 131,072 tokens on eight H100s, which have to share them. One H100 plays one of the ranks.
+name: llama3-8b-128k
+model: {preset: llama3-8b}
+training: {seq_len: 131072, global_batch: 2}
+hardware: {gpu: H100, devices_per_node: 8, emulate: {}}
+search: {max_minutes: 7}
