@@ -165,4 +165,4 @@ def apply(model: Any, tuned: PathLike | Result, engine: EngineName | None = None
         types = tuned.launch_by_engine[best.config.engine].number_types
         dims = best.config.dims(tuned.environment.nodes * tuned.environment.devices_per_node)
         arguments = dims.distributed_config(mixed_precision=types["compute"] != types["master_weights"] == "fp32")
-        pkgutil.resolve_name("autotune.edits.parallel:distribute")(model, arguments)
+        pkgutil.resolve_name("autotune.edits.parallel:distribute")(model, arguments, bool(best.config.compile))

@@ -164,6 +164,11 @@ class Config(_Fields):
         return any(self.__dict__[name] for name in ENGINE_DECLARATIONS[self.engine].by_edit)
 
     @property
+    def flagged(self) -> dict[str, Any]:
+        """Return the knobs that flags set. accelerate cannot compile a model that `autotune.apply` has sharded."""
+        return {name: value for name, value in self.knobs.items() if not (name == "compile" and self.edited_layout)}
+
+    @property
     def layout(self) -> Layout:
         return Layout.of(self.__dict__)
 

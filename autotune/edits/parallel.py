@@ -5,15 +5,19 @@ from typing import Any
 import torch
 from transformers.distributed import DistributedConfig
 
+from autotune.edits.model import checkpointing_layers
 
-def distribute(model: Any, arguments: dict[str, Any]) -> None:
+
+def distribute(model: Any, arguments: dict[str, Any], compile_blocks: bool) -> None:
     """Do to a model that is already built what from_pretrained does with a DistributedConfig of these arguments."""
-    if model.is_distributed_loading_by_transformers:
-        return
-    config, _, mesh = model.prepare_distribute_model(DistributedConfig(**arguments))
-    head = model.get_output_embeddings()
-    if head.weight is model.get_input_embeddings().weight:
-        # from_pretrained ties them only after dividing each.
-        head.weight = torch.nn.Parameter(head.weight.data)
-    model.maybe_distribute_model(model, config, mesh)
-    model.tie_weights()
+    if not model.is_distributed_loading_by_transformers:
+        config, _, mesh = model.prepare_distribute_model(DistributedConfig(**arguments))
+        head = model.get_output_embeddings()
+        if head.weight is model.get_input_embeddings().weight:
+            # from_pretrained ties them only after dividing each.
+            head.weight = torch.nn.Parameter(head.weight.data)
+        model.maybe_distribute_model(model, config, mesh)
+        model.tie_weights()
+    for block in checkpointing_layers(model) if compile_blocks else ():
+        # Only its forward, so that FSDP2's hooks and checkpointing stay outside.
+        block.forward = torch.compile(block.forward)

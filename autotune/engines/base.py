@@ -292,5 +292,5 @@ def binds_cores(config: Config, job: Job) -> bool:
 
 def knob_environment(config: Config, machine: Machine) -> dict[str, str]:
     """Return the variables that the config's knobs declare."""
-    spelt = (KNOBS[name].environment(value, machine) for name, value in config.knobs.items())
+    spelt = (KNOBS[name].environment(value, machine) for name, value in config.flagged.items())
     return {variable: text for each in spelt for variable, text in each.items()}

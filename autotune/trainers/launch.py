@@ -62,7 +62,7 @@ def accelerate_launch(config: Config, job: Job) -> list[str]:
     if job.hardware.nodes > 1:
         words += ["--main_process_ip", FIRST_NODE, "--machine_rank", NODE_RANK]
     words += ENGINES[config.engine].accelerate_flags(job)
-    return words + [flag for name, value in config.knobs.items() for flag in KNOBS[name].accelerate_flags(value)]
+    return words + [flag for name, value in config.flagged.items() for flag in KNOBS[name].accelerate_flags(value)]
 
 
 def _accelerate_command(config: Config, job: Job, machine: Machine, file: Data) -> str:
@@ -80,7 +80,7 @@ def decided_arguments(config: Config, job: Job, machine: Machine | None = None) 
     decided: dict[str, Any] = {
         **({job.precision: True} if job.precision != "fp32" else {}),
         **ENGINES[config.engine].trainer_arguments(config, job),
-        **{key: each for name in config.knobs for key, each in KNOBS[name].arguments(config.knobs).items()},
+        **{key: each for name in config.flagged for key, each in KNOBS[name].arguments(config.knobs).items()},
         **({"use_cpu": True} if job.hardware.device == "cpu" else {}),
     }
     if machine and decided.get("fsdp") and is_before(machine, "transformers", "5.16"):

@@ -5,11 +5,13 @@ import statistics
 import pytest
 
 from autotune.parallel import Layout
+from autotune.trainers.launch import launch_for
+from autotune_worker.launch.spec import LaunchSpec
 from benchmarks.rig import choose
 from tests.support.jobs import CHECKPOINT
 from tests.support.layouts import CHUNKED, MODELS, laid_out, named, probed
 from tests.support.own_code import TRAINER, own_job
-from tests.support.parity import assert_trains_the_same
+from tests.support.parity import alone, assert_trains_the_same
 from tests.support.ranks import in_ranks, probe
 
 
@@ -93,3 +95,43 @@ def test_a_trainer_script_is_divided_and_its_tokens_count_once(rig, folder, layo
     assert (outcome.state, outcome.notes, config.layout) == ("ok", (), layout), outcome.log_tail
     assert outcome.tokens_per_s == pytest.approx(32 / statistics.median(outcome.step_s), rel=0.02)
     assert ("all_to_all" in {each.kind for each in outcome.collectives}) == (layout.context_parallel > 1)
+
+
+@pytest.mark.parametrize(
+    ("model", "engine", "layout"),
+    [("tied", "fsdp", Layout(1, 2)), ("experts", "fsdp", Layout(1, 2, 4)), ("experts", "deepspeed", Layout(1, 1, 2))],
+    ids=named,
+)
+def test_a_large_model_is_built_already_divided(rig, model, engine, layout):
+    candidates = probed(rig, model, 4)
+    job, facts = candidates.job, candidates.facts.model
+    [(peak, norm), *_] = in_ranks(rig, "build_sharded", (job, facts, laid_out(candidates, engine, 3, layout)), 4)
+    assert peak < 4 * facts.parameters
+    assert norm == pytest.approx(alone(rig, job, facts)[1][0], rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("engine", "stage", "layout"), [("fsdp", 3, Layout(1, 2)), ("deepspeed", 3, Layout(2))], ids=named
+)
+def test_compiled_blocks_give_the_same_gradients_under_a_layout(rig, engine, stage, layout):
+    candidates = probed(rig, "tied", 4)
+    config = laid_out(candidates, engine, stage, layout, compile="blocks", **CHECKPOINT)
+    [compiled, *_] = in_ranks(
+        rig, "switches:without_code_generation", rig.assignment(candidates, config, min_seconds=0), 4
+    )
+    plain = rig.run(candidates, laid_out(candidates, engine, stage, layout), min_seconds=0)
+    assert compiled.compile_s and compiled.grad_norm == pytest.approx(plain.grad_norm, rel=1e-3)
+    launch = launch_for(config, candidates.job, candidates.facts.machine, candidates.facts.model)
+    assert ("--torch_compile" in launch.command) != config.needs_edits
+
+
+@pytest.mark.parametrize(
+    ("model", "layout"), [("llama", Layout(4)), ("llama", Layout(1, 2)), ("experts", Layout(1, 1, 2))], ids=named
+)
+def test_an_emulated_rank_holds_what_real_ranks_do(rig, model, layout):
+    candidates = probed(rig, model, 4, {"intra_node_gb_per_s": 2})
+    argument = candidates.job, candidates.facts.model, laid_out(candidates, "fsdp", 3, layout)
+    order = LaunchSpec("tests.support.tasks.layouts:peak_gib", argument, ranks=4, emulating=candidates.links)
+    # gloo now and then keeps a finished collective's buffer on a rank.
+    real = min(in_ranks(rig, "layouts:peak_gib", argument, 4))
+    assert rig.launcher.run(order).results == [pytest.approx(real, rel=0.01)]

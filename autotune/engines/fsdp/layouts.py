@@ -66,6 +66,7 @@ def choices_beside(layout: Layout, choices: Choices, job: Job) -> Choices:
             "sync_each_micro_batch": lambda on: on,
             # Liger would replace the forward methods that hold transformers' collectives.
             "fused_layers": lambda on: not on,
+            "compile": lambda what: what != "model",
             "prefetch_blocks": lambda ahead: not ahead,
         }
     return choices | {knob: tuple(filter(test, choices[knob])) for knob, test in allowed.items() if knob in choices}

@@ -6,6 +6,7 @@ from torch.distributed.tensor.experimental._context_parallel import _attention a
 
 from autotune_worker.runners import runner_class
 from autotune_worker.training.recipe import build_model
+from autotune_worker.training.routing import route_evenly
 from tests.support.tasks import training
 
 
@@ -83,4 +84,6 @@ def train(rank, argument):
 
 def peak_gib(rank, argument):
     use_ring_on_cpu()
+    # On real ranks too, so that they compare.
+    route_evenly()
     return training.peak_gib(rank, argument)

@@ -36,7 +36,7 @@ class FsdpRunner(Runner):
         if config.stage == 0:
             self.wrapped: Any = compiling.around_wrapper(_replicate(self.model, setup), config)
         elif config.layout.divides_weights:
-            self.wrapped = compiling.around_wrapper(_distribute(self.model, setup, on_meta), config)
+            self.wrapped = _distribute(self.model, setup, on_meta)
         else:
             self.wrapped = _shard(compiling.before_sharding(self.model, config), setup, on_meta)
         self._ring = (
@@ -119,7 +119,8 @@ def _shard(model: Any, setup: Setup, on_meta: bool) -> Any:
 
 def _distribute(model: Any, setup: Setup, on_meta: bool) -> Any:
     # By name, since not every transformers has what it imports.
-    pkgutil.resolve_name("autotune.edits.parallel:distribute")(model, distributed_config(setup.config, setup.job))
+    distribute = pkgutil.resolve_name("autotune.edits.parallel:distribute")
+    distribute(model, distributed_config(setup.config, setup.job), bool(setup.config.compile))
     if on_meta:
         materialise(model, model, setup.device)
     return model
