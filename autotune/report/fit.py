@@ -7,11 +7,14 @@ from autotune.cards import check_precision
 from autotune.configs.findings import Finding, Level, Review, finding
 from autotune.configs.paths import Data
 from autotune.cost.memory import fits, host_limit_gib, limit_gib
+from autotune.declarations import Context
 from autotune.engines.deepspeed.keys import MICRO, TOTAL
 from autotune.errors import BadInput
 from autotune.facts import Facts
+from autotune.parallel import Layout
 from autotune.report.remedies import Remedies, Setup
 from autotune.report.wrapping import wrap_findings
+from autotune.search.layouts import check_baseline
 from autotune.spec.batch import accumulations
 from autotune.spec.job import Job, Listed
 from autotune.trainers.batch import Unresolved
@@ -51,7 +54,9 @@ def _with_batch(setup: Setup) -> tuple[Setup, bool]:
     except Unresolved:
         if alone != setup:
             return setup, False
-        return replace(setup, outside=setup.outside | {"micro_batch": min(accumulations(setup.job))}), True
+        layout = Layout.of(read(setup.text, setup.source).settings.knobs)
+        smallest = min(accumulations(setup.job, layout.sample_ranks), default=1)
+        return replace(setup, outside=setup.outside | {"micro_batch": smallest}), True
     return alone, False
 
 
@@ -84,7 +89,13 @@ def _findings(setup: Setup, facts_for: Callable[[Job], Facts | None]) -> Iterato
     wrapping = list(wrap_findings(theirs, facts.model))
     yield from wrapping
     if all(each.level != "error" for each in wrapping):
-        yield _fit(Remedies(setup, facts), open_batch=open_batch)
+        remedies = Remedies(setup, facts)
+        try:
+            check_baseline(remedies.config, Context(job, facts.model, facts.machine))
+        except BadInput as error:
+            yield Finding(level="advice", key="", message=f"Its memory was not estimated: {error}")
+        else:
+            yield _fit(remedies, open_batch=open_batch)
 
 
 def _fit(remedies: Remedies, *, open_batch: bool) -> Finding:

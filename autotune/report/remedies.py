@@ -12,6 +12,7 @@ from autotune.errors import BadInput
 from autotune.facts import Facts
 from autotune.knobs import Config
 from autotune.report.suggestions import shorter_lengths
+from autotune.search.layouts import excluded
 from autotune.spec.batch import accumulations
 from autotune.spec.job import Baseline, Job
 from autotune.trainers.baseline import adopt_baseline, baseline_config
@@ -48,6 +49,7 @@ class Remedies:
         config = baseline_config(self.job, facts.model)
         assert config
         self.config = config
+        self.accumulations = accumulations(self.job, config.layout.sample_ranks)
         self.memory = estimate(config, self.job, facts)
 
     def largest(self, setup: Setup | None = None, most: int | None = None) -> int | None:
@@ -74,7 +76,7 @@ class Remedies:
         """Name the accumulation too, where the user has fixed it."""
         stated = (read(self.setup.text, self.setup.source).settings.deepspeed or {}).get("gradient_accumulation_steps")
         fixed = "grad_accum" in self.setup.outside or isinstance(stated, int | float)
-        return f"a micro-batch of {micro}" + f" with an accumulation of {accumulations(self.job)[micro]}" * fixed
+        return f"a micro-batch of {micro}" + f" with an accumulation of {self.accumulations[micro]}" * fixed
 
     def _sized(self, setup: Setup) -> Iterator[Config]:
         """Return its config at each micro-batch, largest first. There are none if the file would not run."""
@@ -83,7 +85,7 @@ class Remedies:
         except BadInput:
             return
         assert config
-        for micro, steps in reversed(accumulations(self.job).items()):
+        for micro, steps in reversed(self.accumulations.items()):
             sized: Data = {"micro_batch": micro, "grad_accum": steps}
             # This knob acts only with accumulation, where it is off unless the user turns it on.
             if self._may_sync(setup, config):
@@ -103,7 +105,7 @@ class Remedies:
             yield Setting(text, {"sync_each_micro_batch": True})
         if model.checkpointed and not config.activation_checkpointing:
             yield Setting("turn on activation checkpointing", {"activation_checkpointing": True})
-        if "fused_loss" in config.knobs:
+        if "fused_loss" in (*config.knobs, *excluded(config.layout)):
             return
         if model.switches.liger_loss:
             yield Setting("fuse the loss (--use_liger_kernel)", {"fused_loss": "liger"})

@@ -85,11 +85,13 @@ def shorter_lengths(job: Job) -> Iterator[tuple[dict[str, int], float]]:
         yield lengths, length / training.seq_len
 
 
-def _fitting(job: Job, facts: Facts, margin: Margin, length_share: float = 1) -> Config | None:
+def _fitting(job: Job, facts: Facts, margin: Margin, lengths: dict[str, int] | None = None) -> Config | None:
     """Return the plainest config that fits, at the smallest micro-batch."""
+    shorter = job.changed("training", **lengths or {})
+    length_share = shorter.training.seq_len / job.training.seq_len
     try:
         check_space(job)
-        space = Space(job, facts.model, facts.machine)
+        space = Space(shorter, facts.model, facts.machine)
     except BadInput:
         # The changed job would be refused, so it is no suggestion.
         return None
@@ -122,8 +124,8 @@ def _changes(job: Job, facts: Facts, margin: Margin) -> Findings:
         room_gib = _rounded_up(estimate(config, with_drive, facts).nvme_gib)
         yield found("add_drive", drive_gib=room_gib, config=config.label)
 
-    for lengths, share in shorter_lengths(job):
-        if config := _fitting(job, facts, margin, share):
+    for lengths, _ in shorter_lengths(job):
+        if config := _fitting(job, facts, margin, lengths):
             others = [f"training.{name} {length}" for name, length in lengths.items() if name != "seq_len"]
             figures = {"seq_len": lengths["seq_len"], "config": config.label}
             yield found("shorten_all", others=others, **figures) if others else found("shorten", **figures)

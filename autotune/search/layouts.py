@@ -61,13 +61,18 @@ def pinned_obstacle(layout: Layout, engine: EngineName, job: Job) -> str | None:
     return None
 
 
+def excluded(layout: Layout) -> set[str]:
+    """Return the knobs that stay at their defaults under this layout."""
+    return {other for name in layout.knobs for other in KNOBS[name].excludes}
+
+
 def choices_beside(layout: Layout, engine: EngineName, choices: Choices, job: Job) -> Choices:
     """Return the choices that work under this layout."""
     if not layout.knobs:
         return choices
-    excluded = {other for name in layout.knobs for other in KNOBS[name].excludes}
+    fixed = excluded(layout)
     kept = {
-        name: tuple(value for value in values if name not in excluded or value == KNOBS[name].default)
+        name: tuple(value for value in values if name not in fixed or value == KNOBS[name].default)
         for name, values in choices.items()
     }
     return ENGINES[engine].beside_layout(layout, kept, job)

@@ -3,19 +3,17 @@
 import itertools
 from collections.abc import Iterator, Mapping
 
-from pydantic import TypeAdapter
-
-from autotune.declarations import Context, Knob, Shape
+from autotune.declarations import Context, Shape
 from autotune.engines.base import Choices, Knobs, Offload
 from autotune.engines.registry import ENGINES
 from autotune.errors import BadInput
 from autotune.facts import Machine, ModelFacts, Script
-from autotune.knobs import KNOBS, NEWER_KNOBS, NO_KERNELS, Config, KnobValue, knobs_of, show
+from autotune.knobs import KNOBS, NO_KERNELS, Config, KnobValue, knobs_of
 from autotune.parallel import Layout
 from autotune.search import layouts
+from autotune.search.choices import check_named, choices_of
 from autotune.spec.batch import accumulations, possible_sample_ranks
 from autotune.spec.job import Job, Listed
-from autotune.trainers.frameworks.registry import FRAMEWORKS
 from autotune.values import EngineName
 
 Family = tuple[EngineName, int]
@@ -23,8 +21,6 @@ Family = tuple[EngineName, int]
 
 SHAPE = ("micro_batch", "activation_checkpointing", "offload_optimizer", "offload_param")
 """Only these knobs are multiplied out. Each other knob adds neighbours, and never multiplies the starting points."""
-# A loop of the user's own would have to pass these to its Accelerator.
-_ONLY_BY_TRAINER = ("ddp_bucket_cap_mb", "sync_each_batch")
 _CLASHES = [(name, knob.clashes_with) for name, knob in KNOBS.items() if knob.clashes_with]
 
 
@@ -96,7 +92,7 @@ class Space:
     def __init__(self, job: Job, model: ModelFacts, machine: Machine, *, wide: bool = True) -> None:
         """Without `wide`, it has only the layouts that the job lists, or that its batch needs."""
         self.job, self.model, context = job, model, Context(job, model, machine)
-        _check_named(context)
+        check_named(context)
         self.families = [each for each in families(job) if _script_runs(model.script, each, job)]
         if not self.families:
             field = "search.engines"
@@ -112,7 +108,7 @@ class Space:
         """Its keys are the micro-batches of all layouts."""
         if self.divides_samples:
             self.accumulations = dict(sorted(each for size in used for each in accumulations(job, size).items()))
-        self.choices = {engine: _choices(engine, context) for engine, _ in self.families}
+        self.choices = {engine: choices_of(engine, context) for engine, _ in self.families}
         self._acting: dict[tuple[EngineName, Shape, Layout], Choices] = {}
         possible = KNOBS["activation_checkpointing"].values(context)
         self.checkpointing = [on for on in possible if on in (job.search.space.activation_checkpointing or possible)]
@@ -271,47 +267,6 @@ def _script_runs(script: Script | None, family: Family, job: Job) -> bool:
         return True
     alone = engine.default_stage is None and job.hardware.ranks == 1
     return script.loop == "accelerate" and (job.hardware.device == "cuda" or alone)
-
-
-def _choices(engine: EngineName, context: Context) -> Choices:
-    search, choices = context.job.search, {}
-    for name, knob in knobs_of(engine).items():
-        if name in Layout._fields:
-            continue
-        known = name not in NEWER_KNOBS or name in context.machine.knobs
-        listed = search.space.values(name)
-        usual = tuple(value for value in (knob.values(context) if known else ()) if not _lacks(knob, value, context))
-        if (script := context.model.script) and script.loop and knob.setting in _ONLY_BY_TRAINER:
-            usual = (knob.default,)
-        if name in NEWER_KNOBS and usual == (knob.default,):
-            usual = ()
-        if (listed or usual) and context.job.can_set(knob):
-            choices[name] = tuple(knob.nearest_first(listed, usual[0])) if listed and usual else listed or usual
-    return choices
-
-
-def _lacks(knob: Knob, value: KnobValue, context: Context) -> str | None:
-    if value == knob.default:
-        return None
-    if (framework := FRAMEWORKS.get(context.job.search.launcher)) and knob.name in framework.lacks:
-        return f"a key that {framework.title} does not have"
-    if knob.name == "fused_loss" and context.model.chunked_head:
-        return knob.obstacle(value, context)
-    if knob.edits(value) and context.job.model.own_code:
-        return "a model that Autotune builds itself, since it does not edit your code"
-    if knob.edits(value) and not context.job.allows_edits:
-        return "search.edits: true"
-    return knob.obstacle(value, context)
-
-
-def _check_named(context: Context) -> None:
-    for name, values in context.job.named_knobs.items():
-        # A baseline's values are still as they were typed.
-        typed = TypeAdapter(KNOBS[name].type).validate_python
-        for value in (typed(each) for each in values if each is not None and name in NEWER_KNOBS):
-            if lack := _lacks(KNOBS[name], value, context):
-                field = f"{'search.space' if context.job.search.space.values(name) else 'baseline.config'}.{name}"
-                raise BadInput(field, f"{field} holds {show(value)}, which needs {lack}; remove that value")
 
 
 def _leanest(name: str, values: tuple[KnobValue, ...]) -> KnobValue:

@@ -8,13 +8,16 @@ import yaml
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from autotune.cost.memory import fits
 from autotune.engines.deepspeed.command import job_of
 from autotune.errors import BadInput
 from autotune.facts import Facts
 from autotune.jobs.parse import parse_job
 from autotune.knobs import KNOBS, NEWER_KNOBS
 from autotune.parallel import Layout
+from autotune.report.fit import review_for_job
 from autotune.report.plan import Choices, plan_clusters
+from autotune.report.suggestions import explain_infeasible
 from autotune.search.candidates import Candidates
 from autotune.trainers.exports import downloads, trial_file
 from autotune.trainers.launch import launch_for
@@ -181,3 +184,22 @@ def test_a_plan_divides_the_samples_of_a_batch_that_is_smaller_than_the_cluster(
     choices = Choices(gpus={"H100": 2}, counts=(8, 32))
     options = plan_clusters(candidates.job, candidates.facts.model, choices).options
     assert {each.gpus: each.config.layout.sample_ranks for each in options} == {8: 1, 32: 4}
+
+
+def test_check_finds_what_makes_a_file_with_a_layout_fit():
+    candidates = candidates_for(2, length=2**17, hardware={"memory_gib": 70})
+    text = ds({"tensor_parallel": {"autotp_size": 4}, "train_micro_batch_size_per_gpu": "auto"}, stage=1)
+    for outside, words in (
+        ({}, "turn on activation checkpointing"),
+        ({"activation_checkpointing": True}, "should fit"),
+    ):
+        review = review_for_job(text, "ds.json", candidates.job, outside, lambda _: candidates.facts)
+        assert words in review.model_dump_json()
+
+
+def test_a_shorter_length_is_suggested_only_with_a_layout_that_it_would_get():
+    hardware = {"memory_gib": 8}
+    found = explain_infeasible(candidates_for(8, length=2**17, hardware=hardware, space={"offload_optimizer": False}))
+    [length] = [each.figures["seq_len"] for each in found if each.kind == "shorten"]
+    shorter = candidates_for(8, length=length, hardware=hardware, space={"offload_optimizer": False})
+    assert any(fits(each.memory, shorter.job, MACHINE) for each in shorter.starts)
