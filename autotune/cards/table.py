@@ -35,9 +35,9 @@ _PRO = "pcie blackwell edition"
 _ROWS = (
     # name, other words, GiB, 16-bit TFLOPS, fp32 TFLOPS, memory GB/s, link GB/s, its rating, compute capability
     ("GB300 288GB", f"{_SXM} nvl nvl72 grace blackwell ultra", 276.5, 2500, 80, 8000, 500, 900, 10.3),
-    ("B300 288GB", f"{_SXM} ac 270gb blackwell ultra", 267.7, 2250, 75, 8000, 500, 900, 10.3),
+    ("B300 288GB", f"{_SXM} ac 270gb blackwell ultra", 267.7, 2250, 75, 7750, 500, 900, 10.3),
     ("GB200 186GB", f"{_SXM} nvl nvl4 nvl72 192gb grace blackwell", 184.0, 2500, 80, 8000, 500, 900, 10.0),
-    ("B200 180GB", f"{_SXM} 192gb blackwell", 178.3, 2250, 75, 8000, 500, 900, 10.0),
+    ("B200 180GB", f"{_SXM} 192gb blackwell", 178.3, 2250, 75, 7700, 500, 900, 10.0),
     # The usual GH200 is the smaller one. nvidia-smi names it by the memory of its CPU.
     ("GH200 96GB", "120gb 480gb nvlink grace superchip hopper hbm3", 94.5, 989, 67, 4000, 250, 450, 9.0),
     ("GH200 144GB", "nvl2 nvlink grace superchip hopper hbm3", 142.5, 989, 67, 4900, 250, 450, 9.0),

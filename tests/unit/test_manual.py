@@ -15,8 +15,6 @@ from tests.support.answers import recorded
 from tests.support.commands import ROOT
 from tests.support.manual import PAGES, README, TUTORIAL, anchors, blocks, commands, links
 
-# The manual already links to these pages, which come with their features.
-COMING = {ROOT / "docs" / "parallelism.md", ROOT / "docs" / "reuse.md"}
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
@@ -25,7 +23,7 @@ def test_every_link_resolves(page):
     broken = [
         f"{path.relative_to(ROOT)}#{anchor}"
         for path, anchor in links(page)
-        if not (path.exists() or path in COMING) or (anchor and anchor not in anchors(path))
+        if not path.exists() or (anchor and anchor not in anchors(path))
     ]
     assert broken == []
 
