@@ -15,7 +15,9 @@ Gpus = Annotated[int | None, typer.Option(min=1, max=8192, help="For a training 
 MaxTrials = Annotated[int | None, typer.Option(min=1, help="The search runs at most this many trials.")]
 MaxMinutes = Annotated[float | None, typer.Option(min=0.01, help="Trials take at most this long.")]
 Out = Annotated[Path, typer.Option(help="The folder for the result. Run again with it to resume.")]
-Fresh = Annotated[bool, typer.Option("--fresh", help="Discard the job in that folder. The search still starts from earlier jobs.")]
+Fresh = Annotated[
+    bool, typer.Option("--fresh", help="Discard the job in that folder. The search still starts from earlier jobs.")
+]
 Details = Annotated[bool, typer.Option("--details", help="Add the runners-up, and what the trials showed.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Server = Annotated[str, typer.Option(envvar="AUTOTUNE_SERVER", help="The token comes from AUTOTUNE_TOKEN.")]

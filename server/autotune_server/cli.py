@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 import socket
 import sys
 from pathlib import Path
@@ -49,6 +50,8 @@ def serve(
         raise BadInput(name, f"{name}: {error.errors()[0]['msg']}") from None
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.socket(fileno=fd) if fd else socket.create_server((host, port), family=family, backlog=2048)
+    # The scheduler outlives a killed server for a moment, and must not keep its successor from the port.
+    os.register_at_fork(after_in_child=listener.close)
     # Accepted sockets inherit it. Without it, each reply waits 40 ms between its headers and its body.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)

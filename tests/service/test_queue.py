@@ -248,7 +248,8 @@ def test_a_second_server_on_sqlite_is_refused(start_server):
 
 
 def screened_job(card):
-    job = gpt2_job(card, nodes=2, screen=True, max_trials=3)
+    # Each listed stage gets an opening trial, whatever the speed model thinks of it.
+    job = gpt2_job(card, nodes=2, screen=True, max_trials=3, space={"stage": [0, 2]})
     job["hardware"]["devices_per_node"] = 4
     return job
 

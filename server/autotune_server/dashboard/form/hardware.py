@@ -27,6 +27,8 @@ _COMMON = {
     "2 CPU ranks": _preset(2, device="cpu"),
 }
 _EMULATED = {
+    "8 x H100 on NVLink": _preset(8, "H100", emulate__enabled="true"),
+    "4 nodes of 8 x H100, InfiniBand 400": _preset(8, "H100", nodes=4, emulate__fabric="infiniband_400"),
     "8 GPUs on NVLink, 200 GB/s": _preset(8, emulate__intra_node_gb_per_s=200),
     "4 GPUs on PCIe, 8 GB/s": _preset(4, emulate__intra_node_gb_per_s=8),
     "2 nodes of 8, 12 GB/s between them": _preset(

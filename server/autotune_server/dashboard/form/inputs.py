@@ -49,6 +49,19 @@ class Input:
         return self.path.rpartition(".")[2]
 
 
+EMULATING = Input(
+    path="hardware.emulate.enabled",
+    kind="text",
+    choices=("true",),
+    default="",
+    required=False,
+    help="This is enough for one node of a known card. Filling any other field turns emulation on too.",
+    whole=False,
+    allowed=(),
+)
+"""This input stands for `emulate: {}`, and is no field of the job."""
+
+
 def _alternatives(annotation: Any) -> list[Any]:
     return [form.type for form in forms(annotation)]
 
@@ -93,6 +106,7 @@ def _walk(model: type[BaseModel], prefix: str = "") -> Iterator[Input]:
     for name, field in model.model_fields.items():
         types = _alternatives(field.annotation)
         if len(types) == 1 and isinstance(types[0], type) and issubclass(types[0], Section):
+            yield from [EMULATING] * (f"{prefix}{name}" == EMULATING.section)
             yield from _walk(types[0], f"{prefix}{name}.")
         else:
             yield _input(f"{prefix}{name}", field, types)

@@ -11,7 +11,7 @@ _SWITCHES = "Kernels, recomputation, parallelism"
 _TITLES = {
     "model.lora": ("LoRA", "Fill any field to train adapters and freeze the rest."),
     "model.images": ("Images", "Fill either field to give a vision-language model images."),
-    "hardware.emulate": ("Emulation", "Fill any field, and one device plays one rank of the cluster above."),
+    "hardware.emulate": ("Emulation", "One device plays one rank of the cluster above."),
 }
 
 

@@ -13,7 +13,7 @@ from autotune.knobs import show
 from autotune.spec import Job
 from autotune.spec.text import parse_text
 from autotune_server.dashboard.form import lists
-from autotune_server.dashboard.form.inputs import INPUTS, Input
+from autotune_server.dashboard.form.inputs import EMULATING, INPUTS, Input
 
 # Splitting takes time that grows with the square of a word's length.
 _MAX_LINE_CHARS = 30_000
@@ -74,7 +74,8 @@ def to_data(values: Mapping[str, str]) -> dict[str, Any]:
             section = data
             for name in path.split(".")[:-1]:
                 section = section.setdefault(name, {})
-            section[given.name] = read(given, text)
+            if given is not EMULATING:
+                section[given.name] = read(given, text)
     return data
 
 
@@ -89,6 +90,8 @@ def _leaves(data: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
 
 
 def _first_default(section: str) -> list[tuple[str, str]]:
+    if section == EMULATING.section:
+        return [(EMULATING.path, "true")]
     defaults = [(path, each.default) for path, each in INPUTS.items() if each.section == section and each.default]
     return defaults[:1] if "." in section else []
 
