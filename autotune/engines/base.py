@@ -277,11 +277,9 @@ class Engine(ABC):
         return None
 
 
-def layout_caveats(layout: Layout, length_multiple: int) -> list[str]:
-    """Return the warnings about a layout that hold under every engine."""
-    padding = f"Pad every batch on the right, to a multiple of {length_multiple} tokens."
+def routing_caveats(layout: Layout) -> list[str]:
     routing = "Trials route tokens evenly. With a real router, the rank of a popular expert needs more memory and time."
-    return [padding] * (layout.context_parallel > 1) + [routing] * (layout.expert_parallel > 1)
+    return [routing] * (layout.expert_parallel > 1)
 
 
 def binds_cores(config: Config, job: Job) -> bool:

@@ -144,13 +144,14 @@ def test_what_cannot_run_is_refused_with_its_cause(options, words):
 def test_ring_attention_combines_with_hybrid_sharding_in_both_launch_lines():
     candidates = candidates_for(hardware={"nodes": 2}, space={"context_parallel": 2})
     job, config = candidates.job, choose(candidates, "fsdp", 3, 1, shard_group_size=8)
-    env = launch_for(config, job, MACHINE, candidates.facts.model).env
+    launch = launch_for(config, job, MACHINE, candidates.facts.model)
     block = yaml.safe_load(downloads(config, job, candidates.facts.model)["accelerate_fsdp.yaml"])["parallelism_config"]
     sizes = {
         f"parallelism_config_{name}_size": size for name, size in (("dp_replicate", 2), ("dp_shard", 4), ("cp", 2))
     }
     assert block == sizes
-    assert {name.upper(): str(size) for name, size in sizes.items()}.items() <= env.items()
+    assert {name.upper(): str(size) for name, size in sizes.items()}.items() <= launch.env.items()
+    assert "multiple of 4" in launch.calls[0]
     assert config.grad_accum == 2
 
 

@@ -206,6 +206,9 @@ class DeepSpeed(Engine):
     def torchrun_environment(self, config: Config, job: Job, model: Architecture | None) -> dict[str, str]:
         return mesh_variables(layouts.mesh(config, job))
 
+    def calls(self, config: Config, job: Job) -> tuple[str, ...]:
+        return layouts.calls(config.layout)
+
     def caveat(self, config: Config, job: Job) -> str | None:
         return " ".join(layouts.caveats(config.layout)) or None
 

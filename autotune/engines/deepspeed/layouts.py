@@ -2,7 +2,7 @@
 
 from autotune.configs.paths import Data, get
 from autotune.declarations import Context
-from autotune.engines.base import Attention, layout_caveats
+from autotune.engines.base import Attention, routing_caveats
 from autotune.engines.deepspeed import file as meaning
 from autotune.engines.deepspeed.keys import TOTAL, ZERO
 from autotune.facts import Splits
@@ -77,11 +77,17 @@ def mesh(config: Config, job: Job) -> dict[str, int | str]:
     return settings | {"sp_backend": "deepspeed", "sp_attn_implementation": attention} if dims.context > 1 else {}
 
 
+def calls(layout: Layout) -> tuple[str, ...]:
+    degree = layout.context_parallel
+    line = f"Trainer(..., data_collator=...)  # must give position_ids, and pad on the right to a multiple of {degree}"
+    return (line,) * (degree > 1)
+
+
 def caveats(layout: Layout) -> list[str]:
-    found = layout_caveats(layout, layout.context_parallel)
+    found = routing_caveats(layout)
     if layout.context_parallel > 1:
         found.append(
-            "Ulysses needs `position_ids` in every batch, and evaluates whole sequences on each rank. "
+            "Ulysses evaluates whole sequences on each rank. "
             "Under it, Trainer may stop at the end of an epoch, so check the number of the last step."
         )
     if layout.expert_parallel > 1:

@@ -106,7 +106,7 @@ class Fsdp(Engine):
         }
 
     def calls(self, config: Config, job: Job) -> tuple[str, ...]:
-        calls = []
+        calls = layouts.calls(config.layout)
         if (ahead := config.prefetch_blocks) and not job.needs_apply(config):
             each = "for i, block in enumerate(blocks): block.set_modules_to"
             calls.append(f"{each}_forward_prefetch(blocks[i + 1 : i + 1 + {ahead}])")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from autotune.declarations import Context
-from autotune.engines.base import Attention, Choices, layout_caveats
+from autotune.engines.base import Attention, Choices, routing_caveats
 from autotune.facts import Splits
 from autotune.knobs import Config
 from autotune.parallel import Layout
@@ -98,8 +98,13 @@ def distributed_config(config: Config, job: Job) -> dict[str, int | bool]:
     return job.dims(config).distributed_config(mixed_precision=job.compute_bytes < job.master_bytes)
 
 
+def calls(layout: Layout) -> list[str]:
+    line = f"Trainer(..., data_collator=...)  # must pad on the right to a multiple of {length_multiple(layout)}"
+    return [line] * (layout.context_parallel > 1)
+
+
 def caveats(config: Config, job: Job) -> list[str]:
-    found = layout_caveats(config.layout, length_multiple(config.layout))
+    found = routing_caveats(config.layout)
     if config.layout.divides_weights:
         given = ", ".join(f"{name}={value}" for name, value in distributed_config(config, job).items())
         found += [
