@@ -1,5 +1,6 @@
 """Gives the chance that a config runs, from the memory estimate as finished and failed trials correct it."""
 
+from operator import attrgetter
 import math
 import statistics
 from collections import defaultdict
@@ -16,6 +17,7 @@ _RAN = ("ok", "pruned")
 _BLUR, _BLUR_MEASURED = 0.025, 0.015
 # Another length or another model corrects the estimate by no more than this, since a fixed error would be scaled too.
 _DISTANT_RATIOS = (0.85, 1.2)
+_newer_knobs = attrgetter(*NEWER_KNOBS)
 
 
 class Hint(NamedTuple):
@@ -33,7 +35,7 @@ class Hint(NamedTuple):
 def _kin(config: Config) -> tuple[Any, ...]:
     """Return a key that is equal for configs whose estimates err alike."""
     placement = config.offload_optimizer, config.offload_param, config.partly_offloaded, config.fills_device
-    return config.family, config.activation_checkpointing, *placement, *map(config.knobs.get, NEWER_KNOBS)
+    return config.family, config.activation_checkpointing, *placement, *_newer_knobs(config)
 
 
 def _host_kin(config: Config) -> tuple[Any, ...]:

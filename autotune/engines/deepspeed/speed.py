@@ -20,7 +20,7 @@ def network_s(config: Config, model: ModelFacts, times: NetworkTimes) -> tuple[f
         return overlapped, accum * (gathers + reduce - overlapped + reduce * times.tail)
     reduce = 2 * scatter + times.latency
     if config.overlap_comm:
-        return reduce, scatter + accum * reduce * times.tail
+        return reduce * (1 - times.tail), scatter + accum * reduce * times.tail
     return 0, scatter + reduce * (accum if config.stage == 2 else 1)
 
 

@@ -138,7 +138,7 @@ class Fsdp(Engine):
         accum = config.grad_accum
         if config.stage == 0:
             reduce = 2 * times.scatter * job.master_bytes / job.compute_bytes + times.latency
-            return reduce / accum, reduce * times.tail
+            return reduce * (1 - times.tail) / accum, reduce * times.tail
         reduce = model.trainable_parameters * (times.nearby + 2 * times.across / job.dims(config).state_shards)
         reduces = 1 / accum if config.sync_each_micro_batch is False else 1
         gathers = config.stage - 1 - (config.reshard_after_backward is False) * (1 - 1 / accum)
