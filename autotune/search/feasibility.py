@@ -1,10 +1,10 @@
 """Gives the chance that a config runs, from the memory estimate as finished and failed trials correct it."""
 
-from operator import attrgetter
 import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from autotune.knobs import NEWER_KNOBS, Config
