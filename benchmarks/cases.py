@@ -7,9 +7,12 @@ import argparse
 import json
 import tempfile
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from autotune.jobs.loading import load_job
+from autotune.jobs.loading import JobSource, load_job
 from autotune.local.outputs import OutputFolder
 from autotune.local.run import prepare, run_to_folder, serving
 from autotune.result import Result
@@ -17,22 +20,31 @@ from autotune.trial import MEMORY_FAILURES
 from benchmarks.rig import DATA, read_job, save
 
 
-def record(paths: list[Path], data: Path, out: Path) -> None:
-    started = time.time()
-    # The one worker offers Colossal-AI if this job asks for it.
-    local = prepare(max(paths, key=lambda path: "colossalai" in read_job(path).engines), 1)
+@contextmanager
+def one_service(first: JobSource, out: Path) -> Iterator[Callable[[str, JobSource], dict[str, Any]]]:
+    """Yield a function that runs a named job, and returns its recording. The worker is set up for `first`."""
+    started, local = time.time(), prepare(first, 1)
     with serving(local, folder := OutputFolder(out), (), fresh=True) as service:
         while not service.client.workers():
             service.check()
             time.sleep(0.1)
         start_up_s = time.time() - started
-        for path in paths:
-            began, job = time.time(), load_job(path, local.default_device)
-            result = run_to_folder(service, local, job, folder, f"{path.stem}/")
-            # Each job is charged the start-up, as if it had run alone.
-            seconds = round(time.time() - began + start_up_s, 1)
+
+        def tune(name: str, source: JobSource) -> dict[str, Any]:
+            began, job = time.time(), load_job(source, local.default_device)
+            result = run_to_folder(service, local, job, folder, f"{name}/")
             kept = result.model_dump(mode="json", exclude={"files": True, "trials": {"__all__": {"log_tail"}}})
-            save(data / f"job-{path.stem}.json", {"seconds": seconds, "result": kept})
+            # Each job is charged the start-up, as if it had run alone.
+            return {"seconds": round(time.time() - began + start_up_s, 1), "result": kept}
+
+        yield tune
+
+
+def record(paths: list[Path], data: Path, out: Path) -> None:
+    # The one worker offers Colossal-AI if this job asks for it.
+    with one_service(max(paths, key=lambda path: "colossalai" in read_job(path).engines), out) as tune:
+        for path in paths:
+            save(data / f"job-{path.stem}.json", tune(path.stem, path))
 
 
 def report(path: Path, data: Path) -> None:

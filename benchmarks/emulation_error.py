@@ -116,7 +116,7 @@ def _rate(outcome: Outcome) -> float:
     return 1 / statistics.median(outcome.step_s)
 
 
-def _traffic(outcome: Outcome) -> set[tuple[Any, ...]]:
+def traffic(outcome: Outcome) -> set[tuple[Any, ...]]:
     return {(each.kind, each.ranks, each.count, each.bytes) for each in outcome.collectives}
 
 
@@ -130,7 +130,7 @@ def report(device: Device, file: Path) -> None:
     print(f"| Job | Config | Real step, s | {' | '.join(names)} | Collectives |")
     for job, label, real, emulated in pairs:
         cells = " | ".join(f"{_errors(real, emulated)[name]:+.1%}" for name in names)
-        same = "equal" if real.collectives and _traffic(real) == _traffic(emulated) else "DIFFER"
+        same = "equal" if real.collectives and traffic(real) == traffic(emulated) else "DIFFER"
         ranks = f" reserved by rank: {rounds[job, label][0].get('reserved_gib')}" * (device == "cuda")
         print(f"| {job} | {label} | {statistics.median(real.step_s):.3f} | {cells} | {same} |{ranks}")
     for name in names:

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +21,10 @@ from autotune.result import Result
 from benchmarks.rig import DATA, EXAMPLES, read_job, save
 
 STEPS = {"pick": 50, "defaults": 8, "expert": 12}
+STAGES = ("tune", "warm", *STEPS)
 _TRAINER = "    trainer = Trainer("
+# The runs load their libraries and models together, and then take the card in turn.
+_TAKE_TURN = "import fcntl; fcntl.flock(os.open({!r}, os.O_RDONLY), fcntl.LOCK_EX)"
 _FSDP = {"version": 2, "reshard_after_forward": False, "auto_wrap_policy": "TRANSFORMER_BASED_WRAP"}
 
 
@@ -55,7 +59,7 @@ RIVALS = {
 def train(name: str, training: Training, steps: int) -> dict[str, Any]:
     """Run examples/train.py with the calls added to it, and return the summary that it prints."""
     job = read_job(EXAMPLES / f"{name}.yaml")
-    added = "".join(f"    {line}\n" for line in training.calls)
+    added = "".join(f"    {line}\n" for line in (*training.calls, _TAKE_TURN.format(__file__)))
     script = (EXAMPLES / "train.py").read_text().replace(_TRAINER, added + _TRAINER)
     own = ["--seq_len", str(job.training.seq_len), "--max_steps", str(steps), "--save_strategy", "no"]
     with tempfile.TemporaryDirectory() as scratch:
@@ -81,17 +85,27 @@ def tune(name: str) -> dict[str, Any]:
     return {"seconds": round(seconds, 1), "result": result}
 
 
-def record(name: str, stages: list[str], file: Path) -> None:
-    recording = json.loads(file.read_text()) if "tune" not in stages else tune(name)
-    save(file, recording)
-    result = Result(**recording["result"])
-    assert result.launch
-    pick = Training(
-        result.launch.command, result.launch.calls, {each: result.files[each] for each in result.launch.files}
-    )
-    for stage, training in ({"pick": pick} | RIVALS[name]).items():
-        if stage in stages:
-            save(file, recording := recording | {stage: train(name, training, STEPS[stage])})
+def record(files: dict[str, Path], stages: list[str]) -> None:
+    """`warm` tunes again, with the compiled code and the trials that the first job left in the user's cache."""
+    recordings, runs = {}, {}
+    for name, file in files.items():
+        save(file, recording := tune(name) if "tune" in stages else json.loads(file.read_text()))
+        if "warm" in stages:
+            save(file, recording := recording | {"warm": tune(name)})
+        recordings[name] = recording
+    with ThreadPoolExecutor(len(files) * len(STEPS)) as pool:
+        for name, recording in recordings.items():
+            result = Result(**recording["result"])
+            launch = result.launch
+            assert launch
+            pick = Training(launch.command, launch.calls, {each: result.files[each] for each in launch.files})
+            for stage, training in ({"pick": pick} | RIVALS[name]).items():
+                if stage in stages:
+                    runs[pool.submit(train, name, training, STEPS[stage])] = name, stage
+        for run in as_completed(runs):
+            name, stage = runs[run]
+            recordings[name][stage] = run.result()
+            save(files[name], recordings[name])
 
 
 def report(name: str, file: Path) -> None:
@@ -100,6 +114,8 @@ def report(name: str, file: Path) -> None:
     assert result.best and result.best_plain
     compiling = sum(trial.compile_s or 0 for trial in result.trials)
     print(f"{name}: {recording['seconds']} s, {compiling:.0f} s of it compiling, {len(result.trials)} trials")
+    if warm := recording.get("warm"):
+        print(f"  again with warm caches: {warm['seconds']} s, {len(warm['result']['trials'])} trials")
     for best in (result.best, result.best_plain):
         print(f"  {best.config.label}: {best.speed:,.0f} tokens/s promised")
     for stage, run in ((each, recording[each]) for each in STEPS if each in recording):
@@ -113,13 +129,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("jobs", nargs="+", choices=list(RIVALS))
     parser.add_argument("--record", action="store_true")
-    parser.add_argument("--stages", nargs="+", choices=("tune", *STEPS), default=["tune", *STEPS])
+    parser.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES))
     parser.add_argument("--data", type=Path, default=DATA)
     arguments = parser.parse_args()
-    for name in arguments.jobs:
-        file = arguments.data / f"experts-{name}.json"
-        if arguments.record:
-            record(name, arguments.stages, file)
+    files = {name: arguments.data / f"experts-{name}.json" for name in arguments.jobs}
+    if arguments.record:
+        record(files, arguments.stages)
+    for name, file in files.items():
         report(name, file)
 
 

@@ -52,7 +52,7 @@ def recorded() -> Iterator[Measured]:
                 yield Measured(f"sweep {sweep.name}", sweep.job, facts, config, outcome.tokens_per_s or 0)
     for file in sorted(DATA.glob("switches-*.json")):
         recording, name = json.loads(file.read_text()), file.stem.removeprefix("switches-")
-        job, facts = switches.job_of(name), Facts(**recording["facts"])
+        job, facts = switches.CASES[name].job, Facts(**recording["facts"])
         for run in (each for each in recording["runs"] if each["outcome"]["state"] == "ok"):
             yield Measured(f"switches {name}", job, facts, Config(**run["config"]), run["outcome"]["tokens_per_s"])
 

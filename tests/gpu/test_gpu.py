@@ -55,6 +55,20 @@ def test_trainer_trains_with_the_fsdp_download(tmp_path, knobs):
     assert summary["allocated_gib"] == pytest.approx(expected, rel=0.1)
 
 
+def test_the_float8_download_converts_the_layers_under_fsdp(tmp_path):
+    shape = PRESETS["small"] | {"num_hidden_layers": 2}
+    job = parse_job({"model": {"config": shape}, "training": {"seq_len": 128, "global_batch": 8, "allow_float8": True}})
+    config, model = Config(engine="fsdp", stage=3, micro_batch=8, grad_accum=1, float8=True), probe_model(job)
+    for name, text in downloads(config, job, model).items():
+        (tmp_path / name).write_text(text)
+    summary = train_with(
+        tmp_path, launch_for(config, job, machine.describe("cuda"), model).model_dump(), shape, 128, 12
+    )
+    # accelerate leaves out the first of the blocks' 14, and the output layer.
+    assert (summary["wrapper"][:4], summary["float8_layers"]) == ("FSDP", 13)
+    assert summary["losses"][-1] < summary["losses"][0]
+
+
 def test_accelerate_launches_the_fsdp_download(tmp_path):
     job = parse_job({"model": {"preset": "small"}, "training": {"seq_len": 1024, "global_batch": 16}})
     config, model = Config(engine="fsdp", stage=3, micro_batch=8, grad_accum=2), probe_model(job)

@@ -35,7 +35,7 @@ def with_kernels(name):
     """The candidates of an example whose probe found kernels on the H100."""
     facts = Facts(**json.loads((DATA / f"switches-{name}.json").read_text())["facts"])
     machine = facts.machine.model_copy(update={"knobs": tuple(NEWER_KNOBS)})
-    job = switches.job_of(name).changed("search", max_trials=5)
+    job = switches.CASES[name].job.changed("search", max_trials=5)
     return Candidates(job, facts.model_copy(update={"machine": machine}))
 
 

@@ -15,7 +15,7 @@ from autotune.report.suggestions import explain_infeasible
 from autotune.search.candidates import Candidates
 from autotune.spec.job import Listed
 from autotune.trainers.launch import launch_for
-from benchmarks import switches
+from benchmarks import chosen, switches
 from benchmarks.rig import DATA
 from tests.support.planning import play, searched, world
 
@@ -26,7 +26,7 @@ def recorded(name, hardware=(), knobs=tuple(NEWER_KNOBS), **search):
     """Returns the candidates of an example, from the facts that its probe found on the H100."""
     facts = Facts(**json.loads((DATA / f"switches-{name}.json").read_text())["facts"])
     search["space"] = Listed(**search.get("space", {}))
-    job = switches.job_of(name).changed("search", **{"edits": False} | search).changed("hardware", **dict(hardware))
+    job = switches.CASES[name].job.changed("search", **{"edits": False} | search).changed("hardware", **dict(hardware))
     return Candidates(job, facts.model_copy(update={"machine": facts.machine.model_copy(update={"knobs": knobs})}))
 
 
@@ -47,7 +47,11 @@ def tuned(qwen):
 
 
 def test_the_estimate_holds_on_the_recorded_runs():
-    errors = switches.errors()
+    errors = [
+        error
+        for name, case in switches.CASES.items()
+        for error in chosen.errors(name, case.job, DATA / f"switches-{name}.json")
+    ]
     assert (len(errors) >= 10, statistics.median(errors) < 0.03, max(errors) < 0.1) == (True, True, True)
 
 

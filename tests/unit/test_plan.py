@@ -13,7 +13,7 @@ from benchmarks import speed_error, switches
 from tests.support.planning import candidates_for, play, world
 from tests.support.training_files import QWEN
 
-JOB = switches.job_of("qwen3-0.6b").changed("training", tokens=10**10)
+JOB = switches.CASES["qwen3-0.6b"].job.changed("training", tokens=10**10)
 
 
 def plan(gpus, counts, job=JOB):

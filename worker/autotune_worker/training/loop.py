@@ -29,8 +29,9 @@ class TrialLoop(Loop):
 
     def _warm_up(self) -> None:
         """Step 1 creates the optimizer's state; step 2 is the first to hold it beside accumulated gradients."""
-        for micro_steps in (1, min(self.accum, 2)):
-            step = self._applied_step(micro_steps, _WARM_UP_DATA + micro_steps)
+        # Nothing is read from the first step's time, so it is not repeated if it had to compile.
+        for take, micro_steps in ((self._unskipped_step, 1), (self._applied_step, min(self.accum, 2))):
+            step = take(micro_steps, _WARM_UP_DATA + micro_steps)
             self.meter.cap(self.plan.limit_gib)
         if self.setup.job.training.typical_seq_len:
             # The timed steps are shorter, so the longest must reach its steady state here.
@@ -40,6 +41,8 @@ class TrialLoop(Loop):
             step = self._applied_step(min(self.accum, 2), _WARM_UP_DATA, typical=True)
         if not self.plan.whole_steps and step.spent_s * self.accum / 2 > SHORTEN_ABOVE_S:
             self.micro_steps = self._shortened()
+        if self.accum <= 2:
+            self.rehearsal = step
 
     def _shortened(self) -> int:
         return min(self.accum, _SHORT_MICRO_STEPS)

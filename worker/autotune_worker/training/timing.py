@@ -33,6 +33,7 @@ _MAX_TIMED_STEPS = 40
 _MAX_SKIPPED_STEPS = 40
 _FREE_STEPS, _FREE_S = 5, 0.2
 _MAX_COMPILING_STEPS = 4
+_SAME_TIME = 0.01
 # Threads can pay the cost at the same time, so its sum is no sure part of the step.
 _MOST_HOST_COST = 0.25
 # Dropout, rounding and a sharded build's other weights move the norm by far less.
@@ -75,6 +76,8 @@ class Loop(ABC):
         self.accum = plan.config.grad_accum
         self.micro_steps = self.accum
         self.timed: list[Step] = []
+        self.rehearsal: Step | None = None
+        """This is the last step of the warm-up, if it was a whole one."""
         self.first_norm: float | None = None
         self.skipped = 0
         self.skipped_s: list[float] = []
@@ -151,10 +154,16 @@ class Loop(ABC):
                 del self.timed[0]
             speed = self._tokens() / min(each.seconds for each in self.timed)
             spent_s = sum(each.spent_s for each in self.timed)
-            if len(self.timed) >= plan.min_steps and spent_s >= plan.min_seconds:
+            if len(self.timed) + self._repeats_rehearsal(step) >= plan.min_steps and spent_s >= plan.min_seconds:
                 return
             if speed < (plan.cutoff_tokens_per_s or 0) and (number or spent_s >= plan.min_seconds):
                 raise Ended("pruned", f"slower than {plan.cutoff_tokens_per_s:,.0f} tokens/s, so it cannot win")
+
+    def _repeats_rehearsal(self, step: Step) -> bool:
+        """Return whether a long step took as long as the warm-up's last, which can then stand for another timed one."""
+        if not self.rehearsal or step.spent_s < SHORTEN_ABOVE_S:
+            return False
+        return math.isclose(step.seconds, self.rehearsal.seconds, rel_tol=_SAME_TIME)
 
     def _check_norm(self) -> None:
         norm, expected = self.first_norm, self.plan.expected_grad_norm
@@ -227,7 +236,7 @@ class Loop(ABC):
                 return step
         raise Ended("crashed", f"torch.compile compiled again in each of {_MAX_COMPILING_STEPS} steps in a row")
 
-    def _unskipped_step(self, micro_steps: int, data: int, typical: bool) -> Step:
+    def _unskipped_step(self, micro_steps: int, data: int, typical: bool = False) -> Step:
         """Return the next step that fp16 overflow does not skip. A skipped step leaves out the optimizer's cost."""
         while (step := self._noted_step(micro_steps, data, typical)) is None:
             self.skipped += 1

@@ -1,0 +1,90 @@
+"""Tunes examples/sft.py from TRL's defaults, and then trains for 50 steps with those defaults and with the download.
+
+python -m benchmarks.trl_gain --record FOLDER    # on a GPU; the checkpoint and the data are written to the folder
+python -m benchmarks.trl_gain                    # anywhere: print the recording
+"""
+
+import argparse
+import json
+import os
+import random
+import shlex
+import shutil
+import string
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from autotune.processes import free_port
+from autotune.result import Result
+from autotune.spec.presets import PRESETS
+from benchmarks.rig import DATA, EXAMPLES, save
+
+# The script's clock starts at its tenth step.
+COMMAND = "sft.py --model_name_or_path checkpoint --dataset_name rows.jsonl --max_steps 60 --save_strategy no"
+
+
+def write_inputs(folder: Path, config: dict[str, Any]) -> None:
+    """Save random weights in bf16, as models are published, and rows of 512 to 1,536 tokens. TRL cuts at 1,024."""
+    import torch
+    from tokenizers import Tokenizer, models
+    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=torch.bfloat16)
+    model.save_pretrained(folder / "checkpoint")
+    letters = Tokenizer(models.BPE({each: n for n, each in enumerate(("<pad>", "</s>", *string.ascii_letters))}, []))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=letters, pad_token="<pad>", eos_token="</s>")
+    tokenizer.save_pretrained(folder / "checkpoint")
+    chance = random.Random(0)
+    texts = ("".join(chance.choices(string.ascii_letters, k=chance.randint(512, 1536))) for _ in range(512))
+    (folder / "rows.jsonl").write_text("".join(json.dumps({"text": each}) + "\n" for each in texts))
+    shutil.copy(EXAMPLES / "sft.py", folder)
+
+
+def train(folder: Path, command: str) -> dict[str, Any]:
+    env = os.environ | {"PET_MASTER_PORT": str(free_port())}
+    done = subprocess.run(["env", *shlex.split(command)], cwd=folder, env=env, capture_output=True, text=True)
+    summary = next((line for line in done.stdout.splitlines() if line.startswith('{"steps"')), None)
+    return dict(json.loads(summary)) if summary else {"error": done.stderr[-3000:]}
+
+
+def record(folder: Path, file: Path) -> None:
+    if not (folder / "checkpoint").exists():
+        write_inputs(folder, PRESETS["qwen3-0.6b"])
+    started, words = time.time(), ["-m", "autotune", "script", "--fresh", "--out", "tuned", *COMMAND.split()]
+    subprocess.run([sys.executable, *words], cwd=folder, check=True)
+    result = Result.model_validate_json((folder / "tuned" / "result.json").read_bytes())
+    kept = result.model_dump(mode="json", exclude={"trials": {"__all__": {"log_tail"}}})
+    save(file, recording := {"seconds": round(time.time() - started, 1), "result": kept})
+    assert result.launch
+    for name in result.launch.files:
+        shutil.copy(folder / "tuned" / name, folder)
+    for stage, command in {"pick": result.launch.command, "defaults": f"{sys.executable} {COMMAND}"}.items():
+        save(file, recording := recording | {stage: train(folder, command)})
+
+
+def report(file: Path) -> None:
+    recording = json.loads(file.read_text())
+    result = Result(**recording["result"])
+    print(f"{recording['seconds']} s, {len(result.trials)} trials")
+    for stage, trial in {"defaults": result.baseline, "pick": result.best}.items():
+        assert trial
+        speed = recording[stage]["tokens_per_s"]
+        print(f"{stage}: {trial.config.label}: promised {trial.speed:,.0f} tokens/s, ran at {speed:,.0f}", end="")
+        print(f" ({speed / trial.speed - 1:+.1%}), {speed / recording['defaults']['tokens_per_s']:.2f}x the defaults")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--record", type=Path, metavar="FOLDER")
+    parser.add_argument("--data", type=Path, default=DATA)
+    arguments = parser.parse_args()
+    if arguments.record:
+        record(arguments.record, arguments.data / "trl.json")
+    report(arguments.data / "trl.json")
+
+
+if __name__ == "__main__":
+    main()
