@@ -11,7 +11,7 @@ from autotune.facts import Architecture, ModelKind
 from autotune.jobs.hub import fetch_config
 from autotune.jobs.rules import check_config
 from autotune.spec import Job
-from autotune.spec.floats import encode_infinity
+from autotune.spec.floats import decode_floats, encode_infinity
 from autotune.spec.quantization import stored_quantization
 from autotune_worker.training.models import make_config
 
@@ -56,12 +56,15 @@ def resolve(job: Job) -> Architecture:
         )
     check_config(job, published)
     try:
+        # A model of another kind need not have the one text config that `make_config` looks for.
+        kind = _kind(transformers.CONFIG_MAPPING[name].from_dict(decode_floats(settings)))
         config = make_config(settings)
+    except BadInput:
+        raise
     except Exception as error:
         raise BadInput("model.config", f"model.config is not a valid {name} config: {brief(error)}") from None
     complete = _data_only(json.loads(config.to_json_string(use_diff=False)))
     check_config(job, complete)
-    kind = _kind(config)
     if job.training.target_seq_len and kind != "encoder_decoder":
         raise BadInput("training.target_seq_len", f"training.target_seq_len is for encoder-decoders, not {name}")
     if job.model.images and kind != "vision_language":

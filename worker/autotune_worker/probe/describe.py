@@ -13,7 +13,8 @@ from autotune.facts import Architecture, ModelFacts, Moment, Trace
 from autotune.jobs.rules import MAX_PARAMETERS
 from autotune.spec import Job
 from autotune.spec.command import placeholders
-from autotune_worker.probe.architecture import brief, resolve
+from autotune_worker.probe.architecture import resolve
+from autotune_worker.probe.causes import cause
 from autotune_worker.probe.counts import count
 from autotune_worker.probe.images import image_input
 from autotune_worker.probe.kernels import TargetKernels
@@ -61,7 +62,7 @@ def probe_model(job: Job) -> ModelFacts:
     except Exception as error:
         # A script's model is traced on made-up tokens, which it need not accept.
         if not (job.model.command or isinstance(error, NotImplementedError) or "meta" in str(error).lower()):
-            raise BadInput("model", f"model fails in its first step: {brief(error)}") from error
+            raise BadInput("model", f"model fails in its first step: {cause(error, architecture)}") from error
         traceback.print_exc()
         guess = partial(_untraced, job, architecture, parts)
         traced, plain = False, guess(recomputing=False)
@@ -120,7 +121,7 @@ def _base(job: Job, architecture: Architecture, fp32_trainable: bool) -> Any:
             return base_model(job, architecture, fp32_trainable=fp32_trainable)
     except Exception as error:
         if not job.model.attention:
-            raise BadInput("model", f"model cannot be built: {brief(error)}") from error
+            raise BadInput("model", f"model cannot be built: {cause(error, architecture)}") from error
     # The attention is at fault only if the model can be built without it.
     _base(job.changed("model", attention=None), architecture, fp32_trainable)
     raise BadInput("model.attention", f"model.attention is {job.model.attention}, which this model lacks; use eager")

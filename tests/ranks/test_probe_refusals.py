@@ -1,0 +1,22 @@
+"""The probe says why a config makes no model that it can train."""
+
+import pytest
+
+from autotune.jobs.parse import parse_job
+from autotune_worker.launch.spec import LaunchSpec
+from tests.support.jobs import tiny_job
+
+MUSICGEN_PARTS = {"text_encoder": {"model_type": "t5"}, "audio_encoder": {"model_type": "encodec"}, "decoder": {}}
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        ({"model_type": "ministral", "num_hidden_layers": 2}, "It reads head_dim, which model.config leaves empty"),
+        ({"model_type": "musicgen", **MUSICGEN_PARTS}, "is a musicgen, which is not a causal"),
+    ],
+)
+def test_a_config_that_makes_no_language_model_is_refused_with_its_cause(rig, config, reason):
+    job = parse_job(tiny_job(model={"config": config}))
+    [error] = rig.launcher.run(LaunchSpec("autotune_worker.tasks:probe", job)).results
+    assert error.kind == "bad_input" and reason in error.message
