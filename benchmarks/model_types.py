@@ -4,6 +4,7 @@ python -m benchmarks.model_types [TYPE ...]
 """
 
 import contextlib
+import dataclasses
 import io
 import json
 import sys
@@ -25,26 +26,43 @@ _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_la
 
 
 def cut(config: dict[str, Any]) -> dict[str, Any]:
-    """Return the config with two blocks, and with two entries in each list that has one for each block."""
-    depths = {config[key] for key in _DEPTHS if isinstance(config.get(key), int)}
-    shorter = {
-        key: value[:_BLOCKS] for key, value in config.items() if isinstance(value, list) and len(value) in depths
-    }
-    inner = {key: cut(value) for key, value in config.items() if isinstance(value, dict)}
+    """Return the config with two blocks, and with all that it says of its blocks brought into line with that."""
+    config = {key: cut(value) if isinstance(value, dict) else value for key, value in config.items()}
+    if not (depths := {key: config[key] for key in _DEPTHS if isinstance(config.get(key), int)}):
+        return config
+    lists = {key for key, value in config.items() if isinstance(value, list) and len(value) in depths.values()}
+    parts = {key for key in config.keys() - depths.keys() if key.endswith("_layers") and "every" not in key}
+    changed: dict[str, Any] = {key: config[key][:_BLOCKS] for key in lists}
+    # A count of some of the blocks, such as those that share keys and values, keeps its share.
+    changed |= {key: config[key] * _BLOCKS // max(*depths.values(), 1) for key in parts if type(config[key]) is int}
     if by_block := config.get("per_layer_config"):
-        inner["per_layer_config"] = {block: each for block, each in by_block.items() if int(block) < _BLOCKS}
-    return config | inner | shorter | {key: _BLOCKS for key in _DEPTHS if isinstance(config.get(key), int)}
+        changed["per_layer_config"] = {block: each for block, each in by_block.items() if int(block) < _BLOCKS}
+    short = config | changed | dict.fromkeys(depths, _BLOCKS)
+    if (name := config.get("model_type")) not in transformers.CONFIG_MAPPING or _is_valid(short):
+        return short
+    # The first two blocks make no model, so the class chooses their kinds, as it does for each field that is None.
+    derived = {each.name for each in dataclasses.fields(transformers.CONFIG_MAPPING[name]) if each.default is None}
+    return short | dict.fromkeys((lists | parts) & derived)
+
+
+def _is_valid(config: dict[str, Any]) -> bool:
+    try:
+        make_config(config)
+    except Exception:
+        return False
+    return True
 
 
 def verdict(name: str) -> tuple[str, str]:
     try:
-        config = cut(json.loads(transformers.CONFIG_MAPPING[name]().to_json_string(use_diff=False)))
+        default = json.loads(transformers.CONFIG_MAPPING[name]().to_json_string(use_diff=False))
     except Exception:
-        config = {"model_type": name}
+        default = {"model_type": name}
+    job = {"model": {"config": cut(default)}, "training": {"seq_len": 16, "global_batch": 1}}
     try:
-        facts = probe_model(parse_job({"model": {"config": config}, "training": {"seq_len": 16, "global_batch": 1}}))
+        facts = probe_model(parse_job(job))
     except BadInput as error:
-        return "refused", error.message[:150]
+        return "refused", error.message[:300]
     except Exception as error:
         return "traceback", repr(error)[:150]
     with torch.device("meta"):
