@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 
 import pytest
@@ -18,6 +19,7 @@ from autotune.local.outputs import output_names
 from autotune.trainers.baseline import baseline_config
 from autotune.trainers.reading import review
 from autotune_server.dashboard.form.reading import read_job
+from benchmarks.trainer_examples import examples, refusals
 from tests.support.planning import play, world
 from tests.support.training_files import (
     AXOLOTL,
@@ -92,6 +94,58 @@ def test_what_no_trial_can_run_is_refused_by_its_key(tmp_path, name, added, key)
     with pytest.raises(autotune.BadInput, match=key) as refused:
         load_job(write_training_file(tmp_path, FILES[name] + added))
     assert refused.value.field == key
+
+
+@pytest.mark.parametrize(
+    ("added", "reentrant"),
+    [
+        ("", True),
+        ("rl: dpo", False),
+        ("unfrozen_parameters: [lm_head]", False),
+        ("activation_offloading: true", False),
+        ("gradient_checkpointing_kwargs: {use_reentrant: false}", False),
+    ],
+)
+def test_axolotl_checkpoints_reentrantly_unless_a_key_says_otherwise(added, reentrant):
+    job = parse_job(job_of_training_file(f"base_model: a\ngradient_checkpointing: true\n{added}", "a.yaml"))
+    assert job.training.reentrant_checkpointing == reentrant
+
+
+def test_axolotl_trains_a_whole_tensor_of_which_it_unfreezes_some_rows():
+    text = "base_model: a\nunfrozen_parameters: ['^model.embed_tokens.weight$[:100]', 'model.layers.1.']"
+    (frozen,) = job_of_training_file(text, "a.yaml")["model"]["freeze"]
+    names = ("model.embed_tokens.weight", "model.layers.1.mlp.weight", "model.layers.10.mlp.weight")
+    assert [name for name in names if re.fullmatch(frozen, name)] == ["model.layers.10.mlp.weight"]
+
+
+def test_axolotl_s_download_never_has_a_batch_size_beside_an_accumulation(tmp_path):
+    candidates = candidates_of(tmp_path, PLAIN_AXOLOTL.replace("gradient_accumulation_steps: 4", "batch_size: 2"))
+    config = candidates.baseline.model_copy(update={"micro_batch": 1, "grad_accum": 2})
+    file = yaml.safe_load(download(candidates, config).files["train.yml"])
+    assert [file.get(key) for key in ("micro_batch_size", "gradient_accumulation_steps", "batch_size")] == [1, 2, None]
+
+
+@pytest.mark.parametrize(
+    "added",
+    [
+        "lora_model_dir: saved",
+        "lora_target_parameters: [experts.down_proj]",
+        "activation_offloading: true",
+        "unfrozen_parameters: [lm_head]",
+    ],
+)
+def test_what_trials_do_otherwise_beside_adapters_is_named(added):
+    found = review(f"base_model: a\nadapter: lora\nlora_mlp_kernel: false\n{added}", "a.yaml")
+    assert [each.key for each in found.findings] == [added.partition(":")[0]]
+
+
+def test_the_examples_that_count_are_chosen_by_their_task_and_not_by_their_method(tmp_path):
+    (tmp_path / "examples").mkdir()
+    files = {"sft": AXOLOTL, "qat": AXOLOTL + "qat: {group_size: 32}", "kto": AXOLOTL + "rl: kto", "chat": "model: a"}
+    for name, text in files.items():
+        (tmp_path / "examples" / f"{name}.yaml").write_text(text.replace("{model}", "a"))
+    qat, sft = examples(tmp_path)
+    assert (sft.stem, refusals([qat, sft])) == ("sft", {"qat": [qat]})
 
 
 def test_what_is_not_understood_is_named(tmp_path):

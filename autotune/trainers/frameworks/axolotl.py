@@ -1,8 +1,10 @@
 """Reads and revises the YAML of `axolotl train`."""
 
+import re
+
 from autotune.configs.paths import Data, get
 from autotune.engines.fsdp.settings import BY_CLASS, CLASSES
-from autotune.trainers.frameworks.arguments import read_fsdp, read_shared, revise_shared
+from autotune.trainers.frameworks.arguments import ACCUMULATION, read_fsdp, read_shared, revise_shared
 from autotune.trainers.frameworks.base import Framework, Tuned, assign
 from autotune.trainers.frameworks.reading import Reading
 from autotune.trainers.launchers import rendezvous
@@ -22,6 +24,20 @@ _REFUSED = {
     "peft_use_dora": "DoRA",
     "use_onebitllms": "one-bit layers",
 }
+
+
+def _is_reentrant(file: Reading) -> bool:
+    if file.raw("gradient_checkpointing_kwargs") is not None:
+        return bool(file.raw("gradient_checkpointing_kwargs.use_reentrant"))
+    # Axolotl makes an exception of this family, whose blocks share keys and values.
+    exempt = re.search(r"gemma-?4", str(file.raw("base_model")), re.I) or file.raw("unfrozen_parameters", "rl")
+    own_wrapper = file.raw("activation_offloading") not in (None, False, "hidden_states")
+    return bool(file.raw("gradient_checkpointing")) and not (exempt or own_wrapper)
+
+
+def _as_expression(pattern: str) -> str:
+    """A dot is literal unless `+` follows. A tensor of which only some rows train still has all its state."""
+    return re.sub(r"\.(?!\+)", r"\\.", re.sub(r"(?<=.)\[\d*:?\d*\]$", "", pattern))
 
 
 class Axolotl(Framework):
@@ -58,14 +74,16 @@ class Axolotl(Framework):
         if file.count("dp_replicate_size", 1) > 1:
             file.knobs["shard_group_size"] = file.count("dp_shard_size", 1)
         file.gpus = file.count("dp_shard_size", 1) * file.count("dp_replicate_size", 1)
-        file.gpus = file.gpus if file.gpus > 1 else None
+        file.gpus = file.gpus if file.gpus > 1 else file.take("ray_num_workers", int) if file.raw("use_ray") else None
 
     def _read_switches(self, file: Reading) -> None:
         checkpointing, offloading = file.raw("gradient_checkpointing"), file.raw("activation_offloading")
         file.knobs["activation_checkpointing"] = bool(checkpointing or offloading)
         if offloading or str(checkpointing).startswith("offload"):
             file.knobs["offload_activations"] = True
-        file.set("training.reentrant_checkpointing", file.raw("gradient_checkpointing_kwargs.use_reentrant") or None)
+        if offloading not in (None, False, "hidden_states") and file.raw("adapter"):
+            file.note("activation_offloading", "offloads all activations, but trials offload only block inputs")
+        file.set("training.reentrant_checkpointing", _is_reentrant(file) or None)
         plugins = {name.rpartition(".")[2] for name in file.names("plugins")}
         layers, loss = [key for key in _LIGER_LAYERS if file.take(key, bool)], file.take(_LIGER_LOSS, bool)
         if "LigerPlugin" in plugins:
@@ -99,13 +117,17 @@ class Axolotl(Framework):
             file.set("model.double_quant", file.raw("bnb_config_kwargs.bnb_4bit_use_double_quant"))
             if not in_8 and all(file.data.get(f"lora_{part}_kernel") is None for part in ("mlp", "qkv", "o")):
                 file.note("lora_mlp_kernel", "is unset, so Axolotl may turn on LoRA kernels that trials run without")
+            if lora["target_parameters"] and lora["targets"] == []:
+                file.note("lora_target_parameters", "is the only target, but trials adapt each linear layer too")
             if file.take("quantize_moe_experts", bool):
                 file.note("quantize_moe_experts", "is not applied in trials, which so need more memory than you do")
         elif adapter:
             file.refused.append(("adapter", f"{adapter}, which is neither lora nor qlora"))
         frozen = ["vision"] if file.take("freeze_mm_modules", bool) else []
-        if trained := file.names("unfrozen_parameters"):
-            frozen.append(f"(?!{'|'.join(trained)}).*")
+        if (trained := file.names("unfrozen_parameters")) and adapter:
+            file.note("unfrozen_parameters", "is matched after the adapters are added, but trials train all adapters")
+        elif trained:
+            frozen.append(f"(?!{'|'.join(map(_as_expression, trained))}).*")
         file.set("model.freeze", frozen)
         if file.take("processor_type", str):
             file.set("model.images", {"size": size} if isinstance(size := file.raw("image_size"), int) else {})
@@ -113,6 +135,9 @@ class Axolotl(Framework):
 
     def revise(self, file: Data, tuned: Tuned) -> None:
         config = tuned.config
+        if file.pop("batch_size", None):
+            # It refuses this key beside an accumulation, and needs two of the three.
+            file |= {"micro_batch_size": config.micro_batch, ACCUMULATION: config.grad_accum}
         assign(file, "micro_batch_size", config.micro_batch, 1)
         revise_shared(file, tuned)
         assign(file, "gradient_checkpointing", config.activation_checkpointing, False)

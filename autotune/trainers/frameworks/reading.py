@@ -8,6 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from autotune.configs.findings import Finding, finding, quoted
 from autotune.configs.paths import Data, get, put
+from autotune.knobs import KnobValue
 from autotune.spec.optimizers import OPTIMIZERS
 
 Value = TypeVar("Value")
@@ -15,6 +16,7 @@ Value = TypeVar("Value")
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", dict: "a mapping"}
 _SAME_OPTIMIZER = {"adamw_torch": "adamw", "adamw_torch_fused": "adamw", "adamw_bnb_8bit": "adamw_8bit"}
 _ATTENTION = ("sdpa", "eager", "flash_attention_2", "flash_attention_3")
+_SAVED_ADAPTERS = ("lora_model_dir", "adapter_name_or_path", "peft_config.adapter_name_or_path")
 # These set logging, saving, evaluation, the data or the schedule, and so bear on no step's memory.
 _HARMLESS = re.compile(
     r".*(wandb|swanlab|trackio|mlflow|comet|otel|tensorboard|report_to|log_|logging|save|eval|hub|warmup|seed|dataset|template"
@@ -30,7 +32,7 @@ _HARMLESS = re.compile(
 class Reading:
     data: Data
     job: Data = field(default_factory=dict)
-    """These are the fields of the job that the file means, all but the global batch."""
+    """These are the fields of the job that the file means, all but a global batch that depends on the ranks."""
     knobs: Data = field(default_factory=dict)
     fsdp: Data | None = None
     """These are its FSDP settings, as Trainer's fsdp_config has them."""
@@ -39,6 +41,8 @@ class Reading:
     gpus: int | None = None
     half_weights: bool = False
     """It loads the weights that train in 16 bits, which DDP then leaves so."""
+    only: dict[str, tuple[KnobValue, ...]] = field(default_factory=dict)
+    """Its format can express only these values of these knobs."""
     refused: list[tuple[str, str]] = field(default_factory=list)
     """Each of these keys asks for something that no trial can run."""
     findings: list[Finding] = field(default_factory=list)
@@ -97,6 +101,8 @@ class Reading:
 
     def name_the_rest(self) -> None:
         """Nothing that may bear on memory is dropped without a word."""
+        for key in (each for each in _SAVED_ADAPTERS if get(self.data, each)):
+            self.note(key, "names saved adapters, but trials take the rank and the targets from this file")
         for key, value in self.data.items():
             if value and key not in self.understood and not _HARMLESS.fullmatch(key):
                 self.note(key, "is not applied in trials, and may change memory or speed; the download keeps it")
