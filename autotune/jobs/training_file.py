@@ -33,8 +33,9 @@ def job_of_training_file(text: str, name: str, gpus: int | None = None, found_gp
         raise BadInput("deepspeed", f"{name}: deepspeed is {file.deepspeed}, which is {places}")
     job, ranks = file.job, gpus or file.gpus or found_gpus
     nodes = ranks // _NODE_GPUS if ranks % _NODE_GPUS == 0 and ranks != found_gpus else 1
-    put(job, "training.global_batch", file.knobs["micro_batch"] * file.knobs["grad_accum"] * ranks)
-    put(job, "search.engines", ["deepspeed", "fsdp"])
+    if "grad_accum" in file.knobs:
+        put(job, "training.global_batch", file.knobs["micro_batch"] * file.knobs["grad_accum"] * ranks)
+    put(job, "search.engines", list(file.only.get("engine", ("deepspeed", "fsdp"))))
     hardware: dict[str, Any] = {"devices_per_node": ranks // nodes} | ({"nodes": nodes} if nodes > 1 else {})
     hardware |= {"device": "cpu"} if data.get("use_cpu") is True else {}
     return job | {"hardware": hardware, "baseline": {"file": name, "text": text}}

@@ -31,6 +31,7 @@ def adopt_baseline(job: Job) -> Job:
         job = ENGINES[theirs.settings.engine].adopt(_adopt_training(job, theirs.settings), theirs)
         if theirs.settings.launcher and "launcher" not in job.search.model_fields_set:
             job = job.changed("search", launcher=theirs.settings.launcher)
+        job = _confine(job, theirs.settings)
     low, high = job.training.batch_bounds
     if all(high - high % (job.hardware.ranks // size) < low for size in possible_sample_ranks(job)):
         # No baseline could make this batch, and the job's own rules say why.
@@ -100,6 +101,19 @@ def _adopt_training(job: Job, settings: Settings) -> Job:
         # Where the file allows bf16 among others, the device's default holds.
         if own is None and values and (len(values) == 1 or values[0] != "bf16"):
             job = job.changed("training", **{name: values[0]})
+    return job
+
+
+def _confine(job: Job, settings: Settings) -> Job:
+    """Keep the search to what the baseline's own format can be revised to."""
+    for knob, allowed in settings.only.items():
+        if wrong := [each for each in job.search.space.values(knob) if each not in allowed]:
+            field, fix = f"search.space.{knob}", either([show(each) for each in allowed])
+            raise BadInput(field, f"{field} holds {show(wrong[0])}, which the baseline's format lacks; use {fix}")
+        if not job.search.space.values(knob):
+            job = job.changed("search", space=job.search.space.model_copy(update={knob: allowed}))
+    if settings.headroom and "headroom" not in job.search.model_fields_set:
+        job = job.changed("search", headroom=settings.headroom)
     return job
 
 

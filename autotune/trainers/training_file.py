@@ -13,7 +13,7 @@ from autotune.result import Launch
 from autotune.spec.job import Job
 from autotune.trainers.exports import file_names, file_request
 from autotune.trainers.frameworks.base import Tuned
-from autotune.trainers.frameworks.registry import FRAMEWORKS
+from autotune.trainers.frameworks.registry import FRAMEWORKS, framework_of
 from autotune.trainers.launch import decided_arguments
 from autotune.trainers.launchers import command
 from autotune.trainers.reading import baseline_file
@@ -36,9 +36,12 @@ def with_training_file(
     launch: Launch, config: Config, job: Job, machine: Machine, model: Architecture, name: str, *, baseline: bool
 ) -> tuple[Launch, dict[str, str]]:
     """Return the launch as the framework's own, and the files that this adds."""
-    framework, request = FRAMEWORKS[job.search.launcher], file_request(config, job, model, baseline)
+    request = file_request(config, job, model, baseline)
     original = request.theirs.documents.get("training") if request.theirs and request.theirs.settings.launcher else None
     before = (original and original.data) or {}
+    framework = FRAMEWORKS[job.search.launcher]
+    if (own_format := framework_of(before)) and own_format.package == framework.package:
+        framework = own_format
     tuned = Tuned(
         config, job, machine, ENGINES[config.engine].download(request).data, decided_arguments(config, job, machine)
     )

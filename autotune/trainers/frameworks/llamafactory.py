@@ -23,7 +23,6 @@ _REFUSED = {
     "mixture_of_depths": "a mixture of depths",
     "use_asft_loss": "a second model for its loss",
     "ref_model": "a reference model other than the one that trains",
-    "train_dataset": "the trainer of its v1 format",
     "do_predict": "generation",
     "export_dir": "an export, which trains nothing",
     "infer_backend": "inference",
@@ -37,8 +36,7 @@ class LlamaFactory(Framework):
     lacks = ("checkpoint_every", "offload_activations")
 
     def recognises(self, data: Data) -> bool:
-        v1 = isinstance(data.get("model"), str) and "train_dataset" in data
-        return v1 or ("model_name_or_path" in data and bool(_OWN_KEYS & data.keys()))
+        return "model_name_or_path" in data and bool(_OWN_KEYS & data.keys())
 
     def read(self, file: Reading) -> None:
         file.refuse(_REFUSED)

@@ -4,6 +4,7 @@ from autotune.configs.paths import Data
 from autotune.trainers.frameworks.axolotl import Axolotl
 from autotune.trainers.frameworks.base import Framework
 from autotune.trainers.frameworks.llamafactory import LlamaFactory
+from autotune.trainers.frameworks.llamafactory_v1 import LlamaFactoryV1
 from autotune.trainers.frameworks.trl import Trl
 
 # TRL has no key of its own that every file must have, so it comes last.
@@ -12,4 +13,4 @@ FRAMEWORKS: dict[str, Framework] = {each.package: each for each in (Axolotl(), L
 
 def framework_of(data: object) -> Framework | None:
     file: Data = data if isinstance(data, dict) else {}
-    return next((each for each in FRAMEWORKS.values() if each.recognises(file)), None)
+    return next((each for each in (LlamaFactoryV1(), *FRAMEWORKS.values()) if each.recognises(file)), None)

@@ -47,4 +47,6 @@ def training_settings(data: Data, linked: Settings | None) -> Settings:
         unsupported=(*(f"{key} asks for {what}" for key, what in file.refused), *engine.unsupported),
         findings=(*file.findings, *both, *refusals, *engine.findings),
         caveats=tuple(each.message for each in file.findings if each.level == "warning"),
+        only=file.only,
+        headroom=get(file.job, "search.headroom"),
     )

@@ -1,0 +1,123 @@
+"""Reads and revises the YAML of LLaMA-Factory's v1 trainer, which has a loop of its own in place of Trainer's."""
+
+from autotune.configs.paths import Data
+from autotune.knobs import KnobValue
+from autotune.trainers.frameworks.base import Tuned, assign
+from autotune.trainers.frameworks.llamafactory import LlamaFactory
+from autotune.trainers.frameworks.reading import Reading
+
+_REFUSED = {
+    "cp_size": "context parallelism",
+    "dist_config.ep_size": "expert parallelism",
+    "peft_config.use_dora": "DoRA",
+    "optim_config": "an optimizer of its own, which gathers each sharded matrix",
+}
+_DPO_KEYS = ("pref_loss", "pref_beta", "pref_ftx", "simpo_gamma", "dpo_label_smoothing", "ld_alpha")
+# Its DDP has no mixed precision, and it takes a DeepSpeed config only as a path from the current folder.
+_ONLY: dict[str, tuple[KnobValue, ...]] = {
+    "engine": ("fsdp",),
+    "stage": (2, 3),
+    "sync_each_micro_batch": (True,),
+    "compile": ("none",),
+    "fused_loss": ("none",),
+    "fused_layers": (False,),
+    "float8": (False,),
+}
+# It takes the model's loss and then its own, and so holds 18 bytes for each logit where a trial holds 12. Even if
+# logits were all of a trial's memory, half as much again would fit beside this.
+_HEADROOM = 0.35
+
+
+class LlamaFactoryV1(LlamaFactory):
+    def recognises(self, data: Data) -> bool:
+        return isinstance(data.get("model"), str) and "train_dataset" in data
+
+    def read(self, file: Reading) -> None:
+        file.refuse(_REFUSED)
+        self._refuse_other_tasks(file)
+        file.set("model.hf", file.take("model", str))
+        file.attention("flash_attn", file.take("flash_attn", str))
+        file.set("training.seq_len", file.count("cutoff_len", 2048))
+        file.set("training.precision", "bf16" if file.take("bf16", bool, True) else "fp32")
+        file.set("training.gradient_clipping", file.take("max_grad_norm", float))
+        file.knobs |= {
+            "activation_checkpointing": file.take("enable_activation_checkpointing", bool, True),
+            "sync_each_micro_batch": True,
+            # Its launcher sets this for every rank.
+            "expandable_segments": True,
+        }
+        self._read_batch(file)
+        self._read_sharding(file)
+        self._read_adapters(file)
+        # `auto` holds kernels for NPUs alone.
+        if kernels := sorted({*file.names("kernel_config.name", ",")} - {"auto"}):
+            file.note("kernel_config", f"holds {', '.join(kernels)}, which trials run without; the download keeps it")
+        # These say where the weights are first loaded, and how a chat samples.
+        file.raw("init_config", "sample_backend")
+        file.only = _ONLY
+        file.set("search.headroom", _HEADROOM)
+        loop = "whose loss holds half as much again of the logits as trials do, and which reduces gradients in fp32"
+        file.note("train_dataset", f"means the v1 trainer, {loop}; so search.headroom is {_HEADROOM} by default")
+
+    def _refuse_other_tasks(self, file: Reading) -> None:
+        if (kind := file.take("model_class", str, "llm")) != "llm":
+            file.refused.append(("model_class", f"{kind}, which has no language-model head"))
+        # Only the command says which trainer a file is for.
+        signs = [key for key in _DPO_KEYS if file.raw(key) is not None]
+        signs += [key for key in ("train_dataset", "output_dir") if "dpo" in str(file.raw(key)).lower()]
+        if signs:
+            file.refused.append((signs[0], "the v1 trainer's DPO, which joins each pair into one row"))
+
+    def _read_batch(self, file: Reading) -> None:
+        file.knobs["micro_batch"] = file.count("micro_batch_size", 1)
+        if file.raw("global_batch_size") is None:
+            file.knobs["grad_accum"] = 1
+        else:
+            file.set("training.global_batch", file.count("global_batch_size", 1))
+        if (strategy := file.take("batching_strategy", str, "normal")).startswith("dynamic"):
+            file.set("training.packing", strategy.endswith("padding_free") or None)
+            file.note("batching_strategy", f"is {strategy}, so the batch is a budget of tokens; trials fill it")
+
+    def _read_sharding(self, file: Reading) -> None:
+        if (name := file.take("dist_config.name", str, "DDP without mixed precision")) != "fsdp2":
+            file.refused.append(("dist_config", f"{name}, where the v1 trainer is tuned only with fsdp2"))
+        file.fsdp = {
+            "reshard_after_forward": file.take("dist_config.reshard_after_forward", bool, True),
+            "cpu_offload": file.take("dist_config.offload_params", bool, False),
+        }
+        copies, shards = file.count("mp_replicate_size", 1), file.take("mp_shard_size", int)
+        file.gpus = copies * shards if shards else file.take("dp_size", int)
+        if copies > 1 and file.gpus:
+            file.knobs["shard_group_size"] = file.gpus // copies
+        elif copies > 1:
+            file.note("mp_replicate_size", "has no mp_shard_size, so your config is measured as sharded over all ranks")
+
+    def _read_adapters(self, file: Reading) -> None:
+        if (kind := file.take("peft_config.name", str)) == "lora":
+            targets = file.names("peft_config.target_modules")
+            file.set("model.lora.rank", file.count("peft_config.r", 8))
+            file.set("model.lora.targets", None if targets == ["all"] else targets)
+            file.set("model.lora.dropout", file.take("peft_config.lora_dropout", float, 0.05))
+            file.set("model.lora.train_also", file.names("peft_config.modules_to_save"))
+        elif kind:
+            file.refused.append(("peft_config", f"{kind}, which is not lora"))
+        method = file.take("quant_config.name", str)
+        if bits := file.take("quant_config.quantization_bit", int, 4 if method == "bnb" else None):
+            if method not in ("bnb", "auto") or bits != 4:
+                file.refused.append(("quant_config", "a base that FSDP2 cannot shard, as it can only 4 bits of bnb"))
+            file.set("model.quantization", "nf4")
+            file.set("model.double_quant", file.take("quant_config.double_quantization", bool))
+
+    def revise(self, file: Data, tuned: Tuned) -> None:
+        config, job, dims = tuned.config, tuned.job, tuned.job.dims(tuned.config)
+        assign(file, "micro_batch_size", config.micro_batch, 1)
+        assign(file, "global_batch_size", job.samples_per_step(config), config.micro_batch * job.hardware.ranks)
+        assign(file, "enable_activation_checkpointing", config.activation_checkpointing, True)
+        assign(file["dist_config"], "reshard_after_forward", config.stage == 3, True)
+        assign(file["dist_config"], "offload_params", config.offload_param, False)
+        assign(file, "mp_replicate_size", dims.replicate, 1)
+        assign(file, "mp_shard_size", dims.shard, None if dims.replicate > 1 else dims.shard)
+
+    def command(self, name: str, tuned: Tuned) -> tuple[dict[str, str], list[str]]:
+        env, _ = super().command(name, tuned)
+        return {"USE_V1": "1"} | env, ["llamafactory-cli", "sft", name]
