@@ -30,6 +30,15 @@ def record(case: Case, rig: Rig, file: Path, **plan: Any) -> None:
         save(file, {"facts": candidates.facts.model_dump(mode="json"), "runs": runs})
 
 
+def trace_again(job: Job, file: Path) -> None:
+    """Use the recording's version of transformers, since another may hold other tensors."""
+    from autotune_worker.probe import probe_model
+
+    recording = json.loads(file.read_text())
+    recording["facts"]["model"] = probe_model(job).model_dump(mode="json")
+    save(file, recording)
+
+
 def errors(name: str, job: Job, file: Path) -> list[float]:
     """Print each recorded run, and return the size of the estimate's relative errors."""
     recording, found = json.loads(file.read_text()), []
@@ -47,8 +56,11 @@ def main(about: str | None, prefix: str, cases: Mapping[str, Case], **plan: Any)
     parser = argparse.ArgumentParser(description=about, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--record", nargs="*", choices=list(cases), metavar="CASE")
     parser.add_argument("--data", type=Path, default=DATA)
+    parser.add_argument("--probe", action="store_true", help="Keep today's trace of each model in its recording.")
     arguments = parser.parse_args()
     files = {name: arguments.data / f"{prefix}-{name}.json" for name in cases}
+    for name in (each for each in cases if arguments.probe and files[each].exists()):
+        trace_again(cases[name].job, files[name])
     if arguments.record is not None:
         rig = Rig()
         for name in arguments.record or cases:
