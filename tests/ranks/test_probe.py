@@ -4,6 +4,7 @@ import pytest
 
 from autotune.jobs.parse import parse_job
 from tests.support.jobs import tiny_job
+from tests.support.methods import DPO, IMAGES, INT8, LLAMA, LORA, NF4, QWEN_VL
 from tests.support.ranks import in_ranks
 from tests.support.recordings import CASE_ERROR, case_errors, case_job
 
@@ -26,3 +27,17 @@ def test_presets_and_untied_configs_have_their_published_sizes(rig):
     flan = {"config": _T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}}
     jobs = [parse_job(tiny_job(model=each)) for each in (flan, *({"preset": name} for name in PUBLISHED))]
     assert in_ranks(rig, "parameter_counts", jobs, 1) == [[76_961_152, *PUBLISHED.values()]]
+
+
+@pytest.mark.parametrize(
+    ("model", "training"),
+    [(LLAMA, DPO), (LORA, DPO), (NF4, {}), (INT8, {}), ({"config": QWEN_VL, **IMAGES}, {})],
+    ids=["dpo", "dpo-lora", "nf4", "int8", "images"],
+)
+def test_a_method_is_traced_under_a_gpu_s_autocast(rig, model, training):
+    job = parse_job({"model": model, "training": {"seq_len": 32, "global_batch": 8, **training}})
+    assert (job.hardware.device, job.precision, rig.probe(job).facts.model.traced) == ("cuda", "bf16", True)
+
+
+def test_a_llama_can_checkpoint_some_of_its_blocks(rig):
+    assert rig.probe(parse_job(tiny_job(model=LLAMA))).facts.model.switches.checkpoints_by_block

@@ -1,5 +1,7 @@
 """Probes jobs and runs tasks on the rig's real ranks."""
 
+import re
+
 from autotune.jobs.parse import parse_job
 from autotune_worker.launch.spec import LaunchSpec
 from tests.support.jobs import tiny_job
@@ -9,7 +11,9 @@ def in_ranks(rig, task, argument, ranks=2):
     """Returns what each rank's task returned. It is `module:function` under tasks/, or a function of `training`."""
     task = task if ":" in task else f"training:{task}"
     ending = rig.launcher.run(LaunchSpec(f"tests.support.tasks.{task}", argument, ranks=ranks, timeout_s=120))
-    assert len(ending.results) == ranks and "Traceback" not in ending.log, ending.log
+    # torch's warnings, which begin with a W and the date, may quote a traceback that it has dealt with.
+    raised = re.search(r"^(?!.*W\d{4} ).*Traceback", ending.log, re.MULTILINE)
+    assert len(ending.results) == ranks and not raised, ending.log
     return ending.results
 
 

@@ -12,6 +12,9 @@ from autotune.facts import ModelFacts, Moment
 from autotune.knobs import Config
 from autotune.spec.job import Job
 
+# DPO's fullest moment has 14 bytes for each logit, of which the reference model's loss makes 8.
+_LOSS_COPIES = 8 / 14
+
 
 def _weight_bytes(job: Job, model: ModelFacts) -> int:
     """Frozen weights stay in the compute type."""
@@ -33,6 +36,16 @@ def ddp_footprint(config: Config, job: Job, model: ModelFacts) -> Footprint:
         "buckets": gradients,
     }
     return Footprint(state, during, ({"gradients": gradients},))
+
+
+def _gathered_reference(config: Config, job: Job, model: ModelFacts, moment: Moment, *, staged: bool) -> float:
+    """Return the bytes that DPO's reference model adds. TRL shards it as one unit, which is gathered whole."""
+    whole = job.compute_bytes * model.parameters
+    if config.stage == 2:
+        return whole
+    # Stage 3 frees it before a loss on whole logits makes their two copies in fp32.
+    later = 0 if model.chunked_head else _LOSS_COPIES * moment.logit_bytes * config.micro_batch
+    return max(whole * (1 + staged) - later, 0) if moment.phase == "forward" else 0
 
 
 def fsdp_footprint(config: Config, job: Job, model: ModelFacts) -> Footprint:
@@ -67,10 +80,8 @@ def fsdp_footprint(config: Config, job: Job, model: ModelFacts) -> Footprint:
             gradients = sharded_gradients * (1 if accumulates else done)
             gradients += low * share * min(root + block, done * model.parameters)
         reducing = reduced * share * block * (1 + 1 / ranks) if done else 0
-        if model.reference_model and (config.stage == 2 or moment.phase == "forward"):
-            # TRL shards it as one unit, which is gathered whole, and at stage 2 is never freed.
-            gathered += model.parameters * (1 + staged * (config.stage == 3))
-        return {"gathered_parameters": low * gathered, "gradients": gradients, "buckets": reducing}
+        reference = _gathered_reference(config, job, model, moment, staged=staged) if model.reference_model else 0
+        return {"gathered_parameters": low * gathered + reference, "gradients": gradients, "buckets": reducing}
 
     last_group = share * max(root, embedding)
     ending = {"gradients": sharded_gradients, "buckets": reduced * last_group * (1 + 1 / ranks)}

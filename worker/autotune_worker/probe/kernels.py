@@ -81,7 +81,9 @@ class TargetKernels(TorchFunctionMode):
             kwargs = {key: self._cast(value, dtype) for key, value in kwargs.items()}
         if name == "cross_entropy" and self.autocast_dtype and self.device == "cuda":
             # Autocast reaches only its second half.
-            return torch.nn.functional.nll_loss(args[0].log_softmax(1).float(), args[1])
+            return torch.nn.functional.nll_loss(
+                args[0].log_softmax(1).float(), args[1], reduction=kwargs.get("reduction", "mean")
+            )
         if func is torch.tensor and str(kwargs.get("device")) == "meta":
             # No operator sees these values, so they have to be remembered here.
             values = tree_map_only(torch.Tensor, lambda each: getattr(each, "known", 0), args)

@@ -32,4 +32,8 @@ def apply(model: Any, inputs: StepInputs) -> Any:
         model = peft.get_peft_model(model, config)
     for adapter in (parameter for parameter in model.parameters() if parameter.requires_grad):
         adapter.data = adapter.data.to(inputs.trainable_dtype)
+    if inputs.job.model.quantization and next(model.parameters()).is_meta:
+        # A trace has ordinary layers in place of bitsandbytes', whose adapters leave the cast to autocast.
+        for layer in (each for each in model.modules() if isinstance(each, peft.tuners.lora.LoraLayer)):
+            layer.cast_input_dtype_enabled = False
     return model

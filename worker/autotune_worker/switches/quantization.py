@@ -71,6 +71,15 @@ class _Dequantising(torch.autograd.Function):
         return gradients[0] @ ctx.weight.clone(), None, None
 
 
+class _KeepingInputs(_Dequantising):
+    """An int8 product keeps its inputs beside autograd's saved tensors, where checkpointing cannot drop them."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        ctx.inputs = inputs
+        return _Dequantising.forward(ctx, inputs, weight, bias)
+
+
 def _stand_in(layer: Any, job: Job) -> None:
     """Make a meta layer act as bitsandbytes' would, and note on its weight what it would store."""
     weight, nf4 = layer.weight, job.model.quantization == "nf4"
@@ -78,8 +87,10 @@ def _stand_in(layer: Any, job: Job) -> None:
     scale_bytes = 1 + 4 / _SCALES_IN_BLOCK if job.model.double_quant else 4
     weight.scale_bytes = int(weight.numel() / _BLOCK * scale_bytes) if nf4 else 4 * len(weight)
     matrix = weight if isinstance(layer, nn.Linear) else weight.detach().T
+    # Re-entrant checkpointing builds no graph in forward, so nothing is kept there.
+    product: Any = _Dequantising if nf4 or job.training.reentrant_checkpointing else _KeepingInputs
 
     def forward(inputs: torch.Tensor) -> torch.Tensor:
-        return _Dequantising.apply(inputs.to(weight.dtype), matrix, layer.bias)  # type: ignore[no-untyped-call,no-any-return]
+        return product.apply(inputs.to(weight.dtype), matrix, layer.bias)  # type: ignore[no-any-return]
 
     layer.forward = forward

@@ -76,6 +76,8 @@ class TrialLoop(Loop):
             runner.backward(loss)
             marks.append(meter.mark())
             losses.append(loss.detach())
+            # As in Trainer, the graph goes before the next pass, along with what an int8 layer keeps in it.
+            del loss
             logged.append(len(log))
         applied, norm = runner.step()
         marks.append(meter.mark())
