@@ -96,7 +96,21 @@ class Candidates:
         }
         tight = [each for each in leanest.values() if self[each].memory.peak_memory_gib > _NEAR * self.limit_gib]
         divided = [each for config in leanest.values() if config.offload_optimizer for each in self._divided(config)]
-        return [self[config] for config in dict.fromkeys((*usual, *divided, *map(space.at_any_price, tight)))]
+        partly = [each for config in leanest.values() for each in self._partly_checkpointed(config)]
+        return [self[config] for config in dict.fromkeys((*usual, *divided, *map(space.at_any_price, tight), *partly))]
+
+    def _partly_checkpointed(self, config: Config) -> list[Config]:
+        """Return the config with as little checkpointing as should fit, if it needs some and has room for less."""
+
+        def fits(each: Config) -> bool:
+            return self[each].memory.peak_memory_gib < _SURELY * self.limit_gib
+
+        if config.offload_optimizer or not (config.activation_checkpointing and fits(config)):
+            return []
+        if fits(self.space.make(config.family, config.settings | {"activation_checkpointing": False})):
+            return []
+        fitting = filter(fits, self.space.with_fewer_checkpoints(config))
+        return sorted(fitting, key=lambda each: -self[each].tokens_per_s)[:1]
 
     def without_offload(self, config: Config) -> Candidate | None:
         """Return the same config with all its state on the device, if the job allows that."""

@@ -21,6 +21,7 @@ Family = tuple[EngineName, int]
 
 SHAPE = ("micro_batch", "activation_checkpointing", "offload_optimizer", "offload_param")
 """Only these knobs are multiplied out. Each other knob adds neighbours, and never multiplies the starting points."""
+_PARTIAL_CHECKPOINTING = ("checkpoint_every", "checkpoint_blocks")
 _CLASHES = [(name, knob.clashes_with) for name, knob in KNOBS.items() if knob.clashes_with]
 
 
@@ -221,6 +222,11 @@ class Space:
         acting = self.acting(config.family, config.knobs)
         saving = {knob: _leanest(knob, values) for knob, values in acting.items() if KNOBS[knob].costly}
         return self.make(config.family, config.settings | saving) if saving else config
+
+    def with_fewer_checkpoints(self, config: Config) -> list[Config]:
+        tunable = self.tunable(config)
+        changes = [{knob: value} for knob in _PARTIAL_CHECKPOINTING for value in tunable.get(knob, ())]
+        return [self.make(config.family, config.settings | change) for change in changes]
 
     def placements(self, family: Family, shape: Mapping[str, KnobValue], *, unpinned: bool) -> list[Config]:
         """Return one shape with its state divided in every way. `unpinned` adds those that spare host memory."""

@@ -83,7 +83,9 @@ def supported(model: Any, job: Job, architecture: Architecture, blocks: int, dir
     if not isinstance(model, transformers.PreTrainedModel):
         return Switches(float8_elements=_float8_elements(model, job))
     layers = pkgutil.resolve_name("autotune.edits.model:checkpointing_layers")(model)
-    refinable = "offload" in inspect.signature(model.gradient_checkpointing_enable).parameters
+    # Where the newer name exists, the older one only passes its arguments on.
+    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+    refinable = "offload" in inspect.signature(enable).parameters
     found: dict[str, Any] = {
         "checkpoints_by_block": 0 < len(layers) == blocks and refinable,
         "float8_elements": _float8_elements(model, job),
