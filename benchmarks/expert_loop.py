@@ -34,16 +34,21 @@ def _job(name: str, example: str, search: dict[str, Any] | None = None, **traini
     return job | {"name": name, "training": job["training"] | training, "search": {"edits": True, **(search or {})}}
 
 
-# Whole sequences on each rank, since this case asks what partial checkpointing gains on full.
-_UNDIVIDED = {"max_minutes": 2, "space": {"context_parallel": 1, "tensor_parallel": 1}}
+# These two cases ask what one switch gains, and their trials are long, so they search little else.
+_COMPILED = {"engines": ["fsdp"], "max_trials": 2}
+_FLOAT8 = _COMPILED | {"space": {"compile": "blocks", "float8": True}}
+_UNDIVIDED = _COMPILED | {
+    "max_trials": 1,
+    "space": {"compile": "blocks", "stage": 3, "context_parallel": 1, "tensor_parallel": 1},
+}
 CASES = {
     "gpt-345m": Case(_job("gpt-345m", "gpt-345m"), ("fsdp", 2, 32, BLOCKS | CHUNKED), COMPILED_LOSS),
     "qwen3-0.6b": Case(_job("qwen3-0.6b", "qwen3-0.6b"), ("fsdp", 2, 16, BLOCKS | LIGER)),
     "llama3-8b": Case(_job("llama3-8b", "llama3-8b"), ("fsdp", 3, 1, BLOCKS | CHUNKED | SYNC), COMPILED_LOSS),
-    "llama3-8b-float8": Case(_job("llama3-8b-float8", "llama3-8b", {"max_minutes": 1}, allow_float8=True), None),
+    "llama3-8b-float8": Case(_job("llama3-8b-float8", "llama3-8b", _FLOAT8, allow_float8=True), None),
     "llama3-8b-32k": Case(
         _job("llama3-8b-32k", "llama3-8b", _UNDIVIDED, seq_len=32768, global_batch=8),
-        ("fsdp", 3, 1, BLOCKS | LIGER | CHECKPOINT),
+        ("fsdp", 3, 1, BLOCKS | CHUNKED | CHECKPOINT),
     ),
 }
 

@@ -1,4 +1,4 @@
-"""Tunes examples/sft.py from TRL's defaults, and then trains for 50 steps with those defaults and with the download.
+"""Tunes examples/sft.py from TRL's defaults, in at most 6 search trials, and then trains 50 steps with the download.
 
 python -m benchmarks.trl_gain --record FOLDER    # on a GPU; the checkpoint and the data are written to the folder
 python -m benchmarks.trl_gain                    # anywhere: print the recording
@@ -53,27 +53,27 @@ def train(folder: Path, command: str) -> dict[str, Any]:
 def record(folder: Path, file: Path) -> None:
     if not (folder / "checkpoint").exists():
         write_inputs(folder, PRESETS["qwen3-0.6b"])
-    started, words = time.time(), ["-m", "autotune", "script", "--fresh", "--out", "tuned", *COMMAND.split()]
-    subprocess.run([sys.executable, *words], cwd=folder, check=True)
+    started, words = time.time(), ["-m", "autotune", "script", "--fresh", "--max-trials=6", "--out=tuned"]
+    subprocess.run([sys.executable, *words, *COMMAND.split()], cwd=folder, check=True)
     result = Result.model_validate_json((folder / "tuned" / "result.json").read_bytes())
     kept = result.model_dump(mode="json", exclude={"trials": {"__all__": {"log_tail"}}})
     save(file, recording := {"seconds": round(time.time() - started, 1), "result": kept})
     assert result.launch
     for name in result.launch.files:
         shutil.copy(folder / "tuned" / name, folder)
-    for stage, command in {"pick": result.launch.command, "defaults": f"{sys.executable} {COMMAND}"}.items():
-        save(file, recording := recording | {stage: train(folder, command)})
+    save(file, recording | {"trained": train(folder, result.launch.command)})
 
 
 def report(file: Path) -> None:
     recording = json.loads(file.read_text())
     result = Result(**recording["result"])
     print(f"{recording['seconds']} s, {len(result.trials)} trials")
-    for stage, trial in {"defaults": result.baseline, "pick": result.best}.items():
-        assert trial
-        speed = recording[stage]["tokens_per_s"]
-        print(f"{stage}: {trial.config.label}: promised {trial.speed:,.0f} tokens/s, ran at {speed:,.0f}", end="")
-        print(f" ({speed / trial.speed - 1:+.1%}), {speed / recording['defaults']['tokens_per_s']:.2f}x the defaults")
+    assert result.best and result.baseline
+    for trial in (result.baseline, result.best):
+        print(f"  {trial.config.label}: {trial.speed:,.0f} tokens/s")
+    speed = recording["trained"]["tokens_per_s"]
+    print(f"The download ran at {speed:,.0f}: {speed / result.best.speed - 1:+.1%} on its promise, ", end="")
+    print(f"{speed / result.baseline.speed:.2f}x the defaults")
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ model:
     vocab_size: 100352
     tie_word_embeddings: true
 training: {seq_len: 1024, global_batch: 16}
-hardware: {memory_gib: 20}
+hardware: {memory_gib: 16}
 search:
   engines: [fsdp]
   space:
