@@ -42,9 +42,11 @@ _UNDIVIDED = _COMPILED | {
     "space": {"compile": "blocks", "stage": 3, "context_parallel": 1, "tensor_parallel": 1},
 }
 CASES = {
-    "gpt-345m": Case(_job("gpt-345m", "gpt-345m"), ("fsdp", 2, 32, BLOCKS | CHUNKED), COMPILED_LOSS),
-    "qwen3-0.6b": Case(_job("qwen3-0.6b", "qwen3-0.6b"), ("fsdp", 2, 16, BLOCKS | LIGER)),
-    "llama3-8b": Case(_job("llama3-8b", "llama3-8b"), ("fsdp", 3, 1, BLOCKS | CHUNKED | SYNC), COMPILED_LOSS),
+    "gpt-345m": Case(_job("gpt-345m", "gpt-345m", {"max_trials": 3}), ("fsdp", 2, 32, BLOCKS | CHUNKED), COMPILED_LOSS),
+    "qwen3-0.6b": Case(_job("qwen3-0.6b", "qwen3-0.6b", {"max_trials": 3}), ("fsdp", 2, 16, BLOCKS | LIGER)),
+    "llama3-8b": Case(
+        _job("llama3-8b", "llama3-8b", {"max_trials": 4}), ("fsdp", 3, 1, BLOCKS | CHUNKED | SYNC), COMPILED_LOSS
+    ),
     "llama3-8b-float8": Case(_job("llama3-8b-float8", "llama3-8b", _FLOAT8, allow_float8=True), None),
     "llama3-8b-32k": Case(
         _job("llama3-8b-32k", "llama3-8b", _UNDIVIDED, seq_len=32768, global_batch=8),

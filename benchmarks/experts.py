@@ -20,7 +20,7 @@ from autotune.processes import free_port
 from autotune.result import Result
 from benchmarks.rig import DATA, EXAMPLES, read_job, save
 
-STEPS = {"pick": 50, "defaults": 8, "expert": 12}
+STEPS = {"pick": 50, "defaults": 6, "expert": 12}
 STAGES = ("tune", "warm", *STEPS)
 _TRAINER = "    trainer = Trainer("
 # The runs load their libraries and models together, and then take the card in turn.

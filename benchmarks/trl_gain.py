@@ -1,4 +1,4 @@
-"""Tunes examples/sft.py from TRL's defaults, in at most 6 search trials, and then trains 50 steps with the download.
+"""Tunes examples/sft.py from TRL's defaults, in at most 4 search trials, and then trains 50 steps with the download.
 
 python -m benchmarks.trl_gain --record FOLDER    # on a GPU; the checkpoint and the data are written to the folder
 python -m benchmarks.trl_gain                    # anywhere: print the recording
@@ -53,7 +53,7 @@ def train(folder: Path, command: str) -> dict[str, Any]:
 def record(folder: Path, file: Path) -> None:
     if not (folder / "checkpoint").exists():
         write_inputs(folder, PRESETS["qwen3-0.6b"])
-    started, words = time.time(), ["-m", "autotune", "script", "--fresh", "--max-trials=6", "--out=tuned"]
+    started, words = time.time(), ["-m", "autotune", "script", "--fresh", "--max-trials=4", "--out=tuned"]
     subprocess.run([sys.executable, *words, *COMMAND.split()], cwd=folder, check=True)
     result = Result.model_validate_json((folder / "tuned" / "result.json").read_bytes())
     kept = result.model_dump(mode="json", exclude={"trials": {"__all__": {"log_tail"}}})

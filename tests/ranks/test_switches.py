@@ -36,6 +36,15 @@ def test_compiling_is_reported_apart_from_the_steps(rig):
     assert compiled.compile_s > sum(compiled.step_s)
 
 
+@pytest.mark.parametrize(
+    ("seconds", "timed"), [([9, 2, 2.01], (2.01,)), ([9, 2.2, 2, 2], (2, 2)), ([9, 0.7, 0.7, 0.7], (0.7, 0.7))]
+)
+def test_one_long_step_is_enough_if_it_repeats_the_warm_up(rig, seconds, timed):
+    candidates = probe(rig, model=LLAMA, hardware={"devices_per_node": 1})
+    assignment = rig.assignment(candidates, choose(candidates, "fsdp", 0, 4))
+    assert in_ranks(rig, "trial_with_times", (assignment, seconds), 1)[0].step_s == timed
+
+
 def test_other_gradients_lose_the_trial(rig):
     candidates = probe(rig, model=LLAMA)
     outcome = rig.run(candidates, with_switches(candidates, "fsdp", 0, **CHUNKED), expected_grad_norm=1000)

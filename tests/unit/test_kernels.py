@@ -104,6 +104,13 @@ def test_with_edits_a_long_sequence_checkpoints_only_some_blocks():
     assert f'autotune.apply(model, "tuned", "{result.best.config.engine}")' in result.launch.calls
 
 
+@pytest.mark.parametrize(("edits", "knob"), [(True, "checkpoint_blocks"), (False, "checkpoint_every")])
+def test_the_first_trial_with_kernels_checkpoints_no_more_than_it_must(edits, knob):
+    candidates = recorded("qwen3-0.6b", {"memory_gib": 70}, edits=edits, space={"micro_batch": 32})
+    first = next(each for each in searched(play(candidates, world(candidates))[0]) if not each.config.plain)
+    assert (first.state, knob in first.config.knobs) == ("ok", True)
+
+
 def test_every_listed_value_is_measured():
     candidates = recorded(
         "qwen3-0.6b", engines=("fsdp",), space={"checkpoint_every": [2, 3], "compile": ["none", "model"]}

@@ -30,6 +30,7 @@ from autotune_worker.training.models import make_optimizer
 from autotune_worker.training.objective import Objective
 from autotune_worker.training.recipe import build_model, build_reference
 from autotune_worker.training.runner import Setup
+from autotune_worker.training.timing import Loop
 
 
 def _setup(rank, job, model, config, **options):
@@ -200,6 +201,14 @@ def slow_trial(rank, assignment):
     """A real trial, each of whose micro-steps takes 0.3 s longer."""
     backward = torch.Tensor.backward
     torch.Tensor.backward = lambda *given, **more: (time.sleep(0.3), backward(*given, **more))[1]
+    return tasks.trial(rank, assignment)
+
+
+def trial_with_times(rank, argument):
+    """A real trial whose steps are said to take these seconds."""
+    assignment, seconds = argument
+    settle = Loop._settle
+    Loop._settle = lambda loop, _, __, *rest: settle(loop, *[seconds.pop(0)] * 2, *rest)
     return tasks.trial(rank, assignment)
 
 
