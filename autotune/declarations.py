@@ -61,6 +61,8 @@ def layout_obstacle(context: Context, *, divides_weights: bool = False) -> str |
         return "a causal language model with ordinary attention heads"
     if divides_weights and (job.model.lora or model.trainable_parameters < model.parameters):
         return "a model whose weights all train, with no adapters"
+    if divides_weights and job.model.qat:
+        return "a model without model.qat, whose scales span whole rows"
     if divides_weights and job.optimizer.by_matrix:
         return f"an optimizer other than {job.training.optimizer}, which needs each matrix whole"
     return None

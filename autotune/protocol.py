@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from autotune.cards import names_card
+from autotune.cards import lacks_float4, names_card
 from autotune.errors import BadInput
 from autotune.facts import Architecture, Machine, ModelFacts
 from autotune.knobs import NEWER_KNOBS, SEPARATE_INSTALLS
@@ -93,6 +93,9 @@ class Registration(Frozen):
         elif job.precision not in machine.precisions:
             field, problem = "training.precision", f"is {job.precision}, which {machine.name} lacks"
             fix = f"use {' or '.join(machine.precisions)}"
+        elif lacks_float4(job, machine.name):
+            field, problem = "model.qat.scheme", f"is nvfp4, whose products {machine.name} lacks"
+            fix = "use a Blackwell card, or mxfp4"
         elif missing := [engine for engine in job.engines if engine not in self.engines]:
             field, problem = "search.engines", f"holds {missing[0]}, which does not load on {self.name}"
             install = SEPARATE_INSTALLS.get(missing[0])
@@ -107,6 +110,9 @@ class Registration(Frozen):
             )
         elif not machine.knobs and (newer := job.newer_field or _newer_links(job)):
             field, problem, fix = newer, f"needs a newer Autotune than {self.name} has", "upgrade that worker"
+        elif absent := [each for each in job.extra_packages.items() if each[1] not in machine.packages]:
+            field, package = absent[0]
+            problem, fix = f"needs {package}, which {self.name} lacks", f"run `pip install {package}` there"
         elif knob := self.unknown_knob(job.named_knobs):
             field = f"search.space.{knob}" if job.search.space.values(knob) else f"baseline.config.{knob}"
             problem, fix = f"needs a newer Autotune than {self.name} has", "upgrade that worker"

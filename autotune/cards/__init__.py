@@ -6,7 +6,17 @@ from autotune.errors import BadInput
 from autotune.facts import Machine
 from autotune.spec import Job
 
-__all__ = ["CARDS", "Card", "check_precision", "exact_card", "find_card", "job_card", "names_card", "rates"]
+__all__ = [
+    "CARDS",
+    "Card",
+    "check_precision",
+    "exact_card",
+    "find_card",
+    "job_card",
+    "lacks_float4",
+    "names_card",
+    "rates",
+]
 
 _TYPICAL = CARDS["A100 80GB"]
 
@@ -35,3 +45,11 @@ def check_precision(job: Job) -> None:
         given = "bf16" if job.training.precision else "bf16 by default"
         name = job.hardware.gpu or "the card in hardware.card"
         raise BadInput("training.precision", f"training.precision is {given}, which {name} lacks; use fp16 or fp32")
+
+
+def lacks_float4(job: Job, name: str | None = None) -> bool:
+    """Return whether the job rounds to NVFP4 on a device that is known not to multiply in it."""
+    if not (job.model.qat and job.model.qat.scheme == "nvfp4"):
+        return False
+    card = job_card(job, name)
+    return job.hardware.device == "cpu" or bool(card and not card.float4)

@@ -16,6 +16,7 @@ class Card(NamedTuple):
     """The datasheet gives that link these gigabytes a second in one direction."""
     bf16: bool = True
     float8: bool = False
+    float4: bool = False
 
     @property
     def nvlink(self) -> bool:
@@ -25,7 +26,7 @@ class Card(NamedTuple):
 
 def number_types(capability: float) -> dict[str, bool]:
     """Return which of the newer number types a card of this compute capability multiplies in."""
-    return {"bf16": capability >= 8, "float8": capability >= 8.9}
+    return {"bf16": capability >= 8, "float8": capability >= 8.9, "float4": capability >= 10}
 
 
 _SXM = "sxm hgx dgx nvlink hbm3"

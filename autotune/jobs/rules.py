@@ -4,7 +4,7 @@ import re
 from pathlib import PurePosixPath
 from typing import Any, get_args
 
-from autotune.cards import find_card
+from autotune.cards import find_card, lacks_float4
 from autotune.engines.registry import ENGINES
 from autotune.errors import BadInput, suggest
 from autotune.links import Span
@@ -29,6 +29,7 @@ def check_job(job: Job) -> None:
         check_config(job, config)
     _check_training(job)
     _check_method(job)
+    _check_qat(job)
     _check_emulation(job)
     _check_nvme(job)
     _check_engines(job)
@@ -44,7 +45,7 @@ def _check_model(job: Job) -> None:
     if model.factory and not re.fullmatch(r"[\w.]+:[\w.]+", model.factory):
         raise BadInput("model.factory", f"model.factory is {model.factory}, but must look like my_pkg.models:build")
     decided: dict[str, object] = {"model.lora": model.lora, "model.attention": model.attention}
-    decided |= {f"model.{name}": getattr(model, name) for name in ("quantization", "freeze", "images")}
+    decided |= {f"model.{name}": getattr(model, name) for name in ("quantization", "freeze", "images", "qat")}
     decided |= {"training.target_seq_len": job.training.target_seq_len} if model.factory else {}
     decided |= {"training.typical_seq_len": job.training.typical_seq_len} if model.command else {}
     if model.own_code and (field := next((name for name, value in decided.items() if value), None)):
@@ -136,6 +137,18 @@ def _check_method(job: Job) -> None:
         raise BadInput(field, f"{field} is none, but fp16's loss scaling needs fp32 weights; use bf16, or fp32 here")
     if training.task == "dpo" and model.factory:
         raise BadInput("training.task", "training.task is dpo, but the code in model.factory decides that; remove it")
+
+
+def _check_qat(job: Job) -> None:
+    if not (qat := job.model.qat):
+        return
+    if job.model.lora:
+        raise BadInput("model.qat", "model.qat trains the weights that it rounds, which adapters freeze; remove one")
+    if qat.head and job.has_own_loss:
+        raise BadInput("model.qat.head", "model.qat.head is true, but a chunked loss passes that layer by; use false")
+    if lacks_float4(job):
+        problem = f"model.qat.scheme is nvfp4, whose products {job.hardware.gpu or 'this device'} lacks"
+        raise BadInput("model.qat.scheme", f"{problem}; use a Blackwell card, or mxfp4")
 
 
 def _check_nvme(job: Job) -> None:

@@ -56,7 +56,7 @@ def _as_baseline(value: Any) -> Any:
 
 
 _NEWER_FIELDS = (
-    *(f"model.{name}" for name in ("quantization", "double_quant", "freeze", "images")),
+    *(f"model.{name}" for name in ("quantization", "double_quant", "freeze", "images", "qat")),
     *("model.lora.dropout", "model.lora.train_also", "model.lora.target_parameters"),
     *(f"training.{name}" for name in ("master_weights", "task", "packing", "reentrant_checkpointing", "allow_float8")),
     *("training.chunked_loss", "training.tokens", "hardware.price_per_gpu_hour", "hardware.card"),
@@ -157,6 +157,11 @@ class Job(Section):
     @property
     def has_reference_model(self) -> bool:
         return self.training.task == "dpo" and not self.model.lora
+
+    @property
+    def extra_packages(self) -> dict[str, str]:
+        """Return the packages that its method needs beyond Autotune's own, by the field that asks for each."""
+        return {"model.qat": "torchao"} if self.model.qat else {}
 
     @property
     def newer_field(self) -> str | None:

@@ -42,6 +42,25 @@ class Lora(Section):
     """These modules train whole, as PEFT's `modules_to_save` do."""
 
 
+QatScheme = Literal["int4", "int8_int4", "float8", "float8_int4", "mxfp4", "nvfp4"]
+
+
+class Qat(Section):
+    scheme: QatScheme = "int8_int4"
+    """It is `int4` for weights alone; `int8_int4` or `float8_int4` for activations and weights; or `float8`, `mxfp4` or
+    `nvfp4` for both.
+    """
+    group_size: Annotated[Count, Field(le=65536)] = 32
+    """This many `int4` weights share a scale."""
+    head: bool = True
+    """Round in the output layer too, which rules out a fused loss."""
+
+    @property
+    def block(self) -> int:
+        """Return the number that must divide each layer's inputs."""
+        return {"float8": 1, "mxfp4": 32, "nvfp4": 16}.get(self.scheme, self.group_size)
+
+
 class Images(Section):
     per_sample: Annotated[Count, Field(le=256)] = 1
     """Each sample has this many images, whose tokens are part of `seq_len`."""
@@ -73,6 +92,8 @@ class Model(Section):
     """Hold the frozen base in `nf4` or `int8`, by bitsandbytes. It needs `lora`."""
     double_quant: bool = omitted(True)
     """Quantise the scales of an `nf4` base too."""
+    qat: Qat | None = omitted()
+    """Train with torchao's fake quantisation in each linear layer."""
     freeze: Annotated[tuple[Pattern, ...], ONE_OR_MANY, Field(max_length=100)] = omitted(())
     """These modules do not train, and get no adapter.
 

@@ -15,7 +15,7 @@ def _obstacle(_: bool, context: Context) -> str | None:
     job, script = context.job, context.model.script
     if not (job.training.allow_float8 and job.precision == "bf16"):
         return "training.allow_float8: true, and bf16"
-    if job.model.quantization:
+    if job.model.quantization or job.model.qat:
         return "a base that is not quantised"
     if script and not script.trainer:
         return "a script that trains with Trainer"

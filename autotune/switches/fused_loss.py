@@ -19,6 +19,8 @@ def _values(context: Context) -> tuple[str, ...]:
 def _obstacle(loss: str, context: Context) -> str | None:
     if context.job.training.task == "dpo" and not (loss == "chunked" and context.model.chunked_head):
         return "training.task: sft, since DPO takes its own loss"
+    if context.job.model.qat and context.job.model.qat.head:
+        return "model.qat.head: false, since it would pass that layer's rounding by"
     if loss == "liger" and context.job.has_own_loss:
         return "a trainer whose own loss is not chunked already"
     if loss == "liger":

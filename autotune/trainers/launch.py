@@ -118,9 +118,10 @@ def _requires(config: Config, job: Job, machine: Machine) -> dict[str, str]:
     engine = ENGINES[config.engine]
     needed = ["torch", "transformers", *["accelerate"] * engine.has_trainer, engine.library]
     needed += [package for name, value in config.knobs.items() for package in KNOBS[name].requires(value)]
-    needed += ["sharding-autotune"] * (job.needs_apply(config) or not job.optimizer.flag)
+    needed += ["sharding-autotune"] * bool(job.needs_apply(config) or not job.optimizer.flag or job.model.qat)
     needed += [
         job.optimizer.library,
+        *job.extra_packages.values(),
         *["peft"] * bool(job.model.lora),
         *["bitsandbytes"] * bool(job.model.quantization),
     ]

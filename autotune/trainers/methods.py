@@ -4,6 +4,13 @@ from autotune.engines.lines import DTYPES, optimizer_call
 from autotune.spec.job import Job
 
 
+def qat_lines(job: Job) -> list[str]:
+    if not (qat := job.model.qat):
+        return []
+    arguments = f'"{qat.scheme}", group_size={qat.group_size}, head={qat.head}'
+    return ["from autotune.edits.qat import fake_quantise", f"fake_quantise(model, {arguments})"]
+
+
 def method_calls(job: Job) -> tuple[str, ...]:
     if job.model.own_code:
         return ()
@@ -18,6 +25,7 @@ def method_calls(job: Job) -> tuple[str, ...]:
         calls.append(f"from_pretrained(..., dtype={dtype}, quantization_config=BitsAndBytesConfig({options}))")
     elif job.master_bytes < 4:
         calls.append(f"from_pretrained(..., dtype={dtype})")
+    calls += qat_lines(job)
     if not job.optimizer.flag:
         calls.append(f"Trainer(..., optimizers=({optimizer_call(job)}, None))")
     return tuple(calls)

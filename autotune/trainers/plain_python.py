@@ -4,6 +4,7 @@ from autotune.engines.base import FileRequest, binds_cores
 from autotune.engines.registry import ENGINES
 from autotune.knobs import KNOBS, Config
 from autotune.switches.checkpointing import options
+from autotune.trainers.methods import qat_lines
 
 
 def apply_call(config: Config, *, plain: bool = False) -> str:
@@ -42,6 +43,7 @@ def plain_python(request: FileRequest, limit_gib: float) -> str:
         *["from accelerate.utils import set_numa_affinity"] * binds_cores(config, job),
         "",
         *["set_numa_affinity(torch.cuda.current_device())"] * binds_cores(config, job),
+        *qat_lines(job),
         *checkpointing * config.activation_checkpointing,
         *["import autotune", apply_call(config)] * config.needs_edits,
         *switches,

@@ -38,7 +38,7 @@ _KERNELS = {
     "triton": "compilation on a GPU, and no Liger kernel",
     "liger-kernel": "fused loss or fused layers by flags",
     "bitsandbytes": "QLoRA, and no 8-bit or paged AdamW",
-    "torchao": "float8, and no adamw_torch_8bit or adamw_torch_4bit",
+    "torchao": "float8 or model.qat, and no adamw_torch_8bit or adamw_torch_4bit",
     "flash-attn": "model.attention: flash_attention_2",
 }
 

@@ -17,12 +17,19 @@ _REFUSED = {
     "sequence_parallel_degree": "context parallelism",
     **dict.fromkeys(("reward_model", "process_reward_model", "num_labels"), "a reward or classification head"),
     "gptq": "a GPTQ base",
-    "qat": "quantisation-aware training",
+    "qat.quantize_embedding": "fake quantisation of the embeddings",
     "diffusion": "a diffusion loss",
     "kd_trainer": "distillation",
     "lisa_n_layers": "LISA, which changes the layers that train",
     "peft_use_dora": "DoRA",
     "use_onebitllms": "one-bit layers",
+}
+_FLOAT8 = {"fp8": "float8", "float8_e4m3fn": "float8"}
+_QAT_SCHEMES = {
+    (None, "int4"): "int4",
+    ("int8", "int4"): "int8_int4",
+    ("float8", "int4"): "float8_int4",
+    ("float8", "float8"): "float8",
 }
 
 
@@ -69,6 +76,8 @@ class Axolotl(Framework):
         read_shared(file)
         self._read_switches(file)
         self._read_weights(file)
+        if file.take("qat", dict):
+            self._read_qat(file, preference=bool(task))
         if file.raw("fsdp_config", "fsdp"):
             read_fsdp(file, version=file.raw("fsdp_version") or 1)
         if file.count("dp_replicate_size", 1) > 1:
@@ -132,6 +141,27 @@ class Axolotl(Framework):
         if file.take("processor_type", str):
             file.set("model.images", {"size": size} if isinstance(size := file.raw("image_size"), int) else {})
             file.note("processor_type", "is taken as one image in each sample")
+
+    def _read_qat(self, file: Reading, *, preference: bool) -> None:
+        given = file.take("qat.activation_dtype", str), file.take("qat.weight_dtype", str, "int8")
+        activations, weights = (_FLOAT8.get(each, each) for each in given)
+        # The weights' type alone decides these two.
+        scheme = weights if weights in ("mxfp4", "nvfp4") else _QAT_SCHEMES.get((activations, weights))
+        if not scheme:
+            file.refused.append(("qat", f"{weights} weights with {activations or 'plain'} activations, unlike torchao"))
+        if file.raw("adapter"):
+            file.refused.append(("qat", "fake quantisation beside adapters"))
+        if scheme == "nvfp4":
+            problem = "is nvfp4, which trials run as torchao defines it, on a Blackwell card"
+            file.note("qat.weight_dtype", f"{problem}; Axolotl 0.19 fails to set it up, so check that yours starts")
+        # A fused loss reads the output layer's weight unrounded, so turning one on or off would change what trains.
+        liger = file.knobs.get("fused_loss") == "liger"
+        fused = (liger or get(file.job, "training.chunked_loss")) and not preference
+        file.set("model.qat", {"scheme": scheme, "group_size": file.count("qat.group_size", 32), "head": not fused})
+        if preference:
+            file.job["training"].pop("chunked_loss", None)
+        elif liger:
+            file.only["fused_loss"] = ("liger",)
 
     def revise(self, file: Data, tuned: Tuned) -> None:
         config = tuned.config

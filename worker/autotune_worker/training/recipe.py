@@ -5,11 +5,20 @@ from typing import Any
 from autotune.facts import Architecture
 from autotune.knobs import Config, KnobValue
 from autotune.spec import Job
-from autotune_worker.switches import checkpointing, edits, float8, freeze, liger, lora, quantization
+from autotune_worker.switches import checkpointing, edits, float8, freeze, liger, lora, qat, quantization
 from autotune_worker.switches.step import StepInputs
 from autotune_worker.training.models import base_model, trainable_dtype
 
-STEPS = (quantization.apply, freeze.apply, lora.apply, liger.apply, float8.apply, checkpointing.apply, edits.apply)
+STEPS = (
+    quantization.apply,
+    freeze.apply,
+    qat.apply,
+    lora.apply,
+    liger.apply,
+    float8.apply,
+    checkpointing.apply,
+    edits.apply,
+)
 
 
 def prepare_model(
