@@ -59,7 +59,7 @@ def layout_obstacle(context: Context, *, divides_weights: bool = False) -> str |
         return "training.task: sft"
     if not model.splits:
         return "a causal language model with ordinary attention heads"
-    if divides_weights and (job.model.lora or model.trainable_parameters < model.parameters):
+    if divides_weights and (job.model.adapters or model.trainable_parameters < model.parameters):
         return "a model whose weights all train, with no adapters"
     if divides_weights and job.model.qat:
         return "a model without model.qat, whose scales span whole rows"

@@ -56,5 +56,5 @@ def whole_optimizer_bytes(job: Job, model: ModelFacts) -> float:
         return each * model.trainable_parameters + (8 - each) * (model.trainable_embedding_parameters + small)
     if job.training.optimizer == "muon":
         # What lies outside the blocks has AdamW's second moment too.
-        return each * (model.trainable_parameters + model.root_parameters * (not job.model.lora))
+        return each * (model.trainable_parameters + model.root_parameters * (not job.model.adapters))
     return each * model.trainable_parameters

@@ -26,7 +26,7 @@ _REQUIRED = ("model", "training", "training.seq_len", "training.global_batch")
 # Leaving one of these out cannot make a right baseline or `search.space` wrong.
 _APART = (
     *("name", "baseline", "model.preset", "model.hf", "model.config", "model.attention", "model.lora."),
-    *("model.freeze", "model.images", "search.kernels", "search.reuse", "training.packing"),
+    *("model.oft.", "model.freeze", "model.images", "search.kernels", "search.reuse", "training.packing"),
     *(f"training.{name}" for name in ("seq_len", "target_", "typical_", "global_batch", "precision")),
     *(f"training.{name}" for name in ("gradient_", "tokens", "eval_")),
     *(f"hardware.{name}" for name in ("gpu", "card", "memory_gib", "host_", "price_", "emulate")),

@@ -45,7 +45,7 @@ def _check_model(job: Job) -> None:
     if model.factory and not re.fullmatch(r"[\w.]+:[\w.]+", model.factory):
         raise BadInput("model.factory", f"model.factory is {model.factory}, but must look like my_pkg.models:build")
     decided: dict[str, object] = {"model.lora": model.lora, "model.attention": model.attention}
-    decided |= {f"model.{name}": getattr(model, name) for name in ("quantization", "freeze", "images", "qat")}
+    decided |= {f"model.{name}": getattr(model, name) for name in ("quantization", "freeze", "images", "qat", "oft")}
     decided |= {"training.target_seq_len": job.training.target_seq_len} if model.factory else {}
     decided |= {"training.typical_seq_len": job.training.typical_seq_len} if model.command else {}
     if model.own_code and (field := next((name for name, value in decided.items() if value), None)):
@@ -116,11 +116,13 @@ def _check_training(job: Job) -> None:
 
 def _check_method(job: Job) -> None:
     model, training = job.model, job.training
-    if model.quantization and not model.lora:
+    if model.lora and model.oft:
+        raise BadInput("model.oft", "model.oft is given beside model.lora, and a model has one kind; remove one")
+    if model.quantization and not model.adapters:
         raise BadInput("model.lora", f"model.lora is missing, and a {model.quantization} base cannot train; add lora")
     for field, texts in (
         ("model.freeze", model.freeze),
-        ("model.lora.targets", model.lora.targets if model.lora else ()),
+        (f"{model.adapters_field}.targets", model.adapters.targets if model.adapters else ()),
     ):
         for text in texts:
             try:
@@ -142,7 +144,7 @@ def _check_method(job: Job) -> None:
 def _check_qat(job: Job) -> None:
     if not (qat := job.model.qat):
         return
-    if job.model.lora:
+    if job.model.adapters:
         raise BadInput("model.qat", "model.qat trains the weights that it rounds, which adapters freeze; remove one")
     if qat.head and job.has_own_loss:
         raise BadInput("model.qat.head", "model.qat.head is true, but a chunked loss passes that layer by; use false")

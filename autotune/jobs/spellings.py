@@ -18,7 +18,11 @@ from autotune.spec.presets import PRESETS
 from autotune.values import ONE_LINE
 
 # These fields take any text, but some names are known.
-_KNOWN_NAMES = {"model.preset": tuple(PRESETS), "model.lora.targets": ("all-linear",)}
+_KNOWN_NAMES = {
+    "model.preset": tuple(PRESETS),
+    "model.lora.targets": ("all-linear",),
+    "model.oft.targets": ("all-linear",),
+}
 _RANGE = re.compile(r"([0-9][0-9,_]*) ?(?:-|\u2013|\.\.|to) ?([0-9][0-9,_]*)")
 
 

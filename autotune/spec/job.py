@@ -56,7 +56,7 @@ def _as_baseline(value: Any) -> Any:
 
 
 _NEWER_FIELDS = (
-    *(f"model.{name}" for name in ("quantization", "double_quant", "freeze", "images", "qat")),
+    *(f"model.{name}" for name in ("quantization", "double_quant", "freeze", "images", "qat", "oft")),
     *("model.lora.dropout", "model.lora.train_also", "model.lora.target_parameters"),
     *(f"training.{name}" for name in ("master_weights", "task", "packing", "reentrant_checkpointing", "allow_float8")),
     *("training.chunked_loss", "training.tokens", "hardware.price_per_gpu_hour", "hardware.card"),
@@ -156,7 +156,7 @@ class Job(Section):
 
     @property
     def has_reference_model(self) -> bool:
-        return self.training.task == "dpo" and not self.model.lora
+        return self.training.task == "dpo" and not self.model.adapters
 
     @property
     def extra_packages(self) -> dict[str, str]:

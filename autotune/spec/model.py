@@ -42,6 +42,15 @@ class Lora(Section):
     """These modules train whole, as PEFT's `modules_to_save` do."""
 
 
+class Oft(Section):
+    block_size: Annotated[Count, Field(ge=2, le=4096)] = 32
+    """Each rotation turns this many of a layer's inputs."""
+    targets: Annotated[tuple[Pattern, ...], ONE_OR_MANY, Field(min_length=1, max_length=100)] = ("all-linear",)
+    """These are the layers to adapt, written as LoRA's are."""
+    train_also: Annotated[tuple[Label, ...], ONE_OR_MANY, Field(max_length=100)] = omitted(())
+    """These modules train whole."""
+
+
 QatScheme = Literal["int4", "int8_int4", "float8", "float8_int4", "mxfp4", "nvfp4"]
 
 
@@ -88,8 +97,10 @@ class Model(Section):
     """This is the attention as transformers names it. The default is `sdpa` where the model has it, else `eager`."""
     lora: Lora | None = None
     """Train LoRA adapters and freeze the rest."""
+    oft: Oft | None = omitted()
+    """Train PEFT's orthogonal adapters, in place of LoRA's, and freeze the rest."""
     quantization: Literal["nf4", "int8"] | None = omitted()
-    """Hold the frozen base in `nf4` or `int8`, by bitsandbytes. It needs `lora`."""
+    """Hold the frozen base in `nf4` or `int8`, by bitsandbytes. It needs `lora` or `oft`."""
     double_quant: bool = omitted(True)
     """Quantise the scales of an `nf4` base too."""
     qat: Qat | None = omitted()
@@ -106,6 +117,14 @@ class Model(Section):
     def own_code(self) -> str | None:
         """Return the field that names the user's code, if one does."""
         return "model.factory" if self.factory else "model.command" if self.command else None
+
+    @property
+    def adapters(self) -> Lora | Oft | None:
+        return self.lora or self.oft
+
+    @property
+    def adapters_field(self) -> str:
+        return "model.oft" if self.oft else "model.lora"
 
     @property
     def known_config(self) -> dict[str, Any] | None:

@@ -122,7 +122,7 @@ def _requires(config: Config, job: Job, machine: Machine) -> dict[str, str]:
     needed += [
         job.optimizer.library,
         *job.extra_packages.values(),
-        *["peft"] * bool(job.model.lora),
+        *["peft"] * bool(job.model.adapters),
         *["bitsandbytes"] * bool(job.model.quantization),
     ]
     known = machine.versions | machine.packages

@@ -80,7 +80,7 @@ class DeepSpeed(Engine):
 
     def forced(self, job: Job, *, checkpointing: bool) -> Choices:
         # A leaf's hook fires too early when its input needs no gradient. Checkpointing makes it need one.
-        return {"leaf_blocks": (False,)} if job.model.lora and not checkpointing else {}
+        return {"leaf_blocks": (False,)} if job.model.adapters and not checkpointing else {}
 
     def micro_batches_from_one(self, config: Config) -> int:
         # Under Ulysses, the ranks of a group train on each other's batches in turn.

@@ -74,16 +74,28 @@ class LlamaFactory(Framework):
         # Its launcher sets this for every rank.
         file.knobs["expandable_segments"] = True
 
-    def _read_weights(self, file: Reading) -> None:
-        if (kind := file.take("finetuning_type", str, "lora")) == "lora":
-            targets = file.names("lora_target", ",")
+    def _read_adapters(self, file: Reading, kind: str) -> None:
+        targets = file.names("lora_target", ",")
+        file.set(f"model.{kind}.targets", None if targets == ["all"] else targets)
+        file.set(f"model.{kind}.train_also", file.names("additional_target", ","))
+        file.raw("pissa_init", "pissa_iter", "pissa_convert", "create_new_adapter")
+        if kind == "lora":
             file.set("model.lora.rank", file.count("lora_rank", 8))
-            file.set("model.lora.targets", None if targets == ["all"] else targets)
             file.set("model.lora.dropout", file.take("lora_dropout", float))
-            file.set("model.lora.train_also", file.names("additional_target", ","))
-            file.raw("pissa_init", "pissa_iter", "pissa_convert", "create_new_adapter")
+            return
+        file.set("model.oft.block_size", file.count("oft_block_size", 32))
+        if file.take("oft_rank", int):
+            file.refused.append(("oft_rank", "a count of blocks; give their size, as oft_block_size"))
+        if file.names("oft_target", ",") not in ([], targets or ["all"]):
+            file.note("oft_target", "is ignored by LLaMA-Factory, and so by trials; lora_target names the layers")
+        if file.raw("stage") == "dpo":
+            file.refused.append(("finetuning_type", "DPO with OFT, for which it loads a second base"))
+
+    def _read_weights(self, file: Reading) -> None:
+        if (kind := file.take("finetuning_type", str, "lora")) in ("lora", "oft"):
+            self._read_adapters(file, kind)
         elif kind != "full":
-            file.refused.append(("finetuning_type", f"{kind}, which is neither full nor lora"))
+            file.refused.append(("finetuning_type", f"{kind}, which is none of full, lora and oft"))
         if bits := file.take("quantization_bit", int):
             if file.take("quantization_method", str, "bnb") not in ("bnb", "bitsandbytes") or bits not in (4, 8):
                 file.refused.append(("quantization_method", "a base that bitsandbytes does not quantise"))

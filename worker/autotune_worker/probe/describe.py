@@ -57,7 +57,7 @@ def probe_model(job: Job) -> ModelFacts:
         plain, checkpointed = mixed = traces(base, autocast=False)
         if job.precision != "fp32":
             mixed = traces(base, autocast=True)
-            if _float_buffers(model) and not (job.model.lora or job.model.own_code):
+            if _float_buffers(model) and not (job.model.adapters or job.model.own_code):
                 widened = traces(lambda fp32: _with_fp32_buffers(base(fp32)), autocast=False)
     except Exception as error:
         # A script's model is traced on made-up tokens, which it need not accept.
@@ -136,11 +136,12 @@ def _prepared(model: Any, job: Job) -> Any:
         with torch.device("meta"):
             return prepare_model(model, job, {}, fp32_trainable=False)
     except ValueError as error:
-        if isinstance(error, BadInput) or not job.model.lora:
+        if isinstance(error, BadInput) or not job.model.adapters:
             raise
+        field, kind = f"{job.model.adapters_field}.targets", "OFT" if job.model.oft else "LoRA"
         raise BadInput(
-            "model.lora.targets",
-            f"model.lora.targets is {list(job.model.lora.targets)}, which LoRA cannot adapt in this model; "
+            field,
+            f"{field} is {list(job.model.adapters.targets)}, which {kind} cannot adapt in this model; "
             f"use all-linear, or some of {', '.join(sorted(linear))}",
         ) from error
 

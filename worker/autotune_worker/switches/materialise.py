@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
+from peft.tuners.oft.layer import OFTRotationModule
 from transformers import PreTrainedModel
 
 
@@ -30,6 +31,10 @@ def materialise(part: Any, model: Any, device: torch.device) -> None:
     }
     for module in empty:
         owners[module]._init_weights(module)
+        if isinstance(module, OFTRotationModule):
+            # It starts as no rotation, and these say where each of its weights lies in a block.
+            module.weight.zero_()
+            module.rows, module.cols = torch.triu_indices(module.block_size, module.block_size, 1, device=device)
     for module in part.modules():
         if isinstance(module, LoraLayer) and any(child in empty for child in module.lora_A.values()):
             module.reset_lora_parameters("default", True)

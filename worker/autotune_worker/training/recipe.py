@@ -5,7 +5,7 @@ from typing import Any
 from autotune.facts import Architecture
 from autotune.knobs import Config, KnobValue
 from autotune.spec import Job
-from autotune_worker.switches import checkpointing, edits, float8, freeze, liger, lora, qat, quantization
+from autotune_worker.switches import adapters, checkpointing, edits, float8, freeze, liger, qat, quantization
 from autotune_worker.switches.step import StepInputs
 from autotune_worker.training.models import base_model, trainable_dtype
 
@@ -13,7 +13,7 @@ STEPS = (
     quantization.apply,
     freeze.apply,
     qat.apply,
-    lora.apply,
+    adapters.apply,
     liger.apply,
     float8.apply,
     checkpointing.apply,

@@ -10,6 +10,7 @@ _COMMON = "Engine, stage, micro-batch, checkpointing, offload"
 _SWITCHES = "Kernels, recomputation, parallelism"
 _TITLES = {
     "model.lora": ("LoRA", "Fill any field to train adapters and freeze the rest."),
+    "model.oft": ("OFT", "Fill any field to train orthogonal adapters in place of LoRA's."),
     "model.qat": ("Quantisation-aware training", "Fill any field to train with fake quantisation."),
     "model.images": ("Images", "Fill either field to give a vision-language model images."),
     "hardware.emulate": ("Emulation", "One device plays one rank of the cluster above."),

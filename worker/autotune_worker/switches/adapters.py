@@ -1,4 +1,4 @@
-"""Adds LoRA adapters and freezes the rest of the model."""
+"""Adds LoRA or OFT adapters and freezes the rest of the model."""
 
 import re
 import warnings
@@ -6,28 +6,33 @@ from typing import Any
 
 import peft
 
+from autotune.spec.model import Lora, Oft
 from autotune_worker.switches.freeze import frozen_paths, within
 from autotune_worker.switches.step import StepInputs
 
 
+def _config(adapters: Lora | Oft, **options: Any) -> Any:
+    if isinstance(adapters, Oft):
+        return peft.OFTConfig(r=0, oft_block_size=adapters.block_size, **options)
+    options |= {"target_parameters": list(adapters.target_parameters)} if adapters.target_parameters else {}
+    return peft.LoraConfig(r=adapters.rank, lora_alpha=2 * adapters.rank, lora_dropout=adapters.dropout, **options)
+
+
 def apply(model: Any, inputs: StepInputs) -> Any:
-    if not (lora := inputs.job.model.lora):
+    if not (adapters := inputs.job.model.adapters):
         return model
-    targets: str | list[str] = list(lora.targets)
+    targets: str | list[str] = list(adapters.targets)
     if len(targets) == 1 and not re.fullmatch(r"[\w.]+", targets[0]):
         # PEFT takes `all-linear` and a regular expression only as one text.
         targets = targets[0]
     frozen = frozen_paths(model, inputs.job)
     more = {
         "exclude_modules": [name for name, _ in model.named_modules() if within(name, frozen)],
-        "target_parameters": list(lora.target_parameters),
-        "modules_to_save": list(lora.train_also),
+        "modules_to_save": list(adapters.train_also),
     }
     # An engine that is installed separately may bring a PEFT that knows none of these.
     used = {name: value for name, value in more.items() if value}
-    config = peft.LoraConfig(
-        r=lora.rank, lora_alpha=2 * lora.rank, lora_dropout=lora.dropout, target_modules=targets, **used
-    )
+    config = _config(adapters, target_modules=targets, **used)
     with warnings.catch_warnings(action="ignore"):
         model = peft.get_peft_model(model, config)
     for adapter in (parameter for parameter in model.parameters() if parameter.requires_grad):
