@@ -45,7 +45,10 @@ def _check_model(job: Job) -> None:
     if model.factory and not re.fullmatch(r"[\w.]+:[\w.]+", model.factory):
         raise BadInput("model.factory", f"model.factory is {model.factory}, but must look like my_pkg.models:build")
     decided: dict[str, object] = {"model.lora": model.lora, "model.attention": model.attention}
-    decided |= {f"model.{name}": getattr(model, name) for name in ("quantization", "freeze", "images", "qat", "oft")}
+    decided |= {
+        f"model.{name}": getattr(model, name)
+        for name in ("quantization", "freeze", "images", "qat", "oft", "train_only")
+    }
     decided |= {"training.target_seq_len": job.training.target_seq_len} if model.factory else {}
     decided |= {"training.typical_seq_len": job.training.typical_seq_len} if model.command else {}
     if model.own_code and (field := next((name for name, value in decided.items() if value), None)):
@@ -118,6 +121,12 @@ def _check_method(job: Job) -> None:
     model, training = job.model, job.training
     if model.lora and model.oft:
         raise BadInput("model.oft", "model.oft is given beside model.lora, and a model has one kind; remove one")
+    if model.train_only and model.adapters:
+        problem = f"model.train_only trains whole blocks, which {model.adapters_field} freezes"
+        raise BadInput("model.train_only", f"{problem}; remove one")
+    if not training.checkpoint_frozen and job.search.launcher != "llamafactory":
+        field = "training.checkpoint_frozen"
+        raise BadInput(field, f"{field} is false, but {job.search.launcher} checkpoints every block; remove it")
     if model.quantization and not model.adapters:
         raise BadInput("model.lora", f"model.lora is missing, and a {model.quantization} base cannot train; add lora")
     for field, texts in (

@@ -56,11 +56,11 @@ def _as_baseline(value: Any) -> Any:
 
 
 _NEWER_FIELDS = (
-    *(f"model.{name}" for name in ("quantization", "double_quant", "freeze", "images", "qat", "oft")),
+    *(f"model.{name}" for name in ("quantization", "double_quant", "freeze", "images", "qat", "oft", "train_only")),
     *("model.lora.dropout", "model.lora.train_also", "model.lora.target_parameters"),
     *(f"training.{name}" for name in ("master_weights", "task", "packing", "reentrant_checkpointing", "allow_float8")),
     *("training.chunked_loss", "training.tokens", "hardware.price_per_gpu_hour", "hardware.card"),
-    "hardware.emulate.fabric",
+    *("hardware.emulate.fabric", "training.checkpoint_frozen"),
 )
 
 

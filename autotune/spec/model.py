@@ -51,6 +51,17 @@ class Oft(Section):
     """These modules train whole."""
 
 
+class TrainOnly(Section):
+    blocks: Annotated[Count, Field(le=4096)] = 2
+    """This many of the language model's blocks train."""
+    at: Literal["end", "start", "intervals"] = "end"
+    """They lie at its `end` or its `start`, or at even `intervals` that end with its last block, as in LLaMA Pro."""
+    modules: Annotated[tuple[Label, ...], ONE_OR_MANY, Field(max_length=100)] = omitted(())
+    """Only these parts of each such block train, such as `mlp`. The default is all of it."""
+    train_also: Annotated[tuple[Label, ...], ONE_OR_MANY, Field(max_length=100)] = omitted(())
+    """These modules outside the blocks train too, such as `lm_head`."""
+
+
 QatScheme = Literal["int4", "int8_int4", "float8", "float8_int4", "mxfp4", "nvfp4"]
 
 
@@ -110,6 +121,8 @@ class Model(Section):
 
     `vision` stands for all but the language model. A regular expression is matched with each parameter's whole name.
     """
+    train_only: TrainOnly | None = omitted()
+    """Train some blocks, and hold the rest frozen in the compute type."""
     images: Images | None = omitted()
     """This is the input of a vision-language model. Without it, only text is run."""
 

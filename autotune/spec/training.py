@@ -56,6 +56,8 @@ class Training(Section):
     """The trainer's own loss never holds the whole logits, as with Cut Cross Entropy. `launcher: trl` implies it."""
     reentrant_checkpointing: bool = omitted(False)
     """Checkpoint as `use_reentrant=True` does, which is LLaMA-Factory's default."""
+    checkpoint_frozen: bool = omitted(True)
+    """With false, checkpointing leaves out each block in which nothing trains, as LLaMA-Factory's does."""
     gradient_clipping: Number = 1.0
     """This is the largest gradient norm; 0 turns clipping off."""
     allow_float8: bool = omitted(False)

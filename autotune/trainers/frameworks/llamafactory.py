@@ -91,11 +91,30 @@ class LlamaFactory(Framework):
         if file.raw("stage") == "dpo":
             file.refused.append(("finetuning_type", "DPO with OFT, for which it loads a second base"))
 
+    def _read_trained_blocks(self, file: Reading, prefix: str, *, intervals: bool = False) -> None:
+        count = file.take(key := f"{prefix}freeze_trainable_layers", int, 2)
+        if not count or (intervals and count < 0):
+            file.refused.append((key, "training in no block"))
+        modules = file.names(f"{prefix}freeze_trainable_modules", ",")
+        file.set("model.train_only.blocks", abs(count))
+        file.set("model.train_only.at", "intervals" if intervals else "end" if count > 0 else "start")
+        file.set("model.train_only.modules", None if "all" in modules else modules)
+        file.set("model.train_only.train_also", file.names(f"{prefix}freeze_extra_modules", ","))
+
+    def _read_frozen_rest(self, file: Reading) -> None:
+        file.set("training.checkpoint_frozen", False)
+        for key in ("freeze_vision_tower", "freeze_multi_modal_projector"):
+            if not file.take(key, bool, True):
+                file.refused.append((key, "parts of a tower that train beside some blocks"))
+
     def _read_weights(self, file: Reading) -> None:
         if (kind := file.take("finetuning_type", str, "lora")) in ("lora", "oft"):
             self._read_adapters(file, kind)
+        elif kind == "freeze":
+            self._read_trained_blocks(file, "", intervals=file.take("use_llama_pro", bool, False))
+            self._read_frozen_rest(file)
         elif kind != "full":
-            file.refused.append(("finetuning_type", f"{kind}, which is none of full, lora and oft"))
+            file.refused.append(("finetuning_type", f"{kind}, which is none of full, freeze, lora and oft"))
         if bits := file.take("quantization_bit", int):
             if file.take("quantization_method", str, "bnb") not in ("bnb", "bitsandbytes") or bits not in (4, 8):
                 file.refused.append(("quantization_method", "a base that bitsandbytes does not quantise"))

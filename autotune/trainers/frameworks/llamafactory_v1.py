@@ -99,8 +99,12 @@ class LlamaFactoryV1(LlamaFactory):
             file.set("model.lora.targets", None if targets == ["all"] else targets)
             file.set("model.lora.dropout", file.take("peft_config.lora_dropout", float, 0.05))
             file.set("model.lora.train_also", file.names("peft_config.modules_to_save"))
+        elif kind == "freeze":
+            self._read_trained_blocks(file, "peft_config.")
+            if not file.take(key := "peft_config.cast_trainable_params_to_fp32", bool, True):
+                file.refused.append((key, "blocks that train without master weights"))
         elif kind:
-            file.refused.append(("peft_config", f"{kind}, which is not lora"))
+            file.refused.append(("peft_config", f"{kind}, which is neither lora nor freeze"))
         method = file.take("quant_config.name", str)
         if bits := file.take("quant_config.quantization_bit", int, 4 if method == "bnb" else None):
             if method not in ("bnb", "auto") or bits != 4:

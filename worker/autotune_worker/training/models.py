@@ -40,11 +40,11 @@ def trainable_dtype(job: Job, fp32_trainable: bool) -> torch.dtype:
 
 
 def base_model(job: Job, architecture: Architecture, *, fp32_trainable: bool) -> Any:
-    """Build it on the current default device. Under adapters it is always in the compute type.
+    """Build it on the current default device. One that stays mostly frozen is always in the compute type.
 
     A base that is to be quantised stays on the meta device, so that it never exists in 16 bits.
     """
-    dtype = trainable_dtype(job, fp32_trainable and not job.model.adapters)
+    dtype = trainable_dtype(job, fp32_trainable and not (job.model.adapters or job.model.train_only))
     torch.manual_seed(job.search.seed)
     if job.model.factory:
         return factory.build(job).to(dtype)

@@ -5,13 +5,24 @@ from typing import Any
 from autotune.facts import Architecture
 from autotune.knobs import Config, KnobValue
 from autotune.spec import Job
-from autotune_worker.switches import adapters, checkpointing, edits, float8, freeze, liger, qat, quantization
+from autotune_worker.switches import (
+    adapters,
+    checkpointing,
+    edits,
+    float8,
+    freeze,
+    liger,
+    qat,
+    quantization,
+    train_only,
+)
 from autotune_worker.switches.step import StepInputs
 from autotune_worker.training.models import base_model, trainable_dtype
 
 STEPS = (
     quantization.apply,
     freeze.apply,
+    train_only.apply,
     qat.apply,
     adapters.apply,
     liger.apply,

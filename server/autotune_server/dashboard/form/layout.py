@@ -11,6 +11,7 @@ _SWITCHES = "Kernels, recomputation, parallelism"
 _TITLES = {
     "model.lora": ("LoRA", "Fill any field to train adapters and freeze the rest."),
     "model.oft": ("OFT", "Fill any field to train orthogonal adapters in place of LoRA's."),
+    "model.train_only": ("Some blocks", "Fill any field to train some blocks and freeze the rest."),
     "model.qat": ("Quantisation-aware training", "Fill any field to train with fake quantisation."),
     "model.images": ("Images", "Fill either field to give a vision-language model images."),
     "hardware.emulate": ("Emulation", "One device plays one rank of the cluster above."),
