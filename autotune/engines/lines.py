@@ -9,7 +9,7 @@ TRAINABLE = "trainable = [parameter for parameter in model.parameters() if param
 def loss_line(job: Job, model: str) -> str:
     return (
         f"loss = loss_of({model}, batch)"
-        if job.model.factory or job.training.task == "dpo"
+        if job.model.factory or job.training.task != "sft"
         else f"loss = {model}(**batch).loss"
     )
 

@@ -29,6 +29,7 @@ def check_job(job: Job) -> None:
         check_config(job, config)
     _check_training(job)
     _check_method(job)
+    _check_task(job)
     _check_qat(job)
     _check_emulation(job)
     _check_nvme(job)
@@ -146,8 +147,20 @@ def _check_method(job: Job) -> None:
     if training.master_weights == "none" and job.precision == "fp16":
         field = "training.master_weights"
         raise BadInput(field, f"{field} is none, but fp16's loss scaling needs fp32 weights; use bf16, or fp32 here")
-    if training.task == "dpo" and model.factory:
-        raise BadInput("training.task", "training.task is dpo, but the code in model.factory decides that; remove it")
+
+
+def _check_task(job: Job) -> None:
+    field, task, joined = "training.task", job.training.task, job.training.joined_pairs
+    if task != "sft" and job.model.factory:
+        raise BadInput(field, f"{field} is {task}, but the code in model.factory decides that; remove it")
+    if joined and task != "dpo":
+        raise BadInput("training.joined_pairs", f"training.joined_pairs is true, but {task} has no pairs; remove it")
+    if (joined or task == "asft") and (job.has_own_loss or job.search.launcher == "axolotl"):
+        field, value = ("training.joined_pairs", "true") if joined else (field, task)
+        fix = "use search.launcher: trainer or llamafactory, without training.chunked_loss"
+        raise BadInput(
+            field, f"{field} is {value}, whose loss needs whole logits, and is not TRL's or Axolotl's; {fix}"
+        )
 
 
 def _check_qat(job: Job) -> None:

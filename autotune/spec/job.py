@@ -60,7 +60,7 @@ _NEWER_FIELDS = (
     *("model.lora.dropout", "model.lora.train_also", "model.lora.target_parameters"),
     *(f"training.{name}" for name in ("master_weights", "task", "packing", "reentrant_checkpointing", "allow_float8")),
     *("training.chunked_loss", "training.tokens", "hardware.price_per_gpu_hour", "hardware.card"),
-    *("hardware.emulate.fabric", "training.checkpoint_frozen"),
+    *("hardware.emulate.fabric", "training.checkpoint_frozen", "training.joined_pairs"),
 )
 
 
@@ -148,7 +148,7 @@ class Job(Section):
 
     @property
     def sequences_per_sample(self) -> int:
-        return 2 if self.training.task == "dpo" else 1
+        return 2 if self.training.task == "dpo" and not self.training.joined_pairs else 1
 
     @property
     def has_own_loss(self) -> bool:
@@ -156,7 +156,7 @@ class Job(Section):
 
     @property
     def has_reference_model(self) -> bool:
-        return self.training.task == "dpo" and not self.model.adapters
+        return self.training.task != "sft" and not self.model.adapters
 
     @property
     def extra_packages(self) -> dict[str, str]:

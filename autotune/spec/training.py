@@ -48,8 +48,12 @@ class Training(Section):
     """It is `adamw`, `adam`, `sgd`, `adafactor`, `muon`, or one of Trainer's 8-bit, 4-bit and paged AdamWs."""
     master_weights: Literal["fp32", "none"] = omitted("fp32")
     """With `none`, trained weights and their optimizer state are in the compute type."""
-    task: Literal["sft", "dpo"] = omitted("sft")
-    """With `dpo`, a sample is a chosen and a rejected sequence, and there is a reference model unless LoRA serves."""
+    task: Literal["sft", "dpo", "asft"] = omitted("sft")
+    """With `dpo`, a sample is a chosen and a rejected sequence. `asft` is SFT that is anchored by a KL term. Both have
+    a reference model, unless adapters serve.
+    """
+    joined_pairs: bool = omitted(False)
+    """Both sequences of a DPO sample share one row of `seq_len`, as in LLaMA-Factory's v1 trainer."""
     packing: bool = omitted(False)
     """Samples are packed to `seq_len`, so there is no padding."""
     chunked_loss: bool = omitted(False)

@@ -17,8 +17,8 @@ def _values(context: Context) -> tuple[str, ...]:
 
 
 def _obstacle(loss: str, context: Context) -> str | None:
-    if context.job.training.task == "dpo" and not (loss == "chunked" and context.model.chunked_head):
-        return "training.task: sft, since DPO takes its own loss"
+    if (task := context.job.training.task) != "sft" and not (loss == "chunked" and context.model.chunked_head):
+        return f"training.task: sft, since {task.upper()} takes its own loss"
     if context.job.model.qat and context.job.model.qat.head:
         return "model.qat.head: false, since it would pass that layer's rounding by"
     if loss == "liger" and context.job.has_own_loss:

@@ -33,7 +33,8 @@ def plain_python(request: FileRequest, limit_gib: float) -> str:
             f"for block in [each for each in model.modules() if type(each).__name__ in {[*model.block_classes]!r}]:",
             "    block.forward = partial(checkpoint, block.forward, use_reentrant=False)",
         ]
-    own_loss = "your factory's loss" if job.model.factory else "your DPO loss" if job.training.task == "dpo" else None
+    task = job.training.task
+    own_loss = "your factory's loss" if job.model.factory else f"your {task.upper()} loss" if task != "sft" else None
     taken = f"for loss_of(model, batch), {own_loss}" if own_loss else "as keyword arguments"
     lines = [
         f"# Yours: a process group, learning_rate, model ({where}), and batches",

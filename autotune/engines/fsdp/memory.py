@@ -43,8 +43,12 @@ def _gathered_reference(config: Config, job: Job, model: ModelFacts, moment: Mom
     whole = job.compute_bytes * model.parameters
     if config.stage == 2:
         return whole
-    # Stage 3 frees it before a loss on whole logits makes their two copies in fp32.
-    later = 0 if model.chunked_head else _LOSS_COPIES * moment.logit_bytes * config.micro_batch
+    if job.training.task == "asft":
+        # It runs before the model that trains.
+        later: float = (moment.sample_bytes + moment.logit_bytes) * config.micro_batch
+    else:
+        # Stage 3 frees it before a loss on whole logits makes their two copies in fp32.
+        later = 0 if model.chunked_head else _LOSS_COPIES * moment.logit_bytes * config.micro_batch
     return max(whole * (1 + staged) - later, 0) if moment.phase == "forward" else 0
 
 

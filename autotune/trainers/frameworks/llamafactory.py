@@ -21,7 +21,6 @@ _REFUSED = {
     "use_unsloth": "Unsloth's own model",
     "use_dora": "DoRA",
     "mixture_of_depths": "a mixture of depths",
-    "use_asft_loss": "a second model for its loss",
     "ref_model": "a reference model other than the one that trains",
     "do_predict": "generation",
     "export_dir": "an export, which trains nothing",
@@ -56,9 +55,19 @@ class LlamaFactory(Framework):
             file.set("training.task", "dpo")
             if (loss := file.take("pref_loss", str)) in ("orpo", "simpo"):
                 file.note("pref_loss", f"is {loss}, which needs no reference model, but trials run one")
+        if stage == "sft" and file.take("use_asft_loss", bool):
+            self._read_anchoring(file)
         self._read_switches(file, stage)
         self._read_weights(file)
         file.gpus = file.take("ray_num_workers", int)
+
+    def _read_anchoring(self, file: Reading) -> None:
+        file.set("training.task", "asft")
+        if file.raw("finetuning_type") not in ("full", "freeze"):
+            file.refused.append(("use_asft_loss", "ASFT with adapters, whose reference model is not the one of trials"))
+        if file.raw("enable_liger_kernel") or file.knobs.get("fused_loss") == "liger":
+            file.refused.append(("use_asft_loss", "ASFT beside Liger's loss, which leaves it no logits"))
+        file.refuse(dict.fromkeys(("use_dft_loss", "use_eaft_loss"), "another loss beside ASFT's"))
 
     def _read_switches(self, file: Reading, stage: str) -> None:
         by_trainer = file.knobs["activation_checkpointing"]
@@ -137,6 +146,8 @@ class LlamaFactory(Framework):
         # Its own switch turns on all of Liger's kernels that the stage can use. Trainer's can pick some.
         everything = bool(config.fused_layers and (config.fused_loss or tuned.job.training.task == "dpo"))
         assign(file, "enable_liger_kernel", everything, False)
+        if tuned.job.training.task == "asft":
+            assign(file, "use_asft_loss", True)
         revise_arguments(
             file, tuned._replace(arguments=tuned.arguments | {"use_liger_kernel": False}) if everything else tuned
         )

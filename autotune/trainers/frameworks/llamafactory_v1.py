@@ -1,6 +1,6 @@
 """Reads and revises the YAML of LLaMA-Factory's v1 trainer, which has a loop of its own in place of Trainer's."""
 
-from autotune.configs.paths import Data
+from autotune.configs.paths import Data, get
 from autotune.knobs import KnobValue
 from autotune.trainers.frameworks.base import Tuned, assign
 from autotune.trainers.frameworks.llamafactory import LlamaFactory
@@ -23,7 +23,7 @@ _ONLY: dict[str, tuple[KnobValue, ...]] = {
     "fused_layers": (False,),
     "float8": (False,),
 }
-# It takes the model's loss and then its own, and so holds 18 bytes for each logit where a trial holds 12. Even if
+# Its SFT takes the model's loss and then its own, and so holds 18 bytes for each logit where a trial holds 12. Even if
 # logits were all of a trial's memory, half as much again would fit beside this.
 _HEADROOM = 0.35
 
@@ -34,7 +34,7 @@ class LlamaFactoryV1(LlamaFactory):
 
     def read(self, file: Reading) -> None:
         file.refuse(_REFUSED)
-        self._refuse_other_tasks(file)
+        self._read_task(file)
         file.set("model.hf", file.take("model", str))
         file.attention("flash_attn", file.take("flash_attn", str))
         file.set("training.seq_len", file.count("cutoff_len", 2048))
@@ -55,18 +55,29 @@ class LlamaFactoryV1(LlamaFactory):
         # These say where the weights are first loaded, and how a chat samples.
         file.raw("init_config", "sample_backend")
         file.only = _ONLY
+        if get(file.job, "training.joined_pairs"):
+            file.note("model", "means the v1 trainer, which reduces gradients in fp32, unlike trials")
+            return
         file.set("search.headroom", _HEADROOM)
         loop = "whose loss holds half as much again of the logits as trials do, and which reduces gradients in fp32"
         file.note("train_dataset", f"means the v1 trainer, {loop}; so search.headroom is {_HEADROOM} by default")
 
-    def _refuse_other_tasks(self, file: Reading) -> None:
+    def _read_task(self, file: Reading) -> None:
         if (kind := file.take("model_class", str, "llm")) != "llm":
             file.refused.append(("model_class", f"{kind}, which has no language-model head"))
         # Only the command says which trainer a file is for.
         signs = [key for key in _DPO_KEYS if file.raw(key) is not None]
         signs += [key for key in ("train_dataset", "output_dir") if "dpo" in str(file.raw(key)).lower()]
-        if signs:
-            file.refused.append((signs[0], "the v1 trainer's DPO, which joins each pair into one row"))
+        if not signs:
+            return
+        file.set("training.task", "dpo")
+        file.set("training.joined_pairs", True)
+        file.note(signs[0], "is taken to mean DPO, with each pair in one row of cutoff_len")
+        if file.raw("peft_config.name") != "lora":
+            file.refused.append((signs[0], "the v1 trainer's DPO without LoRA, which copies a model that is sharded"))
+        if (loss := file.take("pref_loss", str, "sigmoid")) != "sigmoid":
+            file.refused.append(("pref_loss", f"{loss}, which runs no reference model"))
+        file.raw(*_DPO_KEYS)
 
     def _read_batch(self, file: Reading) -> None:
         file.knobs["micro_batch"] = file.count("micro_batch_size", 1)
@@ -124,4 +135,4 @@ class LlamaFactoryV1(LlamaFactory):
 
     def command(self, name: str, tuned: Tuned) -> tuple[dict[str, str], list[str]]:
         env, _ = super().command(name, tuned)
-        return {"USE_V1": "1"} | env, ["llamafactory-cli", "sft", name]
+        return {"USE_V1": "1"} | env, ["llamafactory-cli", tuned.job.training.task, name]

@@ -69,8 +69,8 @@ def resolve(job: Job) -> Architecture:
         raise BadInput("training.target_seq_len", f"training.target_seq_len is for encoder-decoders, not {name}")
     if job.model.images and kind != "vision_language":
         raise BadInput("model.images", f"model.images is for vision-language models, not {name}; remove it")
-    if job.training.task == "dpo" and kind not in ("causal", "vision_language"):
-        raise BadInput("training.task", f"training.task is dpo, which needs a causal model, not {name}; use sft")
+    if (task := job.training.task) != "sft" and kind not in ("causal", "vision_language"):
+        raise BadInput("training.task", f"training.task is {task}, which needs a causal model, not {name}; use sft")
     if kind == "vision_language":
         settings |= {key: value for key, value in complete.items() if key.endswith(("_token_id", "_token_index"))}
     # Trials get what the user gave. Some configs do not survive being written out and read again.

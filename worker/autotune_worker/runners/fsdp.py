@@ -43,7 +43,9 @@ class FsdpRunner(Runner):
             RingAttention(self.model, setup, length_multiple(config.layout)) if config.context_parallel else None
         )
         self._passing = ExitStack()
-        self.objective = Objective(job, self.model, _reference(setup) if job.has_reference_model else None)
+        self._autocast = config.stage == 0 and job.precision != "fp32"
+        reference = _reference(setup) if job.has_reference_model else None
+        self.objective = Objective(job, self.model, reference, autocast=self._autocast)
         # Sharding replaces the parameters, so the optimizer comes after it.
         self.optimizer = make_optimizer(job, self.model)
         self.trained = self.wrapped, self.optimizer
@@ -63,8 +65,8 @@ class FsdpRunner(Runner):
             self.wrapped.set_reshard_after_backward(last or config.reshard_after_backward is not False)
         if self._ring:
             batch = self._passing.enter_context(self._ring.part_of(batch))
-        autocast = config.stage == 0 and job.precision != "fp32"
-        with torch.autocast(self.setup.device.type, DTYPES[job.precision] if autocast else None, enabled=autocast):
+        dtype = DTYPES[job.precision] if self._autocast else None
+        with torch.autocast(self.setup.device.type, dtype, enabled=self._autocast):
             return self.objective(self.wrapped, batch)
 
     def backward(self, loss: torch.Tensor) -> None:
