@@ -171,6 +171,10 @@ class ModelFacts(Architecture):
     packed_away: Whole = omitted(0)
     """Every other count takes a quantised weight at its stored size. The model has this many parameters more."""
     trainable_embedding_parameters: Whole = omitted(0)
+    projected_parameters: Whole = omitted(0)
+    """The optimizer projects the gradients of these elements to a low rank."""
+    projected_state: Whole = omitted(0)
+    """It keeps this many elements for them."""
 
     @property
     def unit_parameters(self) -> int:

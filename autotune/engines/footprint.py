@@ -57,4 +57,5 @@ def whole_optimizer_bytes(job: Job, model: ModelFacts) -> float:
     if job.training.optimizer == "muon":
         # What lies outside the blocks has AdamW's second moment too.
         return each * (model.trainable_parameters + model.root_parameters * (not job.model.adapters))
-    return each * model.trainable_parameters
+    # A projected weight has the state that the probe counted, in place of its moments.
+    return each * (model.trainable_parameters - model.projected_parameters) + job.master_bytes * model.projected_state

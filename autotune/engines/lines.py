@@ -15,6 +15,6 @@ def loss_line(job: Job, model: str) -> str:
 
 
 def optimizer_call(job: Job) -> str:
-    options = "".join(f", {name}={value!r}" for name, value in job.optimizer.options.items())
-    more = ", model=model" * (job.training.optimizer == "muon")
+    options = "".join(f", {name}={value!r}" for name, value in job.optimizer_options.items())
+    more = ", model=model" * job.optimizer.takes_model
     return f"{job.optimizer.factory.replace(':', '.')}(trainable, lr=learning_rate{options}{more})"

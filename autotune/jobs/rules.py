@@ -14,6 +14,7 @@ from autotune.spec.fabrics import FabricName
 from autotune.spec.job import PLAIN_LAUNCHERS, Job
 from autotune.spec.presets import PRESETS
 from autotune.spec.quantization import DEQUANTISED, stored_quantization
+from autotune.trainers.reading import baseline_file
 
 MAX_LAYERS = 512
 MAX_PARAMETERS = 2 * 10**12
@@ -30,6 +31,7 @@ def check_job(job: Job) -> None:
     _check_training(job)
     _check_method(job)
     _check_task(job)
+    _check_optimizer(job)
     _check_qat(job)
     _check_emulation(job)
     _check_nvme(job)
@@ -161,6 +163,30 @@ def _check_task(job: Job) -> None:
         raise BadInput(
             field, f"{field} is {value}, whose loss needs whole logits, and is not TRL's or Axolotl's; {fix}"
         )
+
+
+def _check_optimizer(job: Job) -> None:
+    training, launcher, field = job.training, job.search.launcher, "training.optimizer"
+    if job.optimizer.package and (job.model.own_code or launcher in ("trl", "axolotl")):
+        problem = f"{field} is {training.optimizer}, which Autotune cannot set up in {job.model.own_code or launcher}"
+        raise BadInput(field, f"{problem}; use adamw, or a transformers model under trainer or llamafactory")
+    if training.optimizer == "adam_mini" and job.hardware.nodes > 1:
+        raise BadInput(field, f"{field} is adam_mini, which takes a node's cards for all ranks; use one node")
+    if not training.update_in_backward:
+        return
+    sizes, whole = job.named_knobs.get("micro_batch", []), training.batch_bounds[1]
+    theirs = baseline_file(job)
+    needs = {
+        "training.optimizer: apollo": training.optimizer == "apollo",
+        "search.launcher: llamafactory": launcher == "llamafactory",
+        "one rank": job.hardware.ranks == 1,
+        "bf16 or fp32": job.precision != "fp16",
+        "a micro-batch that is the whole batch": all(size == whole for size in sizes)
+        and not (theirs and theirs.settings.knobs.get("grad_accum", 1) != 1),
+    }
+    if missing := [need for need, met in needs.items() if not met]:
+        field = "training.update_in_backward"
+        raise BadInput(field, f"{field} is true, which needs {missing[0]}; use that, or remove it")
 
 
 def _check_qat(job: Job) -> None:

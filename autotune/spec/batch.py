@@ -53,7 +53,10 @@ def accumulations(job: Job, sample_ranks: int = 1) -> dict[int, int]:
     `sample_ranks` ranks train on the same samples.
     """
     ranks = job.hardware.ranks // sample_ranks
-    return _accumulations(*job.training.batch_bounds, ranks, job.search.space.values("micro_batch"))
+    listed = job.search.space.values("micro_batch")
+    if job.training.update_in_backward:
+        listed = (job.training.batch_bounds[1],)
+    return _accumulations(*job.training.batch_bounds, ranks, listed)
 
 
 def possible_sample_ranks(job: Job) -> list[int]:

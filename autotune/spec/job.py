@@ -61,6 +61,7 @@ _NEWER_FIELDS = (
     *(f"training.{name}" for name in ("master_weights", "task", "packing", "reentrant_checkpointing", "allow_float8")),
     *("training.chunked_loss", "training.tokens", "hardware.price_per_gpu_hour", "hardware.card"),
     *("hardware.emulate.fabric", "training.checkpoint_frozen", "training.joined_pairs"),
+    *("training.optimizer_rank", "training.update_in_backward"),
 )
 
 
@@ -147,6 +148,11 @@ class Job(Section):
         return OPTIMIZERS[self.training.optimizer]
 
     @property
+    def optimizer_options(self) -> dict[str, Any]:
+        projects = self.training.optimizer == "apollo"
+        return self.optimizer.options | ({"rank": self.training.optimizer_rank} if projects else {})
+
+    @property
     def sequences_per_sample(self) -> int:
         return 2 if self.training.task == "dpo" and not self.training.joined_pairs else 1
 
@@ -161,7 +167,8 @@ class Job(Section):
     @property
     def extra_packages(self) -> dict[str, str]:
         """Return the packages that its method needs beyond Autotune's own, by the field that asks for each."""
-        return {"model.qat": "torchao"} if self.model.qat else {}
+        asked = {"model.qat": "torchao" if self.model.qat else None, "training.optimizer": self.optimizer.package}
+        return {field: package for field, package in asked.items() if package}
 
     @property
     def newer_field(self) -> str | None:

@@ -13,6 +13,8 @@ OptimizerName = Literal[
     "adamw_torch_8bit",
     "adamw_torch_4bit",
     "muon",
+    "adam_mini",
+    "apollo",
 ]
 
 
@@ -28,6 +30,15 @@ class Optimizer(NamedTuple):
     """It keeps this many bytes for each element, whatever the weight's type."""
     by_matrix: bool = False
     """Its update needs each matrix whole."""
+    package: str | None = None
+    """It needs this package, which Autotune does not install."""
+    temporaries: int = 0
+    """Its update makes this many tensors that are like the weight at hand."""
+
+    @property
+    def takes_model(self) -> bool:
+        """Return whether it treats each weight by its place in the model, which ZeRO's flat buffers hide."""
+        return self.library == "autotune"
 
     @property
     def library(self) -> str:
@@ -63,4 +74,12 @@ OPTIMIZERS: dict[OptimizerName, Optimizer] = {
     "adamw_torch_8bit": Optimizer("torchao.optim:AdamW8bit", _DECAY, "adamw_torch_8bit", packed_bytes=_8_BITS),
     "adamw_torch_4bit": Optimizer("torchao.optim:AdamW4bit", _DECAY, "adamw_torch_4bit", packed_bytes=_4_BITS),
     "muon": Optimizer("autotune.edits.muon:Muon", {}, None, 1, by_matrix=True),
+    # Its second moment is one number for each row or head.
+    "adam_mini": Optimizer(
+        "autotune.edits.adam_mini:adam_mini", {}, None, 1, by_matrix=True, package="adam-mini", temporaries=3
+    ),
+    # It keeps these moments only for the weights that it does not project.
+    "apollo": Optimizer(
+        "autotune.edits.apollo:apollo", {}, None, 2, by_matrix=True, package="apollo-torch", temporaries=2
+    ),
 }

@@ -45,7 +45,13 @@ class Training(Section):
     precision: Precision | None = None
     """It is `bf16`, `fp16` or `fp32`. The default is `bf16` on cuda and `fp32` on cpu."""
     optimizer: OptimizerName = "adamw"
-    """It is `adamw`, `adam`, `sgd`, `adafactor`, `muon`, or one of Trainer's 8-bit, 4-bit and paged AdamWs."""
+    """It is `adamw`, `adam`, `sgd`, `adafactor`, `muon`, `adam_mini`, `apollo`, or one of Trainer's 8-bit, 4-bit and
+    paged AdamWs.
+    """
+    optimizer_rank: Annotated[Count, Field(le=4096)] = omitted(16)
+    """`apollo` projects each linear layer's gradient to this rank."""
+    update_in_backward: bool = omitted(False)
+    """`apollo` updates each weight as soon as it has its gradient. This rules out accumulation and a second rank."""
     master_weights: Literal["fp32", "none"] = omitted("fp32")
     """With `none`, trained weights and their optimizer state are in the compute type."""
     task: Literal["sft", "dpo", "asft"] = omitted("sft")

@@ -46,8 +46,8 @@ class DeepSpeed(Engine):
     def exclusion(self, job: Job, stage: int) -> str | None:
         if job.master_bytes < 4:
             return "DeepSpeed keeps fp32 master weights"
-        if job.training.optimizer == "muon":
-            return "muon needs each matrix whole"
+        if job.optimizer.takes_model:
+            return f"{job.training.optimizer} needs each matrix whole"
         if job.optimizer.library == "torchao":
             return f"{job.training.optimizer} leaves ZeRO's flat buffers unquantised"
         if stage == 3 and job.model.quantization == "int8":

@@ -35,7 +35,13 @@ def ddp_footprint(config: Config, job: Job, model: ModelFacts) -> Footprint:
         # As Trainer sets DDP up, its buckets are a second copy of every gradient.
         "buckets": gradients,
     }
-    return Footprint(state, during, ({"gradients": gradients},))
+    largest = job.master_bytes * max(group.elements for group in model.tensors if group.trainable)
+    updating: Terms = {"gradients": gradients, "temporaries": job.optimizer.temporaries * largest}
+    if job.training.update_in_backward:
+        # There is no DDP, and each gradient goes as it comes.
+        in_backward: Terms = {"gradients": (1 + job.optimizer.temporaries) * largest}
+        return Footprint(state | {"buckets": 0}, lambda moment: in_backward if moment.gradients else {}, ())
+    return Footprint(state, during, (updating,))
 
 
 def _gathered_reference(config: Config, job: Job, model: ModelFacts, moment: Moment, *, staged: bool) -> float:

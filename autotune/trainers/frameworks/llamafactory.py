@@ -2,7 +2,7 @@
 
 import math
 
-from autotune.configs.paths import Data
+from autotune.configs.paths import Data, get
 from autotune.spec.command import CHECKPOINTING_FLAGS
 from autotune.trainers.frameworks.arguments import read_arguments, revise_arguments
 from autotune.trainers.frameworks.base import Framework, Tuned, assign
@@ -12,7 +12,7 @@ from autotune.trainers.launchers import FIRST_NODE, NODE_RANK
 _OWN_KEYS = {"stage", "finetuning_type", "template", "cutoff_len", "dataset", "lora_target", "lora_rank"}
 _MEGATRON = "training with Megatron"
 _REFUSED = {
-    **{f"use_{name.lower()}": f"the optimizer {name}" for name in ("GaLore", "APOLLO", "BAdam", "Adam_mini")},
+    **{f"use_{name.lower()}": f"the optimizer {name}" for name in ("GaLore", "BAdam")},
     **dict.fromkeys(("use_mca", "use_distributed_optimizer", "recompute_granularity"), _MEGATRON),
     **{f"{kind}_model_parallel_size": f"{kind} parallelism" for kind in ("tensor", "pipeline", "expert")},
     "context_parallel_size": "context parallelism",
@@ -48,7 +48,6 @@ class LlamaFactory(Framework):
         file.set("training.seq_len", file.count("cutoff_len", 2048))
         packing = file.take("packing", bool, stage == "pt") | file.take("neat_packing", bool, False)
         file.set("training.packing", packing or None)
-        file.set("training.optimizer", "muon" if file.take("use_muon", bool) else None)
         file.half_weights = file.take("pure_bf16", bool, False)
         file.set("training.precision", "bf16" if file.half_weights else None)
         if stage == "dpo":
@@ -60,6 +59,28 @@ class LlamaFactory(Framework):
         self._read_switches(file, stage)
         self._read_weights(file)
         file.gpus = file.take("ray_num_workers", int)
+        self._read_optimizer(file)
+
+    def _read_optimizer(self, file: Reading) -> None:
+        # It takes the first of these that is on.
+        chosen = next(iter([name for name in ("apollo", "adam_mini", "muon") if file.take(f"use_{name}", bool)]), None)
+        if chosen == "apollo":
+            self._read_apollo(file)
+        if chosen == "adam_mini":
+            file.note("use_adam_mini", "counts the visible cards as ranks, so show it only those that you train on")
+        file.set("training.optimizer", chosen)
+
+    def _read_apollo(self, file: Reading) -> None:
+        if get(file.job, "training.optimizer") != "adamw":
+            file.refused.append(("optim", "APOLLO on another optimizer than adamw_torch"))
+        for key, usual in (("apollo_proj", "random"), ("apollo_proj_type", "std"), ("apollo_target", "all")):
+            if (value := file.take(key, str, usual)) != usual:
+                file.refused.append((key, f"{value}, where APOLLO's state is known only for {usual}"))
+        file.raw("apollo_update_interval", "apollo_scale", "apollo_scale_type", "apollo_scale_front")
+        file.set("training.optimizer_rank", file.count("apollo_rank", 16))
+        if file.take("apollo_layerwise", bool):
+            file.set("training.update_in_backward", True)
+            file.gpus = 1
 
     def _read_anchoring(self, file: Reading) -> None:
         file.set("training.task", "asft")
@@ -146,8 +167,9 @@ class LlamaFactory(Framework):
         # Its own switch turns on all of Liger's kernels that the stage can use. Trainer's can pick some.
         everything = bool(config.fused_layers and (config.fused_loss or tuned.job.training.task == "dpo"))
         assign(file, "enable_liger_kernel", everything, False)
-        if tuned.job.training.task == "asft":
-            assign(file, "use_asft_loss", True)
+        if tuned.job.training.optimizer == "apollo":
+            # It refuses APOLLO under Trainer's default, which is the fused AdamW.
+            assign(file, "optim", "adamw_torch")
         revise_arguments(
             file, tuned._replace(arguments=tuned.arguments | {"use_liger_kernel": False}) if everything else tuned
         )
@@ -161,6 +183,9 @@ class LlamaFactory(Framework):
     def command(self, name: str, tuned: Tuned) -> tuple[dict[str, str], list[str]]:
         hardware = tuned.job.hardware
         env = {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": str(hardware.devices_per_node)}
+        if tuned.job.training.update_in_backward:
+            # It refuses this under torchrun, which it starts by itself if it sees several cards.
+            env = {"CUDA_VISIBLE_DEVICES": "0"} if hardware.device == "cuda" else {}
         if hardware.nodes > 1:
             env |= {"NNODES": str(hardware.nodes), "NODE_RANK": NODE_RANK, "MASTER_ADDR": FIRST_NODE}
             env["MASTER_PORT"] = "29500"

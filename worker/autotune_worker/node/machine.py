@@ -13,6 +13,7 @@ from autotune.errors import BadInput
 from autotune.facts import Machine
 from autotune.knobs import NEWER_KNOBS
 from autotune.protocol import Registration
+from autotune.spec.optimizers import OPTIMIZERS
 from autotune.switches.float8 import TORCHAO
 from autotune.switches.fused_layers import LIGER
 from autotune.trainers.frameworks.registry import FRAMEWORKS
@@ -24,7 +25,14 @@ from autotune_worker.node.host import adapter_gb_per_s, available_host_gib, numa
 __all__ = ["default_device", "describe", "registration", "visible_gpus"]
 
 _LIBRARIES = ("torch", "transformers", "deepspeed", "peft", "sharding-autotune")
-_PACKAGES = ("accelerate", LIGER, TORCHAO, "bitsandbytes", *FRAMEWORKS)
+_PACKAGES = (
+    "accelerate",
+    LIGER,
+    TORCHAO,
+    "bitsandbytes",
+    *FRAMEWORKS,
+    *filter(None, (each.package for each in OPTIMIZERS.values())),
+)
 _SETTINGS = ("NCCL_", "TORCH_NCCL_", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 # These differ between alike nodes, or change only logging.
 _LOCAL_SETTINGS = ("NCCL_HOSTID", "NCCL_DEBUG", "NCCL_SOCKET_IFNAME", "NCCL_VERSION")

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
+from autotune.edits.apollo import projected
 from autotune.facts import TensorGroup
+from autotune.spec import Job
 from autotune_worker.switches.blocks import block_classes, blocks_of
 
 
@@ -20,6 +22,15 @@ def _untied_embedding_elements(model: Any) -> int:
         return 0
     uses = sum(each is weight for _, each in model.named_parameters(remove_duplicate=False))
     return int(weight.numel()) if uses == 1 else 0
+
+
+def projections(model: Any, job: Job) -> dict[str, int]:
+    """A projected matrix has two moments along its longer side, and the projection along its shorter."""
+    shapes = [each.shape for each in projected(model)] if job.training.optimizer == "apollo" else []
+    return {
+        "projected_parameters": sum(each.numel() for each in shapes),
+        "projected_state": job.training.optimizer_rank * sum(2 * max(each) + min(each) for each in shapes),
+    }
 
 
 def count(model: Any) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from autotune.spec import Job
 from autotune.spec.command import placeholders
 from autotune_worker.probe.architecture import resolve
 from autotune_worker.probe.causes import cause
-from autotune_worker.probe.counts import count
+from autotune_worker.probe.counts import count, projections
 from autotune_worker.probe.images import image_input
 from autotune_worker.probe.kernels import TargetKernels
 from autotune_worker.probe.splits import splits
@@ -46,7 +46,7 @@ def probe_model(job: Job) -> ModelFacts:
     model = _prepared(base(False), job)
     if not any(each.requires_grad for each in model.parameters()):
         raise BadInput("model.freeze", "model.freeze leaves nothing to train; remove a module from it")
-    parts = count(model)
+    parts = count(model) | projections(model, job)
     if parts["parameters"] > MAX_PARAMETERS:
         raise BadInput("model", f"model has {parts['parameters']:.3g} parameters; the limit is {MAX_PARAMETERS:.0e}")
     can_checkpoint = _can_checkpoint(model, job, architecture, parts["blocks"])

@@ -3,6 +3,7 @@
 import pkgutil
 from collections import defaultdict
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -69,7 +70,7 @@ def base_model(job: Job, architecture: Architecture, *, fp32_trainable: bool) ->
 def make_optimizer(job: Job, model: nn.Module) -> torch.optim.Optimizer:
     """Make it as Trainer does by default. The rate is small so that random data cannot throw a trial off."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    options = job.optimizer.options | ({"model": model} if job.training.optimizer == "muon" else {})
+    options = job.optimizer_options | ({"model": model} if job.optimizer.takes_model else {})
     # A fused update cannot span device meshes.
     by_mesh = defaultdict(list)
     for parameter in parameters:
@@ -80,3 +81,17 @@ def make_optimizer(job: Job, model: nn.Module) -> torch.optim.Optimizer:
         for embedding in (each for each in model.modules() if isinstance(each, nn.Embedding)):
             made.mng.register_module_override(embedding, "weight", {"optim_bits": 32})
     return cast(torch.optim.Optimizer, made)
+
+
+def update_in_backward(optimizer: torch.optim.Optimizer) -> None:
+    """Update each weight, and drop its gradient, as soon as backward has made that."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            own = cast(Any, type(optimizer))([group | {"params": [parameter]}])
+            own.state = optimizer.state
+            parameter.register_post_accumulate_grad_hook(partial(_update, own))
+
+
+def _update(optimizer: torch.optim.Optimizer, _: torch.Tensor) -> None:
+    optimizer.step()
+    optimizer.zero_grad()
