@@ -4,7 +4,7 @@ import dataclasses
 from functools import lru_cache
 
 from autotune.configs.findings import Review, finding
-from autotune.configs.paths import Data
+from autotune.configs.paths import Data, get
 from autotune.configs.settings import Kind, Settings, UserFile
 from autotune.configs.text import LINK, mark_findings, parse
 from autotune.engines.deepspeed import keys as deepspeed_keys
@@ -16,6 +16,7 @@ from autotune.errors import BadInput
 from autotune.spec.job import Job
 from autotune.trainers import accelerate_settings as accelerate
 from autotune.trainers.frameworks.arguments import is_arguments
+from autotune.trainers.frameworks.llamafactory_v1 import DEEPSPEED_FILE as V1_DEEPSPEED_FILE
 from autotune.trainers.frameworks.registry import framework_of
 from autotune.trainers.frameworks.settings import training_settings
 
@@ -34,7 +35,8 @@ def review(text: str, source: str = "the file") -> Review:
 
 def linked_path(data: Data) -> str | None:
     """Return the path of the DeepSpeed file that an accelerate file or a training file names."""
-    return named if isinstance(named := data.get("deepspeed"), str) else accelerate_link(data)
+    named = data.get("deepspeed") or get(data, V1_DEEPSPEED_FILE)
+    return named if isinstance(named, str) else accelerate_link(data)
 
 
 def baseline_file(job: Job) -> UserFile | None:

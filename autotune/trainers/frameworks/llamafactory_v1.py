@@ -13,11 +13,10 @@ _REFUSED = {
     "optim_config": "an optimizer of its own, which gathers each sharded matrix",
 }
 _DPO_KEYS = ("pref_loss", "pref_beta", "pref_ftx", "simpo_gamma", "dpo_label_smoothing", "ld_alpha")
-# Its DDP has no mixed precision, and it takes a DeepSpeed config only as a path from the current folder.
+DEEPSPEED_FILE = "dist_config.config_file"
+# Its DDP has no mixed precision.
+_ONLY_FSDP: dict[str, tuple[KnobValue, ...]] = {"engine": ("fsdp",), "stage": (2, 3), "sync_each_micro_batch": (True,)}
 _ONLY: dict[str, tuple[KnobValue, ...]] = {
-    "engine": ("fsdp",),
-    "stage": (2, 3),
-    "sync_each_micro_batch": (True,),
     "compile": ("none",),
     "fused_loss": ("none",),
     "fused_layers": (False,),
@@ -38,28 +37,30 @@ class LlamaFactoryV1(LlamaFactory):
         file.set("model.hf", file.take("model", str))
         file.attention("flash_attn", file.take("flash_attn", str))
         file.set("training.seq_len", file.count("cutoff_len", 2048))
-        file.set("training.precision", "bf16" if file.take("bf16", bool, True) else "fp32")
-        file.set("training.gradient_clipping", file.take("max_grad_norm", float))
         file.knobs |= {
             "activation_checkpointing": file.take("enable_activation_checkpointing", bool, True),
-            "sync_each_micro_batch": True,
             # Its launcher sets this for every rank.
             "expandable_segments": True,
         }
         self._read_batch(file)
-        self._read_sharding(file)
+        if file.raw("dist_config.name") == "deepspeed":
+            self._read_deepspeed(file)
+        else:
+            self._read_sharding(file)
         self._read_adapters(file)
         # `auto` holds kernels for NPUs alone.
         if kernels := sorted({*file.names("kernel_config.name", ",")} - {"auto"}):
             file.note("kernel_config", f"holds {', '.join(kernels)}, which trials run without; the download keeps it")
         # These say where the weights are first loaded, and how a chat samples.
         file.raw("init_config", "sample_backend")
-        file.only = _ONLY
+        file.only |= _ONLY
         if get(file.job, "training.joined_pairs"):
-            file.note("model", "means the v1 trainer, which reduces gradients in fp32, unlike trials")
+            if file.fsdp:
+                file.note("model", "means the v1 trainer, which reduces gradients in fp32, unlike trials")
             return
         file.set("search.headroom", _HEADROOM)
-        loop = "whose loss holds half as much again of the logits as trials do, and which reduces gradients in fp32"
+        loop = "whose loss holds half as much again of the logits as trials do"
+        loop += ", and which reduces gradients in fp32" * bool(file.fsdp)
         file.note("train_dataset", f"means the v1 trainer, {loop}; so search.headroom is {_HEADROOM} by default")
 
     def _read_task(self, file: Reading) -> None:
@@ -89,9 +90,25 @@ class LlamaFactoryV1(LlamaFactory):
             file.set("training.packing", strategy.endswith("padding_free") or None)
             file.note("batching_strategy", f"is {strategy}, so the batch is a budget of tokens; trials fill it")
 
+    def _read_deepspeed(self, file: Reading) -> None:
+        """The DeepSpeed file alone decides the precision and the clipping."""
+        file.deepspeed, file.only = file.take(DEEPSPEED_FILE, str), {"engine": ("deepspeed",)}
+        if not file.deepspeed:
+            file.refused.append((DEEPSPEED_FILE, "no file, though DeepSpeed needs one"))
+        file.set("training.precision", "bf16")
+        bf16, fp16 = (str(get(file.linked, f"{name}.enabled")).lower() for name in ("bf16", "fp16"))
+        if fp16 == "true" or (bf16 != "true" and "false" in (bf16, fp16)):
+            file.refused.append((DEEPSPEED_FILE, "DeepSpeed without bf16, as the v1 trainer takes that file"))
+        if get(file.linked, "optimizer"):
+            file.refused.append((DEEPSPEED_FILE, "an optimizer beside the one that the v1 trainer makes"))
+        file.gpus = file.take("dp_size", int)
+
     def _read_sharding(self, file: Reading) -> None:
         if (name := file.take("dist_config.name", str, "DDP without mixed precision")) != "fsdp2":
-            file.refused.append(("dist_config", f"{name}, where the v1 trainer is tuned only with fsdp2"))
+            file.refused.append(("dist_config", f"{name}, where the v1 trainer is tuned only with fsdp2 or deepspeed"))
+        file.set("training.precision", "bf16" if file.take("bf16", bool, True) else "fp32")
+        file.set("training.gradient_clipping", file.take("max_grad_norm", float))
+        file.knobs["sync_each_micro_batch"], file.only = True, dict(_ONLY_FSDP)
         file.fsdp = {
             "reshard_after_forward": file.take("dist_config.reshard_after_forward", bool, True),
             "cpu_offload": file.take("dist_config.offload_params", bool, False),
@@ -128,6 +145,10 @@ class LlamaFactoryV1(LlamaFactory):
         assign(file, "micro_batch_size", config.micro_batch, 1)
         assign(file, "global_batch_size", job.samples_per_step(config), config.micro_batch * job.hardware.ranks)
         assign(file, "enable_activation_checkpointing", config.activation_checkpointing, True)
+        if named := tuned.arguments.get("deepspeed"):
+            # It takes a DeepSpeed config only as a path from the current folder.
+            assign(file["dist_config"], "config_file", named)
+            return
         assign(file["dist_config"], "reshard_after_forward", config.stage == 3, True)
         assign(file["dist_config"], "offload_params", config.offload_param, False)
         assign(file, "mp_replicate_size", dims.replicate, 1)

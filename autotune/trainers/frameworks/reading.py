@@ -31,6 +31,8 @@ _HARMLESS = re.compile(
 @dataclass
 class Reading:
     data: Data
+    linked: Data | None = None
+    """These are the contents of the DeepSpeed file that it names, if that is at hand."""
     job: Data = field(default_factory=dict)
     """These are the fields of the job that the file means, all but a global batch that depends on the ranks."""
     knobs: Data = field(default_factory=dict)

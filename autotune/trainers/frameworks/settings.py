@@ -12,8 +12,8 @@ from autotune.trainers.frameworks.reading import Reading
 from autotune.trainers.frameworks.registry import framework_of
 
 
-def read_training(data: Data) -> Reading:
-    file = Reading(data)
+def read_training(data: Data, linked: Data | None = None) -> Reading:
+    file = Reading(data, linked)
     if framework := framework_of(data):
         framework.read(file)
         file.set("search.launcher", framework.package)
@@ -30,7 +30,7 @@ def read_training(data: Data) -> Reading:
 
 def training_settings(data: Data, linked: Settings | None) -> Settings:
     """`linked` is the DeepSpeed file that it names, if that is at hand."""
-    file = read_training(data)
+    file = read_training(data, linked.deepspeed if linked else None)
     if isinstance(file.deepspeed, dict):
         engine = deepspeed_settings(file.deepspeed)
     elif file.deepspeed:
