@@ -104,7 +104,7 @@ class LlamaFactory(Framework):
         # Its launcher sets this for every rank.
         file.knobs["expandable_segments"] = True
 
-    def _read_adapters(self, file: Reading, kind: str) -> None:
+    def _read_peft(self, file: Reading, kind: str) -> None:
         targets = file.names("lora_target", ",")
         file.set(f"model.{kind}.targets", None if targets == ["all"] else targets)
         file.set(f"model.{kind}.train_also", file.names("additional_target", ","))
@@ -139,7 +139,7 @@ class LlamaFactory(Framework):
 
     def _read_weights(self, file: Reading) -> None:
         if (kind := file.take("finetuning_type", str, "lora")) in ("lora", "oft"):
-            self._read_adapters(file, kind)
+            self._read_peft(file, kind)
         elif kind == "freeze":
             self._read_trained_blocks(file, "", intervals=file.take("use_llama_pro", bool, False))
             self._read_frozen_rest(file)

@@ -36,7 +36,8 @@ def apply(model: Any, inputs: StepInputs) -> Any:
 def _spare_frozen_blocks(model: Any) -> None:
     """Backward then ends at the first block that trains, but a frozen block after that keeps all its activations."""
     model.disable_input_require_grads()
-    for block in blocks_of(model, block_classes(model)):
+    blocks: list[Any] = blocks_of(model, block_classes(model))
+    for block in blocks:
         if any(each.requires_grad for each in block.parameters()):
             block._gradient_checkpointing_func = partial(_from_own_input, block._gradient_checkpointing_func)
         else:
