@@ -1,16 +1,35 @@
 """Each method trains on two real ranks as it does in one plain process, and in the memory that was estimated."""
 
+import numpy as np
 import pytest
 
+from autotune.spec.model import Qat
 from benchmarks.rig import choose
 from tests.support.jobs import CHECKPOINT
-from tests.support.methods import DPO, EXPERTS, GEMMA, IMAGES, INT8, LLAMA, LLAVA, LORA, NF4, QWEN_VL
+from tests.support.methods import (
+    DPO,
+    EVERY_OTHER_BLOCK,
+    EXPERTS,
+    GEMMA,
+    IMAGES,
+    INT8,
+    LLAMA,
+    LLAVA,
+    LORA,
+    NF4,
+    OFT,
+    QAT,
+    QWEN_VL,
+)
+from tests.support.needs import need_package
 from tests.support.parity import assert_trains_the_same
 from tests.support.ranks import in_ranks, probe
 
 SEES = {"config": QWEN_VL, **IMAGES}
 ALSO = {**LLAMA, "lora": {"rank": 4, "targets": r".*\.[qv]_proj", "train_also": ["embed_tokens", "lm_head"]}}
 IN_BF16 = {"precision": "bf16", "master_weights": "none"}
+AS_LLAMA_FACTORY = {"checkpoint_frozen": False, "reentrant_checkpointing": True}
+APOLLO = {"optimizer": "apollo", "optimizer_rank": 4}
 CASES = {
     "nf4-DDP": (NF4, {"reentrant_checkpointing": True}, "fsdp", 0, CHECKPOINT),
     "nf4-FSDP2": (NF4, {}, "fsdp", 3, {}),
@@ -25,6 +44,10 @@ CASES = {
     "dpo-ZeRO-3": (LLAMA, DPO, "deepspeed", 3, {}),
     "dpo-lora-DDP": (LORA, DPO, "fsdp", 0, CHECKPOINT),
     "dpo-lora-ZeRO-3": (LORA, DPO, "deepspeed", 3, CHECKPOINT),
+    "qat-FSDP2": (QAT, {}, "fsdp", 3, CHECKPOINT),
+    "oft-ZeRO-3": (OFT, {}, "deepspeed", 3, CHECKPOINT),
+    "some-blocks-ZeRO-3": (EVERY_OTHER_BLOCK, AS_LLAMA_FACTORY, "deepspeed", 3, CHECKPOINT),
+    "asft-FSDP2": (LLAMA, {"task": "asft"}, "fsdp", 3, {}),
     "images-FSDP2": (SEES, {}, "fsdp", 3, {}),
     "frozen-tower-ZeRO-3": ({"config": LLAVA, **IMAGES, "freeze": ["vision_tower"]}, {}, "deepspeed", 3, {}),
     "text-only-DDP": ({"config": GEMMA}, {}, "fsdp", 0, {}),
@@ -35,12 +58,30 @@ CASES = {
 }
 # These round to 8 or 16 bits, and do so differently when the batch is split.
 ROUGH = ("int8-ZeRO-2", "muon-DDP", "no-master-FSDP2", "8-bit-DDP")
+ESTIMATED = {
+    **{
+        each: CASES[each]
+        for each in ("nf4-DDP", "8-bit-DDP", "muon-DDP", "no-master-FSDP2", "dpo-FSDP2", "images-FSDP2")
+    },
+    "mxfp4-DDP": (LLAMA | {"qat": {"scheme": "mxfp4"}}, IN_BF16, "fsdp", 0, {}),
+    "some-blocks-DDP": (EVERY_OTHER_BLOCK, AS_LLAMA_FACTORY | {"precision": "bf16"}, "fsdp", 0, CHECKPOINT),
+    "asft-DDP": (LLAMA, {"task": "asft", "precision": "bf16"}, "fsdp", 0, {}),
+    "joined-pairs-FSDP2": (LORA, DPO | {"joined_pairs": True}, "fsdp", 3, {}),
+    "adam-mini-DDP": (LLAMA, {"optimizer": "adam_mini"}, "fsdp", 0, {}),
+}
+
+
+def probe_case(rig, model, training):
+    search = {"launcher": "llamafactory"} if "checkpoint_frozen" in training else {}
+    candidates = probe(rig, model=model, training={"gradient_clipping": 1e-4, **training}, search=search)
+    need_package(candidates.job.optimizer.package)
+    return candidates
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_method_matches_one_process(rig, case):
     model, training, engine, stage, knobs = CASES[case]
-    candidates = probe(rig, model=model, training={"gradient_clipping": 1e-4, **training})
+    candidates = probe_case(rig, model, training)
     assert candidates.facts.model.traced
     assert_trains_the_same(rig, candidates, choose(candidates, engine, stage, 2, **knobs), 30 if case in ROUGH else 1)
 
@@ -53,13 +94,43 @@ def test_trl_s_chunked_dpo_loss_gives_the_gradients_of_whole_logits(rig, engine)
     assert norms[1] == pytest.approx(norms[0], rel=1e-3)
 
 
-@pytest.mark.parametrize("case", ["nf4-DDP", "8-bit-DDP", "muon-DDP", "no-master-FSDP2", "dpo-FSDP2", "images-FSDP2"])
+@pytest.mark.parametrize("case", ESTIMATED)
 def test_the_estimate_is_near_a_method_s_live_tensors(rig, case):
-    model, training, engine, stage, knobs = CASES[case]
-    candidates = probe(rig, model=model, training={"gradient_clipping": 1e-4, **training})
+    model, training, engine, stage, knobs = ESTIMATED[case]
+    candidates = probe_case(rig, model, training)
     config = choose(candidates, engine, stage, 2, **knobs)
     live = max(in_ranks(rig, "peak_gib", (candidates.job, candidates.facts.model, config)))
     assert candidates[config].memory.allocated_gib == pytest.approx(live, rel=0.1)
+
+
+def test_the_estimate_is_near_the_live_tensors_of_nvfp4(rig):
+    # A job for CPU ranks is refused this scheme, so it is put in afterwards.
+    job = probe(rig, model=LLAMA).job.changed("model", qat=Qat(scheme="nvfp4", head=False))
+    candidates = rig.probe(job)
+    config = choose(candidates, "fsdp", 0, 2)
+    live = max(in_ranks(rig, "methods:peak_with_float4_product", (job, candidates.facts.model, config)))
+    assert candidates[config].memory.allocated_gib == pytest.approx(live, rel=0.1)
+
+
+def test_an_update_in_backward_is_an_ordinary_one_in_the_memory_estimated(rig):
+    need_package("apollo-torch")
+    training = APOLLO | {"update_in_backward": True, "global_batch": 1}
+    candidates = probe(
+        rig, model=LLAMA, training=training, hardware={"devices_per_node": 1}, search={"launcher": "llamafactory"}
+    )
+    config = choose(candidates, "fsdp", 0, 1)
+    argument = candidates.job, candidates.facts.model, config
+    [(live, weights, ordinary)] = in_ranks(rig, "methods:updated_in_backward", argument, 1)
+    np.testing.assert_equal(weights, ordinary)
+    assert candidates[config].memory.allocated_gib == pytest.approx(live, rel=0.1)
+
+
+@pytest.mark.parametrize(("model", "tied"), [(QAT, True), (OFT, False)])
+def test_a_model_that_is_built_in_parts_keeps_its_ties_and_learns(rig, model, tied):
+    candidates = probe_case(rig, model, {})
+    argument = candidates.job, candidates.facts.model, choose(candidates, "fsdp", 3, 4)
+    found, norm = in_ranks(rig, "methods:built_in_parts", argument)[0]
+    assert (found, norm > 0) == (tied, True)
 
 
 def test_a_quantised_base_is_never_whole_in_the_compute_type(rig):

@@ -1,5 +1,6 @@
 """What a test may need of the machine."""
 
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -22,3 +23,8 @@ def as_root(*words):
 
 def has_libaio():
     return Path("/usr/include/libaio.h").exists()
+
+
+def need_package(name):
+    if name and not list(importlib.metadata.distributions(name=name)):
+        unavailable(f"{name} is not installed")

@@ -1,14 +1,17 @@
 """Reads the files of LLaMA-Factory's v1 trainer, and gives them back tuned."""
 
+import json
+
 import pytest
 import yaml
 
 import autotune
 from autotune.jobs.parse import parse_job
 from autotune.jobs.training_file import job_of_training_file
+from autotune.report.instructions import instructions
 from autotune.trainers.baseline import baseline_config
 from autotune.trainers.reading import review
-from tests.support.training_files import QWEN, candidates_of, download
+from tests.support.training_files import QWEN, ZERO_3, candidates_of, download, write_training_file
 
 FILE = """model: org/model
 train_dataset: rows.jsonl
@@ -18,6 +21,7 @@ cutoff_len: 512
 micro_batch_size: 2
 global_batch_size: 64
 """
+ON_DEEPSPEED = FILE.replace("name: fsdp2", "name: deepspeed\n  config_file: ds/zero3.json")
 QLORA = "peft_config: {name: lora, r: 4, target_modules: [q_proj]}\nquant_config: {name: bnb}\n"
 
 
@@ -48,8 +52,8 @@ def test_kernels_that_trials_lack_are_named():
     "added",
     [
         "dist_config: null",
-        "dist_config: {name: deepspeed, config_file: zero.json}",
-        "peft_config: {name: freeze}",
+        "dist_config: {name: fsdpturbo}",
+        "peft_config: {name: prefix}",
         "quant_config: {name: bnb, quantization_bit: 8}",
         "optim_config: {name: muon}",
         "model_class: cls",
@@ -84,3 +88,29 @@ def test_every_download_reads_back_as_its_config(tmp_path, gpus):
         found = baseline_config(job_of(files["train.yml"], gpus), QWEN.model).settings
         wanted = {knob: value for knob, value in config.settings.items() if knob not in outside}
         assert {knob: ({"shard_group_size": gpus} | found).get(knob) for knob in wanted} == wanted
+
+
+def test_dpo_has_each_pair_in_one_row_and_its_own_command(tmp_path):
+    candidates = candidates_of(tmp_path, FILE + "peft_config: {name: lora}\npref_beta: 0.2\n")
+    job = candidates.job
+    assert (job.training.task, job.sample_tokens(False), job.has_reference_model) == ("dpo", 512, False)
+    assert "llamafactory-cli dpo train.yml" in download(candidates, candidates.starts[0].config).launch.command
+
+
+def test_a_deepspeed_download_names_the_file_beside_it(tmp_path):
+    candidates = candidates_of(tmp_path, ON_DEEPSPEED)
+    assert baseline_config(candidates.job, QWEN.model).family == ("deepspeed", 3)
+    assert {each.config.engine for each in candidates.starts} == {"deepspeed"}
+    launch, files = download(candidates, next(each.config for each in candidates.starts if each.config.stage == 1))
+    named = yaml.safe_load(files["train.yml"])["dist_config"]["config_file"]
+    assert json.loads(files[named])["zero_optimization"]["stage"] == 1
+    assert instructions(launch, files, tmp_path).files == ("train.yml", named)
+
+
+@pytest.mark.parametrize("block", [{"fp16": {"enabled": False}}, {"optimizer": {"type": "AdamW"}}])
+def test_a_deepspeed_file_that_means_something_else_there_is_refused(tmp_path, block):
+    path = write_training_file(tmp_path, ON_DEEPSPEED)
+    (tmp_path / "ds" / "zero3.json").write_text(json.dumps(json.loads(ZERO_3) | block))
+    with pytest.raises(autotune.BadInput) as refused:
+        autotune.job_of(path)
+    assert refused.value.field == "dist_config.config_file"

@@ -141,11 +141,11 @@ def test_what_trials_do_otherwise_beside_adapters_is_named(added):
 
 def test_the_examples_that_count_are_chosen_by_their_task_and_not_by_their_method(tmp_path):
     (tmp_path / "examples").mkdir()
-    files = {"sft": AXOLOTL, "qat": AXOLOTL + "qat: {group_size: 32}", "kto": AXOLOTL + "rl: kto", "chat": "model: a"}
+    files = {"sft": AXOLOTL, "gptq": AXOLOTL + "gptq: true", "kto": AXOLOTL + "rl: kto", "chat": "model: a"}
     for name, text in files.items():
         (tmp_path / "examples" / f"{name}.yaml").write_text(text.replace("{model}", "a"))
-    qat, sft = examples(tmp_path)
-    assert (sft.stem, refusals([qat, sft])) == ("sft", {"qat": [qat]})
+    gptq, sft = examples(tmp_path)
+    assert (sft.stem, refusals([gptq, sft])) == ("sft", {"gptq": [gptq]})
 
 
 def test_what_is_not_understood_is_named(tmp_path):

@@ -43,6 +43,9 @@ class Fsdp(Engine):
             return f"{job.training.optimizer} cannot update FSDP2's shards"
         if stage and job.model.quantization == "int8":
             return "an int8 base cannot be sharded"
+        widened = job.master_bytes > job.compute_bytes
+        if not stage and widened and job.model.qat and job.model.qat.scheme == "mxfp4":
+            return "torchao's mxfp4 layers refuse fp32 weights under DDP's autocast"
         if stage and job.master_bytes < 4 and job.search.launcher not in PLAIN_LAUNCHERS:
             return f"under {job.search.launcher}, FSDP2 keeps fp32 master weights"
         return super().exclusion(job, stage)

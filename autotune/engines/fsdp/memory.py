@@ -65,6 +65,8 @@ def fsdp_footprint(config: Config, job: Job, model: ModelFacts) -> Footprint:
     share = trainable / model.parameters
     block, embedding = model.block_parameters, model.embedding_parameters
     root = model.root_parameters - embedding
+    # Where few blocks train, each of them has more than the average share.
+    in_block = min(trainable / some.blocks, block) if (some := job.model.train_only) else share * block
     accumulates, offload = config.grad_accum > 1, config.offload_param
     sharded_gradients = 0 if offload else job.master_bytes * trainable / ranks
     ahead = max(config.prefetch_blocks or 0, 1)
@@ -88,8 +90,8 @@ def fsdp_footprint(config: Config, job: Job, model: ModelFacts) -> Footprint:
             gradients = max(low * trainable, low * trainable * (1 - done) + sharded_gradients * done)
         else:
             gradients = sharded_gradients * (1 if accumulates else done)
-            gradients += low * share * min(root + block, done * model.parameters)
-        reducing = reduced * share * block * (1 + 1 / ranks) if done else 0
+            gradients += low * min(share * root + in_block, done * trainable)
+        reducing = reduced * in_block * (1 + 1 / ranks) if done else 0
         reference = _gathered_reference(config, job, model, moment, staged=staged) if model.reference_model else 0
         return {"gathered_parameters": low * gathered + reference, "gradients": gradients, "buckets": reducing}
 

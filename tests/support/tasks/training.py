@@ -45,7 +45,7 @@ def _step(runner, setup, step):
         batch = make_batch(setup.job, setup.architecture, step, range(start, start + size))
         batch = tree_map_only(torch.Tensor, lambda each: each.to(setup.device), batch)
         runner.backward(runner.forward(batch, last=index == accum - 1))
-    return float(runner.step()[1])
+    return float(runner.step()[1] or 0)
 
 
 def _whole(parameter):

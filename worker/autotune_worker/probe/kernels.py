@@ -99,6 +99,9 @@ class TargetKernels(TorchFunctionMode):
             return value
         if isinstance(value, torch.nn.Parameter) and value.requires_grad:
             if id(value) not in self._cast_weights:
+                if not torch.is_grad_enabled():
+                    # The model stands in for its frozen reference, whose copies are not kept.
+                    return value.to(dtype)
                 self._cast_weights[id(value)] = value.to(dtype)
             return self._cast_weights[id(value)]
         return value.to(dtype)
