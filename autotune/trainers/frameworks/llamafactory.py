@@ -73,6 +73,8 @@ class LlamaFactory(Framework):
     def _read_apollo(self, file: Reading) -> None:
         if get(file.job, "training.optimizer") != "adamw":
             file.refused.append(("optim", "APOLLO on another optimizer than adamw_torch"))
+        elif file.raw("optim") != "adamw_torch":
+            file.note("optim", "must be adamw_torch for LLaMA-Factory to start APOLLO, which a tuned file sets")
         for key, usual in (("apollo_proj", "random"), ("apollo_proj_type", "std"), ("apollo_target", "all")):
             if (value := file.take(key, str, usual)) != usual:
                 file.refused.append((key, f"{value}, where APOLLO's state is known only for {usual}"))

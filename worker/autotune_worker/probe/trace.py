@@ -21,13 +21,15 @@ from autotune_worker.training.objective import Objective
 
 _FIXED, _SAMPLE, _LOGITS = range(3)
 _MAX_OPERATIONS = 80_000
+# Fake quantisation adds dozens of operations to each product.
+_MAX_QAT_OPERATIONS = 400_000
 _PRIMES = (3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53, 59, 61)
 
 
 class _Ledger(TorchDispatchMode):
-    def __init__(self, model: torch.nn.Module, batch: int, vocab: int) -> None:
+    def __init__(self, model: torch.nn.Module, batch: int, vocab: int, most_operations: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.batch, self.vocab = batch, vocab
+        self.batch, self.vocab, self.most_operations = batch, vocab, most_operations
         self.runner = MetaRunner()
         self.held = [each.untyped_storage() for each in (*model.parameters(), *model.buffers())]
         self.seen: dict[int, Any] = dict.fromkeys(map(id, self.held))
@@ -84,7 +86,7 @@ class _Ledger(TorchDispatchMode):
 
     def _count_work(self, func: Any, args: Any, kwargs: Any, output: Any, tensors: list[torch.Tensor]) -> None:
         self.operations += 1
-        if self.operations > _MAX_OPERATIONS:
+        if self.operations > self.most_operations:
             raise NotImplementedError("too many operations to trace, as in a loop over tokens")
         if func is torch.ops.aten._grouped_mm.default:
             self.flops += 2 * args[0].shape[-2] * args[0].shape[-1] * args[1].shape[-1]
@@ -110,7 +112,7 @@ def _telltale_batch(model: torch.nn.Module, job: Job, architecture: Architecture
 def trace_step(model: Any, job: Job, architecture: Architecture, kernels: TargetKernels) -> Trace:
     batch = _telltale_batch(model, job, architecture)
     inputs = tree_map_only(torch.Tensor, with_value, make_batch(job, architecture, 0, range(batch)))
-    ledger = _Ledger(model, batch, vocabulary(architecture))
+    ledger = _Ledger(model, batch, vocabulary(architecture), _MAX_QAT_OPERATIONS if job.model.qat else _MAX_OPERATIONS)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     hooks = [parameter.register_post_accumulate_grad_hook(ledger.take_gradient) for parameter in trainable]
     block_inputs = [0]
