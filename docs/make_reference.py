@@ -6,6 +6,7 @@ from autotune.jobs.parse import SECTIONS
 from autotune.knobs import ENGINE_DECLARATIONS, Config
 from autotune.search.space import families
 from autotune.spec import Job
+from autotune.spec.model import Oft, Qat, TrainOnly
 from autotune.spec.optimizers import OPTIMIZERS
 from autotune.spec.presets import PRESETS
 
@@ -27,7 +28,12 @@ for name, field in Config.model_fields.items():
 METHODS = {
     "`quantization: nf4`": ("model", {"quantization": "nf4"}),
     "`quantization: int8`": ("model", {"quantization": "int8"}),
+    "`oft`": ("model", {"oft": Oft()}),
+    "`train_only`": ("model", {"train_only": TrainOnly()}),
+    "`qat`": ("model", {"qat": Qat()}),
+    "`qat` in `mxfp4`, with master weights": ("model", {"qat": Qat(scheme="mxfp4")}),
     "`task: dpo`": ("training", {"task": "dpo"}),
+    "`task: asft`": ("training", {"task": "asft"}),
     "`master_weights: none`": ("training", {"master_weights": "none"}),
     **{f"`optimizer: {name}`": ("training", {"optimizer": name}) for name in OPTIMIZERS},
 }
@@ -37,4 +43,6 @@ for title, (part, values) in METHODS.items():
     job = Job(model={"preset": "tiny"}, training={"seq_len": 2, "global_batch": 1}).changed(part, **values)
     runs = [families(job.changed("search", launcher=launcher)) for launcher in ("trainer", "trl")]
     cells = [", ".join(ENGINE_DECLARATIONS[engine].methods[stage] for engine, stage in each) for each in runs]
-    print(f"| {title} | {cells[0]} | {'The same' if cells[0] == cells[1] else cells[1]} |")
+    theirs = "The same" if cells[0] == cells[1] else cells[1]
+    only = ", in LLaMA-Factory alone" * bool(job.optimizer.package or job.training.task == "asft")
+    print(f"| {title} | {cells[0]} | {theirs}{only} |")
