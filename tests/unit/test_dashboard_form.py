@@ -187,6 +187,7 @@ def test_any_part_of_a_job_is_pasted_into_its_inputs_or_refused_beside_its_box(p
         assert spread_out({"job": json.dumps(data)}).keys() <= parts.keys() | {
             "model.lora.rank",
             "model.images.per_sample",
+            *("model.oft.block_size", "model.qat.scheme", "model.train_only.blocks"),
         }
     except Mistakes as mistakes:
         assert mistakes.messages.keys() == {"job"}
