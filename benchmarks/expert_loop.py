@@ -73,6 +73,12 @@ def report(name: str, file: Path) -> None:
     assert result.best
     print(f"{name}: {recording['seconds']} s, {len(result.trials)} trials, {result.stop_reason}")
     print(f"  pick: {result.best.config.label} {result.best.config.details}: {result.best.speed:,.0f} tokens/s")
+    errors = [
+        t.estimated_allocated_gib / t.allocated_gib - 1
+        for t in result.trials
+        if t.estimated_allocated_gib and t.allocated_gib
+    ]
+    print(f"  the memory estimate, as it was when the job ran: {min(errors):+.1%} to {max(errors):+.1%}")
     if rival := recording.get("rival"):
         speed = rival["outcome"]["tokens_per_s"]
         print(f"  by hand: {rival['label']}: {speed:,.0f} tokens/s; the pick has {result.best.speed / speed:.1%}")

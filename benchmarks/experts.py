@@ -7,6 +7,7 @@ python -m benchmarks.experts qwen3-0.6b gpt-345m             # anywhere: print t
 import argparse
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -67,10 +68,17 @@ def train(name: str, training: Training, steps: int) -> dict[str, Any]:
             training.files | {"train.py": script, "config.json": json.dumps(job.model.known_config)}
         ).items():
             Path(scratch, file).write_text(text)
-        words, env = ["env", *shlex.split(training.command), *own], os.environ | {"PET_MASTER_PORT": str(free_port())}
-        done = subprocess.run(words, cwd=scratch, env=env, capture_output=True, text=True)
-    summary = next((line for line in done.stdout.splitlines() if line.startswith('{"steps"')), None)
-    return dict(json.loads(summary)) if summary else {"error": done.stderr[-3000:]}
+        return run_script(Path(scratch), shlex.join([*shlex.split(training.command), *own]))
+
+
+def run_script(folder: Path, command: str) -> dict[str, Any]:
+    """Return the summary that the script prints, or the start of its first error."""
+    env = os.environ | {"PET_MASTER_PORT": str(free_port())}
+    done = subprocess.run(["env", *shlex.split(command)], cwd=folder, env=env, capture_output=True, text=True)
+    if summary := next((line for line in done.stdout.splitlines() if line.startswith('{"steps"')), None):
+        return dict(json.loads(summary))
+    print(done.stderr[-3000:])
+    return {"error": next(iter(re.findall(r"\w+Error: [^.\n]*", done.stderr)), "it printed no summary")}
 
 
 def tune(name: str) -> dict[str, Any]:
@@ -86,7 +94,7 @@ def tune(name: str) -> dict[str, Any]:
 
 
 def record(files: dict[str, Path], stages: list[str]) -> None:
-    """`warm` tunes again, with the compiled code and the trials that the first job left in the user's cache."""
+    """`warm` tunes again with the compiled code that the first job left in the cache, but with none of its trials."""
     recordings, runs = {}, {}
     for name, file in files.items():
         save(file, recording := tune(name) if "tune" in stages else json.loads(file.read_text()))

@@ -92,7 +92,9 @@ def plain_optuna(sweep: Sweep, sampler: optuna.samplers.BaseSampler, seed: int, 
     """Samples each knob of the same grid. A repeated config is answered for free, and a failure scores 0."""
     space, chance = Candidates(sweep.job, sweep.facts).space, random.Random(seed)
     knobs = {knob for config in sweep.first for knob in config.knobs} - {"engine", "stage", "grad_accum"}
-    choices = {knob: sorted({getattr(config, knob) for config in sweep.first} - {None}) for knob in sorted(knobs)}
+    choices = {
+        knob: sorted({each.settings[knob] for each in sweep.first if knob in each.settings}) for knob in sorted(knobs)
+    }
     study = optuna.create_study(direction="maximize", sampler=sampler)
     trials: dict[Config, Trial] = {}
     while Attempt(None, [*trials.values()]).seconds < budget_s and len(study.trials) < 150:

@@ -9,7 +9,7 @@ from typing import Any
 from benchmarks.chosen import Case, Run, main
 from benchmarks.rig import EXAMPLES, read_job
 
-BLOCKS, MODEL, LAYERS = {"compile": "blocks"}, {"compile": "model"}, {"fused_layers": True}
+BLOCKS, LAYERS = {"compile": "blocks"}, {"fused_layers": True}
 LIGER, CHUNKED = {"fused_loss": "liger"}, {"fused_loss": "chunked"}
 CHECKPOINT, SYNC = {"activation_checkpointing": True}, {"sync_each_micro_batch": True}
 
@@ -25,7 +25,6 @@ CASES = {
         [
             ("fsdp", 2, 16, {}),
             ("fsdp", 2, 16, {"expandable_segments": True}),
-            ("fsdp", 2, 32, MODEL),
             ("fsdp", 2, 32, BLOCKS | CHUNKED),
         ],
     ),

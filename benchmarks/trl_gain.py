@@ -6,9 +6,7 @@ python -m benchmarks.trl_gain                    # anywhere: print the recording
 
 import argparse
 import json
-import os
 import random
-import shlex
 import shutil
 import string
 import subprocess
@@ -17,9 +15,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from autotune.processes import free_port
 from autotune.result import Result
 from autotune.spec.presets import PRESETS
+from benchmarks.experts import run_script
 from benchmarks.rig import DATA, EXAMPLES, save
 
 # The script's clock starts at its tenth step.
@@ -43,13 +41,6 @@ def write_inputs(folder: Path, config: dict[str, Any]) -> None:
     shutil.copy(EXAMPLES / "sft.py", folder)
 
 
-def train(folder: Path, command: str) -> dict[str, Any]:
-    env = os.environ | {"PET_MASTER_PORT": str(free_port())}
-    done = subprocess.run(["env", *shlex.split(command)], cwd=folder, env=env, capture_output=True, text=True)
-    summary = next((line for line in done.stdout.splitlines() if line.startswith('{"steps"')), None)
-    return dict(json.loads(summary)) if summary else {"error": done.stderr[-3000:]}
-
-
 def record(folder: Path, file: Path) -> None:
     if not (folder / "checkpoint").exists():
         write_inputs(folder, PRESETS["qwen3-0.6b"])
@@ -61,7 +52,7 @@ def record(folder: Path, file: Path) -> None:
     assert result.launch
     for name in result.launch.files:
         shutil.copy(folder / "tuned" / name, folder)
-    save(file, recording | {"trained": train(folder, result.launch.command)})
+    save(file, recording | {"trained": run_script(folder, result.launch.command)})
 
 
 def report(file: Path) -> None:

@@ -16,8 +16,12 @@ _NOTHING = Kept(eager=0, fused=0, block_inputs=0)
 _LEFT = {(False, False): (1, 1), (False, True): (0.32, 0.9), (True, False): (0.26, 0.35), (True, True): (0.48, 0.9)}
 # A fused loss goes over each logit about this often.
 _LOSS_PASSES = 5
-# A compiled loss was measured to hold this many copies of the logits, counted in the compute type.
-_COMPILED_LOGITS = 3.5
+# A compiled loss was measured to hold this many copies of the logits in the compute type, by whether the output layer
+# is compiled too.
+_COMPILED_LOGITS = {False: 2.5, True: 3.5}
+# Measured on Llama 3 8B: compiled float8 keeps this share of what compiled bf16 does, and a block that is compiled in
+# pieces saves this share of what a whole one does.
+_FLOAT8_KEEPS, _SAVED_IN_PIECES = 0.67, 0.6
 
 _CAUSAL_TIME = 0.5
 # An output layer whose rows are not aligned, as GPT-2's are not, takes this many times longer again, by whether
@@ -44,15 +48,21 @@ class MicroStep:
         self.config, self.job, self.model = config, job, model
         self.loss = config.fused_loss or ("chunked" if model.chunked_head else None)
         self._sample_tokens = job.training.seq_len * job.sequences_per_sample
-        self.plain, self.checkpointed = (
-            ENGINES[config.engine].trace(config, model, checkpointing=on) for on in (False, True)
-        )
+        engine = ENGINES[config.engine]
+        self.plain, self.checkpointed = (engine.trace(config, model, checkpointing=on) for on in (False, True))
+        in_pieces = engine.breaks_at_linear_layers(config)
+        head_apart = in_pieces or (engine.gathers_blocks(config) and job.shards_by_accelerate)
+        self._compiles_head = config.compile == "model" and not head_apart
         blocks = max(model.blocks, 1)
         count = config.checkpoint_blocks or math.ceil(blocks / (config.checkpoint_every or 1))
         self.recomputed = min(count / blocks, 1) if config.activation_checkpointing else 0
         """This share of the blocks is checkpointed."""
         self._kept, self._left = self.plain.kept or _NOTHING, self.checkpointed.kept or _NOTHING
-        self._fused_away = self._kept.eager - self._kept.fused if config.compile or config.fused_layers else 0
+        self._fused_away: float = self._kept.eager - self._kept.fused if config.compile or config.fused_layers else 0
+        if config.compile and in_pieces and not config.fused_layers:
+            self._fused_away *= _SAVED_IN_PIECES
+        elif config.compile and config.float8:
+            self._fused_away += self._kept.fused * (1 - _FLOAT8_KEEPS)
         self._offloaded = self._kept.block_inputs * self.recomputed if config.offload_activations else 0
         self._tensor_left, self._exchanged = self._under_layout()
 
@@ -108,11 +118,12 @@ class MicroStep:
         head, size, tokens = self.model.switches, self.job.compute_bytes, samples * self._sample_tokens
         if moment.logit_bytes and self.loss:
             # It runs in forward, and holds a chunk's logits and the gradients of the output layer and of its input.
-            running, copies = moment.phase == "forward", 1 + (self.loss == "chunked")
-            terms["logits"] = running * copies * self._chunk(tokens) * head.vocabulary * size
+            running, chunks = moment.phase == "forward", 1 + (self.loss == "chunked")
+            terms["logits"] = running * chunks * self._chunk(tokens) * head.vocabulary * size
             terms["temporaries"] += running * (head.head_trains * head.vocabulary + tokens) * head.width * size
         elif self.config.compile == "model" and head.vocabulary:
-            terms["logits"] = min(terms["logits"], _COMPILED_LOGITS * tokens * head.vocabulary * size)
+            copies = _COMPILED_LOGITS[self._compiles_head]
+            terms["logits"] = min(terms["logits"], copies * tokens * head.vocabulary * size)
         return terms
 
     def _chunk(self, tokens: float) -> float:
@@ -157,9 +168,11 @@ class MicroStep:
                 weights -= round(splits.expert_elements * (1 - splits.experts_per_token / max(splits.experts, 1)))
             # The output layer is never recomputed.
             linear = 2 * (products * weights - self.recomputed * head.vocabulary * head.width) * tokens
-            flops, attention = min(flops, linear), _CAUSAL_TIME * max(flops - linear, 0)
+            # transformers builds the whole mask while it is being compiled, and attention then skips nothing.
+            flops, attention = min(flops, linear), max(flops - linear, 0)
+            attention *= 1 if config.compile == "model" else _CAUSAL_TIME
         if head.vocabulary % 8 and self.loss != "chunked":
-            flops += _UNALIGNED[config.compile == "model"] * 6 * head.vocabulary * head.width * tokens
+            flops += _UNALIGNED[self._compiles_head] * 6 * head.vocabulary * head.width * tokens
         if config.float8:
             flops -= _FLOAT8_SAVES * 2 * products * head.float8_elements * tokens
             traffic *= _FLOAT8_TRAFFIC[bool(config.compile)]

@@ -170,6 +170,10 @@ class Engine(ABC):
     def hooks_every_layer(self, config: Config) -> bool:
         return False
 
+    def breaks_at_linear_layers(self, config: Config) -> bool:
+        """Return whether a compiled graph ends at every Linear layer, so that nothing is fused across one."""
+        return False
+
     def gathers_blocks(self, config: Config) -> bool:
         """Return whether its hooks run around each block, so that torch.compile never sees the model as one graph."""
         return config.stage == 3

@@ -107,7 +107,8 @@ class Candidates:
 
         if config.offload_optimizer or not (config.activation_checkpointing and fits(config)):
             return []
-        if fits(self.space.make(config.family, config.settings | {"activation_checkpointing": False})):
+        without = self.space.make(config.family, config.settings | {"activation_checkpointing": False})
+        if self[without].memory.peak_memory_gib < self.limit_gib:
             return []
         fitting = filter(fits, self.space.with_fewer_checkpoints(config))
         return sorted(fitting, key=lambda each: -self[each].tokens_per_s)[:1]

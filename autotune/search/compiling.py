@@ -20,8 +20,11 @@ def _one_graph(config: Config) -> bool:
 def code_of(config: Config) -> Hashable:
     """Return a key that is equal for configs whose compiled code is the same."""
     switches = map(config.knobs.get, ("compile", "fused_layers", "float8", "activation_checkpointing"))
-    whole = (config.engine, *map(config.knobs.get, NEWER_KNOBS)) if _one_graph(config) else ()
-    return config.micro_batch, ENGINES[config.engine].uses_autocast(config), *switches, *whole
+    autocast = ENGINES[config.engine].uses_autocast(config)
+    # DDP, the one engine with autocast, cuts a whole model's graph where its buckets end.
+    cuts = config.reduce_bucket_size if autocast else None
+    whole = (config.engine, cuts, *map(config.knobs.get, NEWER_KNOBS)) if _one_graph(config) else ()
+    return config.micro_batch, autocast, *switches, *whole
 
 
 class CompilePrices:

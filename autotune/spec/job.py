@@ -116,6 +116,11 @@ class Job(Section):
     def allows_edits(self) -> bool:
         return self.search.edits or self.search.launcher == "torch"
 
+    @property
+    def shards_by_accelerate(self) -> bool:
+        """Return whether accelerate sets FSDP2 up in training, rather than the code of `launch.python`."""
+        return self.search.launcher != "torch" and not self.model.factory
+
     def can_set(self, knob: Knob) -> bool:
         """Return whether the download has a way to set this knob."""
         launcher = self.search.launcher if self.search.launcher in PLAIN_LAUNCHERS else "trainer"

@@ -20,3 +20,4 @@ search:
     sync_each_micro_batch: true
     checkpoint_every: 1
     offload_activations: false
+    expandable_segments: false

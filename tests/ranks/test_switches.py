@@ -45,6 +45,19 @@ def test_one_long_step_is_enough_if_it_repeats_the_warm_up(rig, seconds, timed):
     assert in_ranks(rig, "trial_with_times", (assignment, seconds), 1)[0].step_s == timed
 
 
+@pytest.mark.parametrize(
+    ("model", "knobs"),
+    [(TIED, {"compile": "model"}), (TIED, CHUNKED), (LLAMA, CHUNKED | {"prefetch_blocks": 2})],
+    ids=["compiled", "chunked-tied", "chunked"],
+)
+def test_a_trial_compiles_and_trains_as_under_accelerate_s_own_sharding(rig, model, knobs):
+    candidates = probe(rig, model=model)
+    argument = candidates.job, candidates.facts.model, with_switches(candidates, "fsdp", 3, **knobs)
+    (norms, compiled), (expected_norms, expected_compiled) = in_ranks(rig, "switches:sharded_both_ways", argument)[0]
+    assert (compiled, bool(compiled)) == (expected_compiled, "compile" in knobs)
+    assert norms == pytest.approx(expected_norms, rel=1e-4)
+
+
 def test_other_gradients_lose_the_trial(rig):
     candidates = probe(rig, model=LLAMA)
     outcome = rig.run(candidates, with_switches(candidates, "fsdp", 0, **CHUNKED), expected_grad_norm=1000)

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from autotune.engines.registry import ENGINES
 from autotune.errors import BadInput
 from autotune.facts import Facts
 from autotune.knobs import NEWER_KNOBS, NO_KERNELS, Config
@@ -52,7 +53,7 @@ def test_the_estimate_holds_on_the_recorded_runs():
         for name, case in switches.CASES.items()
         for error in chosen.errors(name, case.job, DATA / f"switches-{name}.json")
     ]
-    assert (len(errors) >= 10, statistics.median(errors) < 0.03, max(errors) < 0.1) == (True, True, True)
+    assert (len(errors) >= 9, statistics.median(errors) < 0.03, max(errors) < 0.1) == (True, True, True)
 
 
 def test_the_result_has_the_winner_with_kernels_and_the_best_without(tuned):
@@ -109,6 +110,12 @@ def test_the_first_trial_with_kernels_checkpoints_no_more_than_it_must(edits, kn
     candidates = recorded("qwen3-0.6b", {"memory_gib": 70}, edits=edits, space={"micro_batch": 32})
     first = next(each for each in searched(play(candidates, world(candidates))[0]) if not each.config.plain)
     assert (first.state, knob in first.config.knobs) == ("ok", True)
+
+
+def test_gpt_2_is_compiled_as_one_graph_since_fsdp_under_trainer_leaves_its_output_layer_out():
+    candidates = recorded("gpt-345m")
+    best = play(candidates, world(candidates))[0].best.config
+    assert (best.compile, ENGINES[best.engine].gathers_blocks(best)) == ("model", False)
 
 
 def test_every_listed_value_is_measured():

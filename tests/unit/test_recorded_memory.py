@@ -5,6 +5,7 @@ import statistics
 import pytest
 
 from autotune.cost.memory import estimate
+from benchmarks import chosen, engine_memory, method_memory
 from benchmarks.replay import Sweep
 from benchmarks.rig import DATA
 from tests.support.recordings import CASE_ERROR, case_errors, kept_model, names, recipe_runs
@@ -31,3 +32,12 @@ def test_the_recipes(name):
         assert expected.allocated_gib == pytest.approx(trial.allocated_gib, rel=allowed), trial.config.label
         if trial.config.offload_optimizer:
             assert expected.host_memory_gib == pytest.approx(trial.host_memory_gib, rel=0.06), trial.config.label
+
+
+@pytest.mark.parametrize(
+    ("prefix", "cases", "worst"), [("methods", method_memory.CASES, 0.05), ("engines", engine_memory.CASES, 0.09)]
+)
+def test_the_methods_and_the_engines(prefix, cases, worst):
+    files = {name: file for name in cases if (file := DATA / f"{prefix}-{name}.json").exists()}
+    errors = [error for name, file in files.items() for error in chosen.errors(name, cases[name].job, file)]
+    assert len(errors) > 25 and statistics.median(errors) < 0.015 and max(errors) < worst

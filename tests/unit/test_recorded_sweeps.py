@@ -22,6 +22,11 @@ def test_the_search_picks_the_best_recorded_config_at_the_stated_cost(name, gpu_
     assert [trial.config for each in attempts for trial in each.trials if trial.state in MEMORY_FAILURES] == []
 
 
+def test_the_search_picks_the_best_of_a_sweep_with_kernels():
+    sweep = Sweep(DATA / "sweep-kernels.json")
+    assert min(sweep.truth(autotune(sweep, seed).pick) / sweep.best for seed in SEEDS) >= 0.99
+
+
 @pytest.mark.parametrize("name", ["roomy", "capped", "stage3"])
 def test_an_earlier_job_gives_as_good_a_pick_in_fewer_trials(name):
     sweep, seeds = Sweep(DATA / f"sweep-{name}.json"), range(3)

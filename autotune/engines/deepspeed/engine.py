@@ -140,6 +140,10 @@ class DeepSpeed(Engine):
         # At stage 3, from_pretrained shards each tensor as it reads it.
         return 0 if config.stage == 3 else super().loading_ranks(config, job, model)
 
+    def breaks_at_linear_layers(self, config: Config) -> bool:
+        # Stage 3 puts a function of its own in the place of torch's, even within a leaf module.
+        return config.stage == 3
+
     def hooks_every_layer(self, config: Config) -> bool:
         return config.stage == 3 and not config.leaf_blocks
 

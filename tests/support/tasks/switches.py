@@ -1,15 +1,21 @@
 """Trains with labels of which some are ignored, on either device, and says what really ran."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import torch
+from accelerate import FullyShardedDataParallelPlugin, PartialState
+from accelerate.utils.fsdp_utils import fsdp2_prepare_model
 from torch._dynamo.utils import counters
+from torch.distributed.device_mesh import init_device_mesh
+from torch.nn import functional
 
 from autotune.edits.model import edit
 from autotune.engines.fsdp.lines import sharding_options
 from autotune.engines.fsdp.sharding import shard
 from autotune_worker import tasks
-from autotune_worker.runners import runner_class
+from autotune_worker.runners import fsdp, runner_class
+from autotune_worker.switches import compile as compiling
 from autotune_worker.training.data import make_batch
 from tests.support.tasks import training
 
@@ -76,3 +82,38 @@ def prefetching(rank, argument):
     before = len(ahead()._states_to_forward_prefetch)
     built(**make_batch(job, model, 0, range(2))).loss.backward()
     return before, len(ahead()._states_to_forward_prefetch)
+
+
+def _shard_as_trainer(model, setup, _):
+    """Calls accelerate's own function, which an Accelerator would do only on a GPU."""
+    state, classes = PartialState(cpu=True), list(setup.architecture.block_classes)
+    plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=2, auto_wrap_policy="transformer_based_wrap", transformer_cls_names_to_wrap=classes
+    )
+    accelerator = SimpleNamespace(
+        state=SimpleNamespace(fsdp_plugin=plugin),
+        mixed_precision="no",
+        is_main_process=True,
+        device=setup.device,
+        torch_device_mesh=init_device_mesh("cpu", (state.num_processes,), mesh_dim_names=("shard",)),
+        parallelism_config=SimpleNamespace(fsdp_dim_names=["shard"]),
+    )
+    return fsdp2_prepare_model(accelerator, model)
+
+
+def sharded_both_ways(rank, argument):
+    """For a trial and then for Trainer: two steps' gradient norms, and the Linear layers that were compiled."""
+    setup, found, graphs = training._setup(rank, *argument), [], []
+    torch.compile = partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    for as_trainer in (False, True):
+        if as_trainer:
+            fsdp._shard, compiling.before_sharding = (
+                _shard_as_trainer,
+                lambda model, config, _: torch.compile(model) if config.compile else model,
+            )
+        torch._dynamo.reset()
+        graphs.clear()
+        runner = fsdp.FsdpRunner(setup)
+        norms = [training._step(runner, setup, step) for step in range(2)]
+        found.append((norms, sum(node.target is functional.linear for each in graphs for node in each.graph.nodes)))
+    return found

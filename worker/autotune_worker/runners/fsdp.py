@@ -38,7 +38,7 @@ class FsdpRunner(Runner):
         elif config.layout.divides_weights:
             self.wrapped = _distribute(self.model, setup, on_meta)
         else:
-            self.wrapped = _shard(compiling.before_sharding(self.model, config), setup, on_meta)
+            self.wrapped = _shard(compiling.before_sharding(self.model, config, job), setup, on_meta)
         self._ring = (
             RingAttention(self.model, setup, length_multiple(config.layout)) if config.context_parallel else None
         )

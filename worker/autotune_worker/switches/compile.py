@@ -3,19 +3,25 @@
 from typing import Any
 
 import torch
-from accelerate.utils import other
+from accelerate.utils import fsdp_utils, other
 
 from autotune.knobs import Config
+from autotune.spec import Job
 
 
-def before_sharding(model: Any, config: Config) -> Any:
+def before_sharding(model: Any, config: Config, job: Job) -> Any:
     """Compile a model that FSDP2 is about to shard."""
     if config.compile == "blocks":
         torch._dynamo.config.capture_scalar_outputs = True
         torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
         # Earlier releases of accelerate treat FSDP2 as they do DDP.
         return getattr(other, "compile_regions_fsdp2", other.compile_regions)(model)
-    return torch.compile(model) if config.compile else model
+    if not config.compile:
+        return model
+    # The releases of accelerate that have this function make the output layer a unit, whose hooks keep it uncompiled.
+    if job.shards_by_accelerate and hasattr(fsdp_utils, "_find_final_norm") and (head := model.get_output_embeddings()):
+        head.forward = torch.compiler.disable(head.forward)
+    return torch.compile(model)
 
 
 def around_wrapper(wrapped: Any, config: Config) -> Any:
