@@ -98,13 +98,13 @@ def compare(path: Path) -> None:
         print(f"{name:15}{config.label:45}{expected:7.2f}{measured:7.2f} GiB{expected / measured - 1:+8.1%}")
     print(f"Recorded with transformers {machine.versions['transformers']}, traced with {version('transformers')}")
     _summarise("These cases", errors)
-    errors = [
-        abs(estimate(config, sweep.job, sweep.facts).allocated_gib / outcome.allocated_gib - 1)
-        for sweep in map(Sweep, DATA.glob("sweep-*.json"))
-        for config, outcome in sweep.first.items()
-        if outcome.state == "ok" and outcome.allocated_gib
-    ]
-    _summarise("The sweeps", errors)
+    for sweep in map(Sweep, sorted(DATA.glob("sweep-*.json"))):
+        errors = [
+            abs(estimate(config, sweep.job, sweep.facts).allocated_gib / outcome.allocated_gib - 1)
+            for config, outcome in sweep.first.items()
+            if outcome.state == "ok" and outcome.allocated_gib
+        ]
+        _summarise(f"The sweep {sweep.name}", errors)
     _compare_recipes()
 
 
