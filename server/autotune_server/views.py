@@ -12,17 +12,14 @@ from autotune.search.candidates import Candidates
 from autotune.trial import Trial
 from autotune_server.db.records import earlier_of, trials_of, usable_candidates
 from autotune_server.db.tables import JobRow
-from autotune_server.queue.fleet import live_workers, waiting_for
-from autotune_server.queue.jobs import ACTIVE
+from autotune_server.queue.fleet import waiting_for
 from autotune_server.settings import Settings
 
 
 def statuses(session: Session, settings: Settings, rows: Sequence[JobRow]) -> list[JobStatus]:
-    workers = live_workers(session, settings) if any(row.state in ACTIVE for row in rows) else ()
+    lacks = waiting_for(session, settings, rows)
     return [
-        JobStatus.model_validate(row, from_attributes=True).model_copy(
-            update={"waiting_for": waiting_for(session, row, workers)}
-        )
+        JobStatus.model_validate(row, from_attributes=True).model_copy(update={"waiting_for": lacks.get(row.id)})
         for row in rows
     ]
 

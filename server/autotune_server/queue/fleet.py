@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from sqlalchemy import bindparam, select, update
+from sqlalchemy import bindparam, func, select, update
 from sqlalchemy.orm import Session, aliased
 
 from autotune.cards import names_card
@@ -29,6 +29,13 @@ _RENEW = (
     .returning(LeaseRow.must_stop)
 )
 _SEEN = update(WorkerRow).filter_by(id=bindparam("worker"), token_id=bindparam("caller"))
+_QUEUED = aliased(TrialRow)
+_NEXT_NUMBER = select(func.min(_QUEUED.number)).where(_QUEUED.job_id == JobRow.id, _QUEUED.state == "queued")
+_NEXT_TRIALS = (
+    select(TrialRow)
+    .join(JobRow)
+    .where(JobRow.id.in_(bindparam("jobs")), TrialRow.number == _NEXT_NUMBER.scalar_subquery())
+)
 
 
 def register(session: Session, settings: Settings, caller: Caller, worker_id: str, given: Registration) -> None:
@@ -100,25 +107,27 @@ def obstacle(worker: WorkerRow, job: Job, limit_gib: float, trial: TrialRow | No
     return None
 
 
-def waiting_for(session: Session, row: JobRow, workers: Sequence[WorkerRow]) -> str | None:
-    """Return what an unfinished job lacks, if none of these live workers could run it."""
-    if row.state not in ACTIVE:
-        return None
+def waiting_for(session: Session, settings: Settings, rows: Sequence[JobRow]) -> dict[str, str | None]:
+    """Return, by id, what each of these jobs lacks, if it is unfinished and no live worker could run it."""
+    if not (active := [row for row in rows if row.state in ACTIVE]):
+        return {}
+    workers = live_workers(session, settings)
+    outdated = any(registration_of(worker).unknown_knob(NEWER_KNOBS) for worker in workers)
+    queued = session.scalars(_NEXT_TRIALS, {"jobs": [row.id for row in active]}) if outdated else ()
+    trials = {trial.job_id: trial for trial in queued}
+    return {row.id: _lack(row, trials.get(row.id), workers) for row in active}
+
+
+def _lack(row: JobRow, trial: TrialRow | None, workers: Sequence[WorkerRow]) -> str | None:
     job = parse_spec(row.spec)
     hardware, (nodes, count) = job.hardware, job.hardware.needed
-    reasons, able = [], dict[str, int]()
-    outdated = any(registration_of(worker).unknown_knob(NEWER_KNOBS) for worker in workers)
-    queued = select(TrialRow).filter_by(job_id=row.id, state="queued").order_by(TrialRow.number).limit(1)
-    trial = session.scalar(queued) if outdated else None
-    # Only the first few reasons are shown, and those of workers with the right card say most.
-    for worker in sorted(
-        workers, key=lambda each: not names_card(hardware.gpu or "", registration_of(each).machine.name)
-    ):
+    reasons, able = dict[WorkerRow, str](), dict[str, int]()
+    for worker in workers:
         reason = obstacle(worker, job, row.limit_gib, trial)
         if not reason and row.pool not in (None, worker.pool):
             reason = f"{registration_of(worker).name} differs in card, versions or settings from the job's first worker"
         if reason:
-            reasons.append(reason)
+            reasons[worker] = reason
         else:
             able[worker.pool] = able.get(worker.pool, 0) + 1
             if able[worker.pool] >= nodes:
@@ -126,7 +135,9 @@ def waiting_for(session: Session, row: JobRow, workers: Sequence[WorkerRow]) -> 
     most = max(able.values(), default=0)
     wanted = "a worker" if nodes == 1 else f"{nodes} alike workers ({most} so far)"
     devices = f"{count} {hardware.gpu or hardware.device} device{'s' * (count > 1)}"
-    found = "; ".join(reasons[:3]) if workers else "none is connected"
+    # Only the first few reasons are shown, and those of workers with the right card say most.
+    unable = sorted(reasons, key=lambda each: not names_card(hardware.gpu or "", registration_of(each).machine.name))
+    found = "; ".join(reasons[each] for each in unable[:3]) if workers else "none is connected"
     # A connected worker's own reason names what it lacks.
     for engine, install in () if workers else SEPARATE_INSTALLS.items():
         found += f". For {install.title}, {install.hint}" * (engine in job.engines)
