@@ -1,6 +1,6 @@
 """Records a job's trials in its Optuna study, whose sampler refines the leader."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import optuna
@@ -35,9 +35,15 @@ def _distribution(knob: str, value: Any, space: Space) -> BaseDistribution:
     return IntDistribution(0, max(1, value, *searched))
 
 
-def record(study: optuna.Study, trials: Sequence[Trial], candidates: Candidates) -> None:
-    """Add each finished trial that the study lacks. Adding is one transaction, so this is safe to repeat."""
-    recorded = {each.user_attrs.get("number") for each in study.get_trials(deepcopy=False)}
+def record(
+    study: optuna.Study, trials: Sequence[Trial], candidates: Candidates, recorded: Container[int] | None = None
+) -> None:
+    """Add each finished trial that the study lacks. Adding is one transaction, so this is safe to repeat.
+
+    `recorded` holds the numbers of the trials that it has, if the caller can tell without loading them.
+    """
+    if recorded is None:
+        recorded = {each.user_attrs.get("number", -1) for each in study.get_trials(deepcopy=False)}
     for trial in trials:
         # A cancelled trial says nothing of its config.
         if trial.number not in recorded and trial.state not in (*PENDING, "cancelled"):

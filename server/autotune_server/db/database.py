@@ -15,7 +15,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import optuna
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
@@ -27,6 +26,7 @@ from autotune.errors import BadInput, Failure
 from autotune.files import try_lock
 from autotune.search.study import IDENTITY
 from autotune_server.db import postgres
+from autotune_server.db.studies import StudyStorage
 from autotune_server.settings import Settings
 
 _QUEUE_LOCK, _JOB_LOCKS = 0x41540000, 0x41540001
@@ -126,7 +126,7 @@ class Database:
             except CommandError as error:
                 raise Failure(f"the database was written by a newer Autotune; upgrade this one ({error})") from None
 
-    def _open_studies(self) -> optuna.storages.RDBStorage:
+    def _open_studies(self) -> StudyStorage:
         if self.sqlite:
             url = self.url.set(database=str(Path(self.url.database or "").with_name("optuna.db")))
             options: dict[str, Any] = {"connect_args": {"timeout": 30}}
@@ -135,7 +135,7 @@ class Database:
             options["execution_options"] = {"search_path": postgres.OPTUNA_SCHEMA}
         # Optuna has its own `trials` and `alembic_version` tables. It creates them under our lock, on its connection.
         with self.write():
-            storage = optuna.storages.RDBStorage(url.render_as_string(hide_password=False), options)
+            storage = StudyStorage(url.render_as_string(hide_password=False), options)
             # A database restart takes a planner's lock away without stopping it, and Optuna retries lost commits.
             with storage.engine.begin() as connection:
                 connection.exec_driver_sql(

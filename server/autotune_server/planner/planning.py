@@ -82,7 +82,7 @@ class Planning:
             # A job that began before there was reuse goes on without it.
             if fresh := seen.state == "running" and not (trials or seen.first_release):
                 drawn = self.reuse.gather(status, candidates).model_dump_json()
-            record(study, trials, candidates)
+            record(study, trials, candidates, self.database.studies.recorded_numbers(job_id))
             if seen.state == "running":
                 share = math.ceil(_places(candidates, worker_count) / max(job_count, 1))
                 recall = recall_of(candidates, drawn or "{}")
