@@ -2,6 +2,8 @@
 
 import importlib
 import pkgutil
+from functools import lru_cache
+from operator import itemgetter
 from types import ModuleType
 from typing import TYPE_CHECKING, Annotated, Any, get_args
 
@@ -121,6 +123,15 @@ else:
     _Fields = create_model("_Fields", __base__=Frozen, **{name: _field(knob) for name, knob in KNOBS.items()})
 
 
+_degrees = itemgetter(*Layout._fields)
+
+
+@lru_cache(1024)
+def _layout(degrees: tuple[int | None, ...]) -> Layout:
+    """Return the layout with these degrees. One estimate asks for it over a dozen times."""
+    return Layout.of(dict(zip(Layout._fields, degrees, strict=True)))
+
+
 class Config(_Fields):
     """This holds each knob's value in a trial. Knobs that do not act are None, so configs that run alike are equal."""
 
@@ -170,7 +181,7 @@ class Config(_Fields):
 
     @property
     def layout(self) -> Layout:
-        return Layout.of(self.__dict__)
+        return _layout(_degrees(self.__dict__))
 
     def dims(self, ranks: int) -> ParallelDims:
         layout = self.layout

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from autotune.knobs import NEWER_KNOBS, Config
 from autotune.search.candidates import Candidate, Candidates
@@ -18,6 +19,7 @@ _BLUR, _BLUR_MEASURED = 0.025, 0.015
 # Another length or another model corrects the estimate by no more than this, since a fixed error would be scaled too.
 _DISTANT_RATIOS = (0.85, 1.2)
 _newer_knobs = attrgetter(*NEWER_KNOBS)
+_known_kins: WeakKeyDictionary[Candidate, tuple[Any, ...]] = WeakKeyDictionary()
 
 
 class Hint(NamedTuple):
@@ -38,6 +40,13 @@ def _kin(config: Config) -> tuple[Any, ...]:
     return config.family, config.activation_checkpointing, *placement, *_newer_knobs(config)
 
 
+def _kin_of(candidate: Candidate) -> tuple[Any, ...]:
+    """Return the kin of a candidate's config, worked out once, since every decision asks for it several times."""
+    if not (kin := _known_kins.get(candidate)):
+        kin = _known_kins[candidate] = _kin(candidate.config)
+    return kin
+
+
 def _host_kin(config: Config) -> tuple[Any, ...]:
     return config.family, config.offload_optimizer, config.offload_param, config.pin_memory, config.on_nvme
 
@@ -45,6 +54,7 @@ def _host_kin(config: Config) -> tuple[Any, ...]:
 class Feasibility:
     def __init__(self, candidates: Candidates, trials: Sequence[Trial], hints: Sequence[Hint] = ()) -> None:
         self.candidates = candidates
+        self._fills: dict[Candidate, float] = {}
         ran = [trial for trial in trials if trial.state in _RAN and trial.allocated_gib]
         self._errors: dict[Any, list[tuple[float, float]]] = defaultdict(list)
         # Automatic placement fills what is free, which says nothing of what it needs.
@@ -101,19 +111,21 @@ class Feasibility:
         return {kin: min(max(statistics.median(ratios), low), high) for kin, ratios in distant.items()}
 
     def allocated_gib(self, candidate: Candidate) -> float:
-        expected = candidate.memory.allocated_gib
-        if like := self._errors.get(_kin(candidate.config)):
+        expected, kin = candidate.memory.allocated_gib, _kin_of(candidate)
+        if like := self._errors.get(kin):
             near, real = min(like, key=lambda pair: abs(pair[0] - expected))
             return expected * real / near
-        return expected * self._distant_ratios.get(_kin(candidate.config), self._usual_ratio)
+        return expected * self._distant_ratios.get(kin, self._usual_ratio)
 
     def host_gib(self, candidate: Candidate) -> float:
         return candidate.memory.host_memory_gib * self._host_ratios.get(_host_kin(candidate.config), 1)
 
     def fill(self, candidate: Candidate) -> float:
         """Return what the allocator will reserve, as a share of the room that it has."""
-        room = self.candidates.limit_gib - candidate.memory.outside_gib - self._outside_miss_gib
-        return self.allocated_gib(candidate) * candidate.memory.fragmentation / max(room, 1e-6)
+        if candidate not in self._fills:
+            room = self.candidates.limit_gib - candidate.memory.outside_gib - self._outside_miss_gib
+            self._fills[candidate] = self.allocated_gib(candidate) * candidate.memory.fragmentation / max(room, 1e-6)
+        return self._fills[candidate]
 
     def _find_edge(self, trials: Sequence[Trial | Hint]) -> float:
         """Return the fill at which this job's configs really stop fitting."""
@@ -126,19 +138,19 @@ class Feasibility:
         return max(min(1, failed - 2 * _BLUR), fitted)
 
     def ruled_out(self, candidate: Candidate) -> bool:
-        memory, config, settings = candidate.memory, candidate.config, candidate.config.settings.items()
+        memory = candidate.memory
         return (
             memory.state_gib > self.candidates.limit_gib
             or memory.host_state_gib > self.candidates.host_limit_gib
-            or memory.allocated_gib >= 0.98 * self._too_large.get(_kin(config), math.inf)
+            or memory.allocated_gib >= 0.98 * self._too_large.get(_kin_of(candidate), math.inf)
             or memory.host_memory_gib >= self._host_too_large
-            or any(each.items() <= settings for each in self._suspects)
+            or any(each.items() <= candidate.config.settings.items() for each in self._suspects)
         )
 
     def chance(self, candidate: Candidate) -> float:
         if self.ruled_out(candidate) or self.host_gib(candidate) > self.candidates.host_limit_gib:
             return 0
-        kin = _kin(candidate.config)
+        kin = _kin_of(candidate)
         if candidate.memory.allocated_gib >= 0.98 * self._once_too_large.get(kin, math.inf):
             return 0
         blur = _BLUR_MEASURED if kin in self._errors else _BLUR

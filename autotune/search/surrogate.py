@@ -5,6 +5,7 @@ Each feature is scaled by how large its effect could plausibly be, so every weig
 
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from itertools import chain, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -56,13 +57,18 @@ def features(config: Config, shares: dict[str, float]) -> Features:
     return found
 
 
+def _matrix_and_squares(rows: Sequence[Features], columns: Mapping[Hashable, int]) -> tuple[Array, Array]:
+    """Return the features that have a column, and each row's sum of squares over all its features."""
+    indices = np.repeat(np.arange(len(rows)), np.fromiter(map(len, rows), int))
+    places = np.fromiter(map(columns.get, chain.from_iterable(rows), repeat(-1)), int, len(indices))
+    values = np.fromiter(chain.from_iterable(map(dict.values, rows)), float, len(indices))
+    matrix, known = np.zeros((len(rows), len(columns))), places >= 0
+    matrix[indices[known], places[known]] = values[known]
+    return matrix, np.bincount(indices, values * values, len(rows)).astype(float)
+
+
 def _matrix(rows: Sequence[Features], columns: Mapping[Hashable, int]) -> Array:
-    matrix = np.zeros((len(rows), len(columns)))
-    for index, row in enumerate(rows):
-        for key, value in row.items():
-            if (column := columns.get(key)) is not None:
-                matrix[index, column] = value
-    return matrix
+    return _matrix_and_squares(rows, columns)[0]
 
 
 def _columns(rows: Iterable[Iterable[Hashable]]) -> dict[Hashable, int]:
@@ -109,9 +115,9 @@ class Surrogate:
 
     def predict(self, rows: Sequence[Features]) -> tuple[Array, Array]:
         """Return the log ratio's mean and standard deviation for each row."""
-        matrix = _matrix(rows, self._columns)
+        matrix, squares = _matrix_and_squares(rows, self._columns)
         # Features that no trial has shown keep their whole prior variance.
-        unseen = np.array([sum(value * value for value in row.values()) for row in rows]) - (matrix**2).sum(axis=1)
+        unseen = squares - (matrix**2).sum(axis=1)
         variance = ((matrix @ self._covariance) * matrix).sum(axis=1) + unseen
         return matrix @ self._weights, np.sqrt(np.maximum(variance, 1e-10))
 
