@@ -66,6 +66,7 @@ def test_the_result_has_the_winner_with_kernels_and_the_best_without(tuned):
     assert {f"plain/{name}" for name in result.launch_plain.files} <= result.files.keys()
     assert "liger-kernel" in result.launch.requires and "liger-kernel" not in result.launch_plain.requires
     assert not any(trial.config.needs_edits for trial in result.trials)
+    assert result.launch.command.endswith("--logging_nan_inf_filter false")
 
 
 def test_a_plain_trial_comes_first_and_gives_the_others_their_gradient_norm(tuned):
