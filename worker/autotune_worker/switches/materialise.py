@@ -4,8 +4,11 @@ from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
-from peft.tuners.oft.layer import OFTRotationModule
+from peft.tuners.oft import layer as oft
 from transformers import PreTrainedModel
+
+# An engine that is installed separately may bring a PEFT without this class.
+_ROTATIONS: Any = getattr(oft, "OFTRotationModule", ())
 
 
 @torch.no_grad()
@@ -31,7 +34,7 @@ def materialise(part: Any, model: Any, device: torch.device) -> None:
     }
     for module in empty:
         owners[module]._init_weights(module)
-        if isinstance(module, OFTRotationModule):
+        if isinstance(module, _ROTATIONS):
             # It starts as no rotation, and these say where each of its weights lies in a block.
             module.weight.zero_()
             module.rows, module.cols = torch.triu_indices(module.block_size, module.block_size, 1, device=device)
