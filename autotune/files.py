@@ -3,6 +3,7 @@
 import fcntl
 import os
 import shutil
+import time
 from pathlib import Path
 from typing import TextIO
 
@@ -33,12 +34,15 @@ def is_writable_folder(path: Path) -> bool:
     return path.is_dir() and os.access(path, os.W_OK)
 
 
-def try_lock(path: Path) -> TextIO | None:
-    """Return the open file that holds this lock until it is closed, or None if another process holds the lock."""
-    file = path.open("a")
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        file.close()
-        return None
-    return file
+def try_lock(path: Path, wait_s: float = 0) -> TextIO | None:
+    """Return the open file that holds this lock until it is closed, or None if another process keeps the lock."""
+    file, give_up_at = path.open("a"), time.monotonic() + wait_s
+    while True:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return file
+        except BlockingIOError:
+            if time.monotonic() >= give_up_at:
+                file.close()
+                return None
+            time.sleep(0.05)

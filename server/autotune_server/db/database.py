@@ -64,7 +64,8 @@ class Database:
         self.commits = 0
         """This counts the commits of this process."""
         if self.sqlite:
-            if not (lock := try_lock(Path(f"{self.url.database}.lock"))):
+            # A killed server's scheduler holds the lock for a moment longer.
+            if not (lock := try_lock(Path(f"{self.url.database}.lock"), wait_s=2)):
                 raise Failure(f"another server is using {self.url.database}; only PostgreSQL can be shared")
             self._only_server = lock
             self.engine = create_engine(self.url, connect_args={"timeout": 30}, max_overflow=-1)
