@@ -42,6 +42,10 @@ class Context(NamedTuple):
         return self.tries_switches and self.job.search.kernels
 
     @property
+    def by_trl(self) -> bool:
+        return self.job.search.launcher == "trl" or bool(self.model.script and self.model.script.by_trl)
+
+    @property
     def splits(self) -> "Splits":
         """Return how the model can be divided. Ask only if `layout_obstacle` has found nothing."""
         assert self.model.splits
@@ -53,8 +57,10 @@ def layout_obstacle(context: Context, *, divides_weights: bool = False) -> str |
     job, model = context.job, context.model
     if job.model.own_code and not (model.script and model.script.trainer):
         return "a script that trains with Trainer, or a model from model.preset, model.hf or model.config"
-    if job.search.launcher != "trainer" or job.has_own_loss or model.chunked_head:
-        return "search.launcher: trainer, with the model's own loss"
+    if not context.by_trl and (job.search.launcher != "trainer" or job.has_own_loss):
+        return "search.launcher: trl, or trainer with the model's own loss"
+    if context.by_trl and context.machine.is_before("trl", "1.20"):
+        return "TRL 1.20 or later"
     if job.training.task != "sft":
         return "training.task: sft"
     if not model.splits:

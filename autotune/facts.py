@@ -4,6 +4,7 @@ import hashlib
 import json
 from typing import Annotated, Any, Literal
 
+from packaging.version import Version
 from pydantic import Field
 
 from autotune.knobs import SEPARATE_INSTALLS
@@ -106,6 +107,11 @@ class Script(Frozen):
     """These are the job's other training fields that it shows."""
     flags: dict[str, str] = omitted({})
     """These flags of its own set the micro-batch and the accumulation."""
+
+    @property
+    def by_trl(self) -> bool:
+        """Return whether TRL's own loss was found in it."""
+        return bool(self.training.get("chunked_loss"))
 
 
 class ImageInput(Frozen):
@@ -227,6 +233,11 @@ class Machine(Frozen):
     """This says why its ranks cannot be forked with their libraries loaded, if they cannot."""
     unusable_gpus: Annotated[str, Field(max_length=1000)] | None = omitted()
     """This says why it leaves out some or all of the cards that it was given, if it does."""
+
+    def is_before(self, package: str, version: str) -> bool:
+        """Return whether it has an earlier release. One that it lacks counts as the latest."""
+        installed = (self.versions | self.packages).get(package)
+        return bool(installed and Version(installed).release < Version(version).release)
 
     def threads(self, ranks: int) -> int:
         """Return the cores for each of this many ranks.

@@ -38,7 +38,9 @@ CASES: dict[str, tuple[dict[str, Any], int, str, int, dict[str, int]]] = {
 def job_of(name: str, *, emulated: bool) -> Job:
     model, ranks, _, _, degrees = CASES[name]
     hardware = {"devices_per_node": ranks, "emulate": {"intra_node_gb_per_s": 350} if emulated else None}
-    sections = {"training": {"seq_len": 2048, "global_batch": 2}, "search": {"edits": True, "space": degrees}}
+    # So that the real ranks' routers decide alone.
+    training = {"seq_len": 2048, "global_batch": 2, "expert_imbalance": 1}
+    sections = {"training": training, "search": {"edits": True, "space": degrees}}
     return parse_job({"model": {"config": model}, "hardware": hardware, **sections})
 
 

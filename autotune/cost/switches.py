@@ -77,12 +77,14 @@ class MicroStep:
         token_bytes = (splits.tensor_activations + routed) * job.compute_bytes
         divided = token_bytes * self._sample_tokens / max(self._kept.eager, 1)
         added: Terms = {"activations": 0, "temporaries": 0}
+        kept_blocks = max(self.model.blocks * (1 - self.recomputed), 1)
         if context > 1:
             attention = ENGINES[self.config.engine].attention(context, job, splits)
-            kept_blocks = max(self.model.blocks * (1 - self.recomputed), 1)
             added = {"activations": attention.kept * kept_blocks, "temporaries": attention.passing}
         if expert > 1:
-            added["temporaries"] += 2 * splits.experts_per_token * splits.width * job.compute_bytes / tensor
+            load = job.expert_load(self.config)
+            added["temporaries"] += 2 * load * splits.experts_per_token * splits.width * job.compute_bytes / tensor
+            added["activations"] += (load - 1) * routed * job.compute_bytes / tensor * kept_blocks / self.model.blocks
         return 1 - min(divided, 1) * (1 - 1 / tensor), {name: n * self._sample_tokens for name, n in added.items()}
 
     def moments(self, samples: float) -> Iterator[tuple[Moment, Terms]]:

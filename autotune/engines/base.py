@@ -151,6 +151,10 @@ class Engine(ABC):
         """Return what its context parallelism of this degree holds and sends."""
         raise NotImplementedError
 
+    def length_multiple(self, config: Config, job: Job) -> int:
+        """Return the number that must divide the length of each batch under its context parallelism."""
+        raise NotImplementedError
+
     def update_s(self, config: Config, model: ModelFacts, byte_s: float) -> float:
         """Return the time of the update on the device. `byte_s` moves one byte of each element that it updates."""
         return 40 * byte_s
@@ -281,8 +285,11 @@ class Engine(ABC):
         return None
 
 
-def routing_caveats(layout: Layout) -> list[str]:
-    routing = "Trials route tokens evenly. With a real router, the rank of a popular expert needs more memory and time."
+def routing_caveats(layout: Layout, job: Job) -> list[str]:
+    routing = (
+        f"The fit holds with one rank's experts getting {job.training.expert_imbalance:g} times the tokens of any "
+        "other's (training.expert_imbalance). The speed is without that imbalance, and a trained router lowers it."
+    )
     return [routing] * (layout.expert_parallel > 1)
 
 

@@ -109,8 +109,9 @@ def _check_training(job: Job) -> None:
     if low > high:
         raise BadInput("training.global_batch", f"training.global_batch has min {low} above max {high}; swap them")
     below = high // ranks * ranks
-    # Only Trainer has flags that let several ranks train on one sample.
-    sharing = possible_sample_ranks(job) if job.search.launcher == "trainer" and not job.model.factory else [1]
+    # Only these launchers let several ranks train on one sample.
+    divides = job.search.launcher in ("trainer", "trl") and not job.model.factory
+    sharing = possible_sample_ranks(job) if divides else [1]
     if all(high - high % (ranks // size) < low for size in sharing):
         given = low if low == high else f"{low} to {high}"
         fix = f"{below} or {below + ranks}" if below else ranks

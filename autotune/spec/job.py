@@ -61,7 +61,7 @@ _NEWER_FIELDS = (
     *(f"training.{name}" for name in ("master_weights", "task", "packing", "reentrant_checkpointing", "allow_float8")),
     *("training.chunked_loss", "training.tokens", "hardware.price_per_gpu_hour", "hardware.card"),
     *("hardware.emulate.fabric", "training.checkpoint_frozen", "training.joined_pairs"),
-    *("training.optimizer_rank", "training.update_in_backward"),
+    *("training.optimizer_rank", "training.update_in_backward", "training.expert_imbalance"),
 )
 
 
@@ -111,6 +111,11 @@ class Job(Section):
 
     def samples_per_step(self, config: Config) -> int:
         return config.micro_batch * config.grad_accum * self.dims(config).data_parallel
+
+    def expert_load(self, config: Config) -> float:
+        """Return the tokens that the fullest rank's experts get while the fit is proved, over an even share."""
+        ranks, imbalance = config.layout.expert_parallel, self.training.expert_imbalance
+        return ranks * imbalance / (imbalance + ranks - 1)
 
     @property
     def allows_edits(self) -> bool:

@@ -72,6 +72,8 @@ class Training(Section):
     """This is the largest gradient norm; 0 turns clipping off."""
     allow_float8: bool = omitted(False)
     """Let the search multiply in float8, which changes the arithmetic beyond rounding. It needs torchao and `bf16`."""
+    expert_imbalance: Annotated[Number, Field(ge=1, le=64)] = omitted(2)
+    """Under expert parallelism, the fit holds if one rank's experts get this many times any other rank's tokens."""
     tokens: Count | None = omitted()
     """The whole run has this many tokens. With it, a result has the run's hours, and with a price its cost."""
     eval_micro_batch: Batch = omitted(8)

@@ -7,6 +7,8 @@ from autotune.values import Count
 def _obstacle(degree: int, context: Context) -> str | None:
     if lack := layout_obstacle(context, divides_weights=True):
         return lack
+    if context.by_trl:
+        return "search.launcher: trainer, since TRL's loss reads the output layer as a whole"
     if not context.splits.tensor_elements:
         return "a model for which transformers has a tensor-parallel plan"
     if (parts := context.splits.tensor_parts) % degree:

@@ -13,7 +13,7 @@ from autotune.result import Launch
 from autotune.spec.job import Job
 from autotune.trainers.changes import changes
 from autotune.trainers.exports import exports, file_names, file_request
-from autotune.trainers.launchers import FIRST_NODE, NODE_RANK, command, is_before, torchrun
+from autotune.trainers.launchers import FIRST_NODE, NODE_RANK, command, torchrun
 from autotune.trainers.methods import method_calls
 from autotune.trainers.plain_python import apply_call, plain_python
 
@@ -83,7 +83,7 @@ def decided_arguments(config: Config, job: Job, machine: Machine | None = None) 
         **{key: each for name in config.flagged for key, each in KNOBS[name].arguments(config.knobs).items()},
         **({"use_cpu": True} if job.hardware.device == "cpu" else {}),
     }
-    if machine and decided.get("fsdp") and is_before(machine, "transformers", "5.16"):
+    if machine and decided.get("fsdp") and machine.is_before("transformers", "5.16"):
         # These releases wrap and offload only what the argument's words ask for.
         decided["fsdp"] = "full_shard auto_wrap" + " offload" * config.offload_param
     return decided

@@ -2,20 +2,11 @@
 
 import shlex
 
-from packaging.version import Version
-
-from autotune.facts import Machine
 from autotune.spec.job import Job
 
 SBATCH_FILE = "train.sbatch"
 FIRST_NODE, NODE_RANK = "FIRST_NODE", "NODE_RANK"
 """The user, or the sbatch file, replaces these words."""
-
-
-def is_before(machine: Machine, package: str, version: str) -> bool:
-    """Return whether the worker has an earlier release. One that it lacks counts as the latest."""
-    installed = (machine.versions | machine.packages).get(package)
-    return bool(installed and Version(installed).release < Version(version).release)
 
 
 def rendezvous(job: Job) -> list[str]:

@@ -11,6 +11,7 @@ from autotune.result import Launch
 from autotune.spec.command import CHECKPOINTING_FLAGS, PLACEHOLDER, flag_value, is_on, placeholders, without_flag
 from autotune.spec.job import Job
 from autotune.trainers.frameworks.arguments import ACCUMULATION, MICRO_BATCH
+from autotune.trainers.frameworks.trl import PADDING, padding
 from autotune.trainers.launch import accelerate_launch, as_flags, decided_arguments, shared_environment
 from autotune.trainers.launchers import command, torchrun
 from autotune.trainers.loops import lightning_arguments, on_cpu
@@ -35,7 +36,8 @@ def trainer_settings(config: Config, job: Job, file: str, script: Script, machin
     name = ENGINES[config.engine].file_name
     decided = {key: file if value == name else value for key, value in decided_arguments(config, job, machine).items()}
     off = {key: False for key in _KERNEL_ARGUMENTS if script.arguments.get(key)}
-    return dict.fromkeys(FILE_ARGUMENTS) | off | decided
+    padded = padding(config, job, script.arguments.get(PADDING)) if script.by_trl else {}
+    return dict.fromkeys(FILE_ARGUMENTS) | off | decided | padded
 
 
 def script_launch(launch: Launch, config: Config, job: Job, machine: Machine, script: Script) -> Launch:

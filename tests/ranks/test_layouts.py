@@ -135,3 +135,19 @@ def test_an_emulated_rank_holds_what_real_ranks_do(rig, model, layout):
     # gloo now and then keeps a finished collective's buffer on a rank.
     real = min(in_ranks(rig, "layouts:peak_gib", argument, 4))
     assert rig.launcher.run(order).results == [pytest.approx(real, rel=0.01)]
+
+
+@pytest.mark.parametrize(("emulate", "timed"), [(None, []), ({"intra_node_gb_per_s": 2}, [0.5])])
+def test_the_fit_is_proved_under_the_stated_imbalance_and_timed_without_it(rig, emulate, timed):
+    candidates = probed(rig, "experts", 2, emulate)
+    order = rig.assignment(candidates, laid_out(candidates, "deepspeed", 3, Layout(1, 1, 2)), min_seconds=0)
+    task, links = "tests.support.tasks.layouts:first_ranks_shares", emulate and candidates.links
+    outcome, shares = rig.launcher.run(LaunchSpec(task, order, ranks=2, emulating=links)).results[0]
+    assert (outcome.state, shares) == ("ok", pytest.approx([2 / 3, *timed], abs=0.01))
+
+
+def test_without_expert_parallelism_memory_does_not_depend_on_routing(rig):
+    candidates = probed(rig, "experts", 1)
+    given = candidates.job, candidates.facts.model, choose(candidates, "fsdp", 0, 8)
+    even, skewed = (in_ranks(rig, "layouts:peak_gib_if_routed", (*given, load), 1) for load in (1, 1.9))
+    assert skewed == pytest.approx(even, rel=0.02)

@@ -4,10 +4,12 @@ import json
 from functools import cache
 
 import pytest
+import torch
 import yaml
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+import autotune
 from autotune.cost.memory import fits
 from autotune.engines.deepspeed.command import job_of
 from autotune.errors import BadInput
@@ -23,9 +25,11 @@ from autotune.trainers.exports import downloads, trial_file
 from autotune.trainers.launch import launch_for
 from autotune.trainers.reading import read
 from autotune_worker.probe import probe_model
+from autotune_worker.training.routing import deal
 from benchmarks.rig import choose
 from tests.support.config_files import accelerate, ds
 from tests.support.planning import H100, play, world
+from tests.support.training_files import download, write_training_file
 
 pytestmark = pytest.mark.xdist_group("layouts")
 
@@ -45,6 +49,7 @@ MODELS = {
     "experts": LLAMA | {"model_type": "mixtral", "num_local_experts": 4, "sliding_window": None},
 }
 MACHINE = H100.model_copy(update={"knobs": tuple(NEWER_KNOBS)})
+OLDER_TRL = MACHINE.model_copy(update={"packages": {"trl": "0.24.0"}})
 
 
 @cache
@@ -119,7 +124,13 @@ def test_every_config_keeps_the_global_batch_and_the_rules(model, cluster, batch
         ({"space": {"expert_parallel": 2}}, "a mixture of experts"),
         ({"space": {"expert_parallel": 8}, "model": "experts"}, "divides the model's 4 experts"),
         ({"space": {"context_parallel": 2}, "model": "sliding"}, "every layer attends to the whole sequence"),
-        ({"space": {"context_parallel": 2}, "launcher": "trl"}, "search.launcher: trainer"),
+        ({"space": {"context_parallel": 2}, "launcher": "llamafactory"}, "search.launcher: trl, or trainer"),
+        ({"space": {"tensor_parallel": 2}, "launcher": "trl"}, "TRL's loss reads the output layer"),
+        ({"space": {"context_parallel": 2}, "launcher": "trl", "machine": OLDER_TRL}, "TRL 1.20 or later"),
+        (
+            {"space": {"expert_parallel": 2}, "launcher": "trl", "model": "experts", "engines": "fsdp"},
+            "search.launcher: trainer, with search.edits",
+        ),
         ({"space": {"tensor_parallel": 2}, "engines": "fsdp"}, "search.edits: true"),
         ({"space": {"tensor_parallel": 2, "stage": 3}, "engines": "deepspeed"}, "from_pretrained refuses AutoTP"),
         ({"space": {"tensor_parallel": 2, "fused_loss": "liger"}}, "search.space.fused_loss other than liger"),
@@ -204,3 +215,50 @@ def test_a_shorter_length_is_suggested_only_with_a_layout_that_it_would_get():
     [length] = [each.figures["seq_len"] for each in found if each.kind == "shorten"]
     shorter = candidates_for(8, length=length, hardware=hardware, space={"offload_optimizer": False})
     assert any(fits(each.memory, shorter.job, MACHINE) for each in shorter.starts)
+
+
+@given(st.integers(0, 3000), st.sampled_from([2, 4, 8]), st.integers(1, 5), st.floats(1, 64))
+def test_the_first_ranks_experts_get_the_stated_multiple_of_each_others_tokens(choices, ranks, own, imbalance):
+    load = ranks * imbalance / (imbalance + ranks - 1)
+    counts = deal(choices, ranks * own, ranks, load, torch.device("cpu")).bincount(minlength=ranks * own)
+    first, *others = counts.view(ranks, own).sum(1).tolist()
+    assert first + sum(others) == choices
+    assert others == [pytest.approx(first / imbalance, abs=own + 1)] * (ranks - 1)
+
+
+def test_an_imbalance_costs_memory_only_under_expert_parallelism_and_is_stated():
+    usual = candidates_for(model="experts", space={"expert_parallel": [1, 4]}, engines="deepspeed")
+    even = Candidates(usual.job.changed("training", expert_imbalance=1), usual.facts)
+    whole, divided = (choose(usual, "deepspeed", 3, 1, expert_parallel=degree) for degree in (1, 4))
+    whole = whole.model_copy(update={"expert_parallel": None})
+    assert usual[whole].memory == even[whole].memory
+    assert usual[divided].memory.terms["activations"] > 1.3 * even[divided].memory.terms["activations"]
+    only = candidates_for(model="experts", space={"expert_parallel": 4}, engines="deepspeed")
+    assert "getting 2 times the tokens" in " ".join(play(only, world(only))[0].warnings)
+
+
+def trl_file(folder, more=""):
+    text = f"model_name_or_path: org/model\nmax_length: {2**17}\nper_device_train_batch_size: 1\n{more}"
+    job = parse_job(autotune.job_of(write_training_file(folder, text), 8)).changed("hardware", memory_gib=24)
+    model = facts("llama", 2**17).model_copy(update={"chunked_head": True})
+    return Candidates(job, Facts(model=model, machine=MACHINE))
+
+
+@pytest.mark.parametrize(("more", "multiple"), [("", 128), ("pad_to_multiple_of: 3", 3)])
+def test_a_long_trl_file_comes_back_with_divided_sequences(tmp_path, more, multiple):
+    candidates = trl_file(tmp_path, more)
+    divided = {each.config.engine: each.config for each in candidates.starts if each.config.context_parallel}
+    assert divided.keys() == {"deepspeed", "fsdp"}
+    for engine, config in divided.items():
+        launch, files = download(candidates, config)
+        file, degree = yaml.safe_load(files["train.yml"]), config.context_parallel
+        assert file["pad_to_multiple_of"] % multiple == file["pad_to_multiple_of"] % (degree << (engine == "fsdp")) == 0
+        assert file["per_device_train_batch_size"] * file["gradient_accumulation_steps"] == degree
+        assert f"PARALLELISM_CONFIG_{'CP' if engine == 'fsdp' else 'SP'}_SIZE={degree} " in launch.command
+
+
+@pytest.mark.parametrize(
+    "more", ["packing: true", "padding_free: true", "loss_type: dft", "label_smoothing_factor: 0.1"]
+)
+def test_a_trl_file_that_would_train_otherwise_keeps_its_sequences_whole(tmp_path, more):
+    assert layouts_of(trl_file(tmp_path, more)) == {Layout()}

@@ -24,7 +24,6 @@ from autotune_worker.training.compile_clock import CLOCK
 from autotune_worker.training.group import join, select_device
 from autotune_worker.training.loop import TrialLoop
 from autotune_worker.training.meters import Meter, meter_for
-from autotune_worker.training.routing import route_evenly
 from autotune_worker.training.runner import Setup, Unrunnable
 from autotune_worker.training.script_loop import time_script, trainer_file
 
@@ -93,8 +92,6 @@ def trial(rank: Rank, assignment: Assignment) -> Outcome:
     large = 4 * architecture.parameters > 0.25 * plan.limit_gib * 2**30
     setup = Setup(job, plan.config, architecture, file, device, sharded_build=large)
     peers = emulated_peers() or (Peers(assignment.links) if assignment.links else None)
-    if rank.emulating and plan.config.expert_parallel:
-        route_evenly()
     meter.cap(plan.limit_gib)
     guarded = partial(_guarded, meter, plan)
     if architecture.script:

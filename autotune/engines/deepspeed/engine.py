@@ -60,6 +60,9 @@ class DeepSpeed(Engine):
     def attention(self, degree: int, job: Job, splits: Splits) -> Attention:
         return layouts.attention(degree, job, splits)
 
+    def length_multiple(self, config: Config, job: Job) -> int:
+        return layouts.length_multiple(config.layout, job)
+
     def settled(self, knobs: Knobs, job: Job, model: ModelFacts) -> Knobs:
         if knobs.get("nvme_optimizer"):
             return {knob: value for knob, value in knobs.items() if knob != "offload_ratio"}
@@ -213,10 +216,10 @@ class DeepSpeed(Engine):
         return mesh_variables(layouts.mesh(config, job))
 
     def calls(self, config: Config, job: Job) -> tuple[str, ...]:
-        return layouts.calls(config.layout)
+        return layouts.calls(config.layout, job)
 
     def caveat(self, config: Config, job: Job) -> str | None:
-        return " ".join(layouts.caveats(config.layout)) or None
+        return " ".join(layouts.caveats(config.layout, job)) or None
 
     def number_types(self, config: Config, job: Job, file: Data) -> dict[str, str]:
         paths = {"accumulation": "data_types.grad_accum_dtype", "reduction": "communication_data_type"}

@@ -77,17 +77,22 @@ def mesh(config: Config, job: Job) -> dict[str, int | str]:
     return settings | {"sp_backend": "deepspeed", "sp_attn_implementation": attention} if dims.context > 1 else {}
 
 
-def calls(layout: Layout) -> tuple[str, ...]:
-    degree = layout.context_parallel
-    line = f"Trainer(..., data_collator=...)  # must give position_ids, and pad on the right to a multiple of {degree}"
-    return (line,) * (degree > 1)
+def length_multiple(layout: Layout, job: Job) -> int:
+    """The ranks gather each other's batches, which gloo does only if those are equally long."""
+    return job.training.seq_len if job.hardware.device == "cpu" else layout.context_parallel
 
 
-def caveats(layout: Layout) -> list[str]:
-    found = routing_caveats(layout)
+def calls(layout: Layout, job: Job) -> tuple[str, ...]:
+    size = length_multiple(layout, job)
+    line = f"Trainer(..., data_collator=...)  # must give position_ids, and pad on the right to a multiple of {size}"
+    return (line,) * (layout.context_parallel > 1 and not job.has_own_loss)
+
+
+def caveats(layout: Layout, job: Job) -> list[str]:
+    found = routing_caveats(layout, job)
     if layout.context_parallel > 1:
         found.append(
-            "Ulysses evaluates whole sequences on each rank. "
+            "Ulysses weighs all micro-batches alike, however many tokens they have, and evaluates whole sequences. "
             "Under it, Trainer may stop at the end of an epoch, so check the number of the last step."
         )
     if layout.expert_parallel > 1:

@@ -59,6 +59,9 @@ class Fsdp(Engine):
     def attention(self, degree: int, job: Job, splits: Splits) -> Attention:
         return layouts.attention(degree, job, splits)
 
+    def length_multiple(self, config: Config, job: Job) -> int:
+        return layouts.length_multiple(config.layout)
+
     def file(self, config: Config, job: Job, model: Architecture) -> dict[str, Any]:
         if config.stage == 0 or config.layout.divides_weights:
             # DDP is Trainer's default and has no file of its own, and transformers shards what it has divided.
@@ -109,7 +112,7 @@ class Fsdp(Engine):
         }
 
     def calls(self, config: Config, job: Job) -> tuple[str, ...]:
-        calls = layouts.calls(config.layout)
+        calls = layouts.calls(config.layout, job)
         if (ahead := config.prefetch_blocks) and not job.needs_apply(config):
             each = "for i, block in enumerate(blocks): block.set_modules_to"
             calls.append(f"{each}_forward_prefetch(blocks[i + 1 : i + 1 + {ahead}])")

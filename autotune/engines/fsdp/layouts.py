@@ -29,6 +29,8 @@ def _transformers_obstacle(layout: Layout, stage: int, context: Context) -> str 
     (sequence, tensor, expert), job, splits = layout, context.job, context.splits
     if job.model.own_code:
         return "a model that Autotune builds itself, since it does not edit your code"
+    if context.by_trl:
+        return "search.launcher: trainer, with search.edits"
     if not job.allows_edits:
         return "search.edits: true, since accelerate's flags for it do not work"
     if sequence > 1:
@@ -98,13 +100,13 @@ def distributed_config(config: Config, job: Job) -> dict[str, int | bool]:
     return job.dims(config).distributed_config(mixed_precision=job.compute_bytes < job.master_bytes)
 
 
-def calls(layout: Layout) -> list[str]:
+def calls(layout: Layout, job: Job) -> list[str]:
     line = f"Trainer(..., data_collator=...)  # must pad on the right to a multiple of {length_multiple(layout)}"
-    return [line] * (layout.context_parallel > 1)
+    return [line] * (layout.context_parallel > 1 and not job.has_own_loss)
 
 
 def caveats(config: Config, job: Job) -> list[str]:
-    found = routing_caveats(config.layout)
+    found = routing_caveats(config.layout, job)
     if config.layout.divides_weights:
         given = ", ".join(f"{name}={value}" for name, value in distributed_config(config, job).items())
         found += [

@@ -1,11 +1,16 @@
 """Reads and revises the YAML of `trl sft` and `trl dpo`."""
 
+import math
+
 from autotune.configs.paths import Data
+from autotune.engines.registry import ENGINES
+from autotune.knobs import Config
 from autotune.spec.command import CHECKPOINTING_FLAGS
+from autotune.spec.job import Job
 from autotune.trainers.frameworks.arguments import read_arguments, revise_arguments
 from autotune.trainers.frameworks.base import Framework, Tuned, assign
 from autotune.trainers.frameworks.reading import Reading
-from autotune.trainers.launchers import is_before, rendezvous, torchrun
+from autotune.trainers.launchers import rendezvous, torchrun
 
 _DPO_KEYS = ("beta", "max_prompt_length", "precompute_ref_log_probs", "f_divergence_type", "loss_weights")
 _SFT_LOSSES = (None, "nll", "chunked_nll", "dft")
@@ -24,6 +29,18 @@ _NAMED_LAYOUTS: dict[str, Data] = {
     **{f"fsdp{version}": {"fsdp": {"reshard_after_forward": True}} for version in (1, 2)},
 }
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+# On some cards, TRL pads to this by default.
+_USUAL_PADDING = 128
+PADDING = "pad_to_multiple_of"
+
+
+def padding(config: Config, job: Job, given: object) -> Data:
+    """Return the argument with which context parallelism can divide each batch, and which keeps the given multiple."""
+    if not config.context_parallel:
+        return {}
+    needed = ENGINES[config.engine].length_multiple(config, job)
+    own = given if isinstance(given, int) and given > 0 else math.gcd(_USUAL_PADDING, job.training.seq_len)
+    return {PADDING: math.lcm(own, needed)}
 
 
 class Trl(Framework):
@@ -44,7 +61,11 @@ class Trl(Framework):
             file.refused.append(("max_length", "samples of any length; give the longest"))
         file.set("training.seq_len", file.count("max_length", file.count("max_seq_length", 1024)))
         file.set("training.packing", file.take("packing", bool) or None)
-        file.raw("packing_strategy", "padding_free", "pad_to_multiple_of", "truncation_mode", "lora_task_type")
+        file.raw("packing_strategy", PADDING, "truncation_mode", "lora_task_type")
+        # Context parallelism drops the mask between samples in one row, and Ulysses takes only the usual loss.
+        joined = file.take("padding_free", bool) or file.take("eval_packing", bool)
+        if joined or file.raw("loss_type") == "dft" or file.take("label_smoothing_factor", float):
+            file.only["context_parallel"] = (1,)
         # Only the command says which trainer a file is for.
         named = "dpo" in f"{file.data.get('output_dir')} {file.data.get('run_name')}".lower()
         if file.raw("loss_type") not in _SFT_LOSSES or file.raw(*_DPO_KEYS) is not None or named:
@@ -92,6 +113,7 @@ class Trl(Framework):
     def revise(self, file: Data, tuned: Tuned) -> None:
         config, job = tuned.config, tuned.job
         revise_arguments(file, tuned)
+        file |= padding(config, job, file.get(PADDING))
         flags = [each for each in CHECKPOINTING_FLAGS if each in file] or CHECKPOINTING_FLAGS[:1]
         for flag in flags:
             assign(file, flag, config.activation_checkpointing, True)
@@ -108,7 +130,7 @@ class Trl(Framework):
 
     def command(self, name: str, tuned: Tuned) -> tuple[dict[str, str], list[str]]:
         job, task = tuned.job, tuned.job.training.task
-        if is_before(tuned.machine, self.package, "1.20"):
+        if tuned.machine.is_before(self.package, "1.20"):
             # Its command then starts accelerate, whose own file could overrule this one.
             return {}, [*torchrun(job), "-m", f"trl.scripts.{task}", "--config", name]
         return {}, ["trl", task, "--config", name, *rendezvous(job)]

@@ -1,12 +1,17 @@
 """Trains under context, tensor and expert parallelism inside real rank processes."""
 
+import itertools
+from contextlib import nullcontext
+
 import torch
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental._context_parallel import _attention as ring
 
+from autotune_worker import tasks
 from autotune_worker.runners import runner_class
+from autotune_worker.training import routing
 from autotune_worker.training.recipe import build_model
-from autotune_worker.training.routing import route_evenly
+from autotune_worker.training.routing import dealing
 from tests.support.tasks import training
 
 
@@ -84,6 +89,25 @@ def train(rank, argument):
 
 def peak_gib(rank, argument):
     use_ring_on_cpu()
-    # On real ranks too, so that they compare.
-    route_evenly()
-    return training.peak_gib(rank, argument)
+    job, _, config = argument
+    with dealing(config.expert_parallel, job.expert_load(config)) if config.expert_parallel else nullcontext():
+        return training.peak_gib(rank, argument)
+
+
+def peak_gib_if_routed(rank, argument):
+    *rest, load = argument
+    with dealing(2, load):
+        return training.peak_gib(rank, rest)
+
+
+def first_ranks_shares(rank, assignment):
+    """A real trial, and the shares of the tokens that were dealt to the first rank's experts, as they changed."""
+    usual, shares = routing.deal, []
+
+    def deal(choices, experts, ranks, *rest):
+        chosen = usual(choices, experts, ranks, *rest)
+        shares.append((chosen < experts // ranks).float().mean().item())
+        return chosen
+
+    routing.deal = deal
+    return tasks.trial(rank, assignment), [share for share, _ in itertools.groupby(shares)]

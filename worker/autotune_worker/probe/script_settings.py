@@ -13,6 +13,7 @@ from autotune.spec.command import CHECKPOINTING_FLAGS
 _COPIED = (
     *("per_device_train_batch_size", "gradient_accumulation_steps", "max_grad_norm", "bf16", "fp16", "optim"),
     *("torch_compile", "use_liger_kernel", "liger_kernel_config", "deepspeed", "fsdp", "fsdp_config"),
+    "pad_to_multiple_of",
     *(flag + ending for flag in CHECKPOINTING_FLAGS for ending in ("", "_kwargs")),
 )
 _FLAG_NAMES = {

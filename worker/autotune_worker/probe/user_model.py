@@ -39,7 +39,7 @@ def own_model(job: Job) -> tuple[Architecture, Callable[[bool], Any]]:
         block_classes=(),
         parameters=1,
         script=script,
-        chunked_head=bool(script and script.training.get("chunked_loss")),
+        chunked_head=bool(script and script.by_trl),
     )
     return architecture, lambda fp32_trainable: _meta_twin(model, job, fp32_trainable)
 

@@ -33,8 +33,8 @@ class TrialLoop(Loop):
         for take, micro_steps in ((self._unskipped_step, 1), (self._applied_step, min(self.accum, 2))):
             step = take(micro_steps, _WARM_UP_DATA + micro_steps)
             self.meter.cap(self.plan.limit_gib)
-        if self.setup.job.training.typical_seq_len:
-            # The timed steps are shorter, so the longest must reach its steady state here.
+        if self.setup.job.training.typical_seq_len or self.expert_load > 1:
+            # The timed steps are lighter, so the heaviest must reach its steady state here.
             proofs = (self._applied_step(min(self.accum, 3), _WARM_UP_DATA) for _ in range(2))
             if all(proof.retried for proof in proofs):
                 raise self._thrashing()

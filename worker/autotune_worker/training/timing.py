@@ -7,7 +7,7 @@ import traceback
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,7 @@ from autotune_worker.emulation.peers import Sent
 from autotune_worker.emulation.traffic import summarise, with_exposed
 from autotune_worker.launch.progress import Progress, note
 from autotune_worker.node.host import core_wait_s
-from autotune_worker.training import phases
+from autotune_worker.training import phases, routing
 from autotune_worker.training.compile_clock import CLOCK
 from autotune_worker.training.group import worst
 from autotune_worker.training.meters import Meter
@@ -116,7 +116,8 @@ class Loop(ABC):
             self._warm_up()
             with self._counting_core_wait():
                 self._time()
-            self._prove_later_phases(announce)
+            with self._routing(typical=False):
+                self._prove_later_phases(announce)
         except Ended as ended:
             outcome = self._outcome(ended.state, ended.reason)
         else:
@@ -127,6 +128,16 @@ class Loop(ABC):
             worst([0])
         times = {"training_s": max(self.training_s - CLOCK.seconds, 0), "compile_s": round(CLOCK.seconds, 2) or None}
         return outcome.model_copy(update=times)
+
+    @property
+    def expert_load(self) -> float:
+        return self.setup.job.expert_load(self.setup.config)
+
+    def _routing(self, *, typical: bool) -> AbstractContextManager[None]:
+        """The fit is proved with one rank's experts overloaded, and the time is taken without that."""
+        ranks, load = self.setup.config.layout.expert_parallel, 1 if typical else self.expert_load
+        # An emulated rank gathers copies of its own rows of a router, whose ties would give it all tokens or none.
+        return routing.dealing(ranks, load) if ranks > 1 and (load > 1 or self.plan.emulated) else nullcontext()
 
     @contextmanager
     def _counting_core_wait(self) -> Iterator[None]:
@@ -238,10 +249,11 @@ class Loop(ABC):
 
     def _unskipped_step(self, micro_steps: int, data: int, typical: bool = False) -> Step:
         """Return the next step that fp16 overflow does not skip. A skipped step leaves out the optimizer's cost."""
-        while (step := self._noted_step(micro_steps, data, typical)) is None:
-            self.skipped += 1
-            if self.skipped > _MAX_SKIPPED_STEPS:
-                raise Ended("diverged", f"gradients still overflow after {_MAX_SKIPPED_STEPS} steps; try bf16")
+        with self._routing(typical=typical):
+            while (step := self._noted_step(micro_steps, data, typical)) is None:
+                self.skipped += 1
+                if self.skipped > _MAX_SKIPPED_STEPS:
+                    raise Ended("diverged", f"gradients still overflow after {_MAX_SKIPPED_STEPS} steps; try bf16")
         return step
 
     def _noted_step(self, micro_steps: int, data: int, typical: bool) -> Step | None:
