@@ -56,8 +56,8 @@ CASES = {
         for name, each in EXPERTS.items()
     },
 }
-# These round to 8 or 16 bits, and do so differently when the batch is split.
-ROUGH = ("int8-ZeRO-2", "muon-DDP", "no-master-FSDP2", "8-bit-DDP")
+# These round to 4, 8 or 16 bits, and do so differently when the batch is split.
+ROUGH = ("int8-ZeRO-2", "muon-DDP", "no-master-FSDP2", "8-bit-DDP", "qat-FSDP2")
 ESTIMATED = {
     **{
         each: CASES[each]

@@ -110,7 +110,7 @@ def test_the_download_trains_with_the_settings_promised(name, tmp_path):
     assert text.startswith("# My run\n") and "learning_rate: 1.0e-3  # kept as it is\n" in text
 
     best, file = result["best"]["config"], yaml.safe_load(text)
-    run(name, tmp_path, said.partition("Launch:")[2].split("\n")[1])
+    run(name, tmp_path, said.partition("Run this where you train:")[2].split("\n")[1])
     state = json.loads((tmp_path / "run" / f"checkpoint-{STEPS}" / "trainer_state.json").read_text())
     assert (state["global_step"], state["train_batch_size"]) == (STEPS, best["micro_batch"])
     assert state["epoch"] == pytest.approx(STEPS * 8 * RANKS[name] / ROWS)
