@@ -5,6 +5,7 @@ import json
 import pytest
 
 import autotune
+from autotune.jobs.loading import load_job
 from autotune.jobs.parse import parse_job
 from autotune.parallel import Layout
 from autotune.processes import free_port
@@ -63,7 +64,7 @@ def test_trl_trains_with_its_file_under_a_layout_as_a_plain_model_does(rig, tmp_
     (tmp_path / "data" / "train.jsonl").write_text("\n".join(json.dumps({"input_ids": row}) for row in rows.tolist()))
     job = autotune.job_of(write_training_file(tmp_path, TRL, tmp_path / "checkpoint"), 2)
     job["search"]["space"] = {name: [1, degree] for name, degree in layout.knobs.items()}
-    candidates = rig.probe(parse_job(job))
+    candidates = rig.probe(parse_job(load_job(job)))
     config = choose(candidates, "deepspeed", 3, 2, **layout.knobs)
     launch, files = download(candidates, config)
     (tmp_path / "train.yml").write_text(files["train.yml"])

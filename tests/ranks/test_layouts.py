@@ -133,7 +133,7 @@ def test_an_emulated_rank_holds_what_real_ranks_do(rig, model, layout):
     argument = candidates.job, candidates.facts.model, laid_out(candidates, "fsdp", 3, layout)
     order = LaunchSpec("tests.support.tasks.layouts:peak_gib", argument, ranks=4, emulating=candidates.links)
     # gloo now and then keeps a finished collective's buffer on a rank.
-    real = min(in_ranks(rig, "layouts:peak_gib", argument, 4))
+    real = min(in_ranks(rig, "layouts:peak_gib", argument, 4)[:: layout.expert_parallel])
     assert rig.launcher.run(order).results == [pytest.approx(real, rel=0.01)]
 
 
