@@ -56,6 +56,8 @@ def main() -> None:
             "global_batch": batch,
             "wrapper": type(trainer.model_wrapped).__name__,
             "float8_layers": sum(type(each).__name__ == "Float8Linear" for each in model.modules()),
+            "quantised_layers": sum(type(each).__module__.startswith("bitsandbytes") for each in model.modules()),
+            "optimizer": type(getattr(trainer.optimizer, "optimizer", trainer.optimizer)).__name__,
             "losses": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry],
             "tokens_per_s": batch * own.seq_len / step_s,
             "allocated_gib": torch.cuda.max_memory_allocated() / 2**30 if torch.cuda.is_available() else None,

@@ -14,7 +14,7 @@ def loss_line(job: Job, model: str) -> str:
     )
 
 
-def optimizer_call(job: Job) -> str:
+def optimizer_call(job: Job, rate: str = "learning_rate") -> str:
     options = "".join(f", {name}={value!r}" for name, value in job.optimizer_options.items())
     more = ", model=model" * job.optimizer.takes_model
-    return f"{job.optimizer.factory.replace(':', '.')}(trainable, lr=learning_rate{options}{more})"
+    return f"{job.optimizer.factory.replace(':', '.')}(trainable, lr={rate}{options}{more})"

@@ -197,6 +197,10 @@ SENTENCES: dict[str, dict[str, str]] = {
         "broken_trial": "Trial {trial} ({config}) ended as {state}: {reason}",
         "mixed_drivers": "The trials ran under different GPU drivers ({drivers:list}), which can change speed.",
         "trial_note": "{message}",
+        "load_master_weights": "Load the model with dtype=torch.float32. Under DDP the loaded weights are the master "
+        "weights, so a checkpoint that stayed in 16 bits would train without any.",
+        "load_frozen_narrow": "Load the model with dtype={dtype}, in which trials hold its frozen weights. A "
+        "checkpoint that stayed in fp32 would need more memory.",
         "engine_caveat": "{message}",
         "slow_start": "Each trial had to load its libraries again, because {reason}.",
         "emulation": "Emulation sees no stragglers, congestion or other card's speed, and its loss means nothing.",

@@ -41,8 +41,12 @@ class Optimizer(NamedTuple):
         return self.library == "autotune"
 
     @property
+    def module(self) -> str:
+        return self.factory.partition(":")[0]
+
+    @property
     def library(self) -> str:
-        return self.factory.partition(":")[0].partition(".")[0]
+        return self.module.partition(".")[0]
 
     @property
     def offloads(self) -> bool:

@@ -1,6 +1,6 @@
 """Spells the parts of a job's method that a script sets up itself, since Trainer has no argument for them."""
 
-from autotune.engines.lines import DTYPES, optimizer_call
+from autotune.engines.lines import DTYPES, TRAINABLE, optimizer_call
 from autotune.spec.job import Job
 
 
@@ -27,5 +27,6 @@ def method_calls(job: Job) -> tuple[str, ...]:
         calls.append(f"from_pretrained(..., dtype={dtype})")
     calls += qat_lines(job)
     if not job.optimizer.flag:
-        calls.append(f"Trainer(..., optimizers=({optimizer_call(job)}, None))")
+        calls += [f"import {job.optimizer.module}", TRAINABLE]
+        calls.append(f"Trainer(..., optimizers=({optimizer_call(job, 'training_args.learning_rate')}, None))")
     return tuple(calls)

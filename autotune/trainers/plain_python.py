@@ -40,7 +40,7 @@ def plain_python(request: FileRequest, limit_gib: float) -> str:
         f"# Yours: a process group, learning_rate, model ({where}), and batches",
         f"# (this rank's micro-batches of {config.micro_batch}, {taken}).",
         *imports,
-        *[f"import {job.optimizer.factory.partition(':')[0]}"] * (job.optimizer.library != "torch"),
+        *[f"import {job.optimizer.module}"] * (job.optimizer.library != "torch"),
         *["from accelerate.utils import set_numa_affinity"] * binds_cores(config, job),
         "",
         *["set_numa_affinity(torch.cuda.current_device())"] * binds_cores(config, job),

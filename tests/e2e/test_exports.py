@@ -11,7 +11,9 @@ from autotune.search.candidates import Candidates
 from autotune.spec.presets import PRESETS
 from autotune_worker.node import machine
 from benchmarks.rig import choose
-from tests.support.commands import run, train_with
+from benchmarks.stock_trainer import adapter_lines, script_with
+from tests.support.checkpoints import save_checkpoint
+from tests.support.commands import launch_in, run, train_with
 from tests.support.config_files import DECAY, WITH_OPTIMIZER, accelerate
 from tests.support.exports import baseline_job, export
 from tests.support.ranks import probe
@@ -63,3 +65,26 @@ def test_the_float8_download_really_converts_the_layers(rig, tmp_path, engine, l
     trained = train_with(tmp_path, {"command": command}, candidates.job.model.known_config, 32)
     # accelerate leaves out the first of the blocks' 14, and the output layer.
     assert (trained["float8_layers"], "torchao" in launch.requires) == (13, True)
+
+
+QLORA = {"lora": {"rank": 4}, "quantization": "nf4"}
+
+
+@pytest.mark.parametrize(
+    ("model", "training", "engine", "stage"),
+    [(QLORA, {}, "deepspeed", 3), ({}, {"optimizer": "muon"}, "fsdp", 0)],
+    ids=["QLoRA", "Muon"],
+)
+def test_a_method_trains_from_a_checkpoint_with_its_calls_as_they_are_printed(
+    rig, tmp_path, model, training, engine, stage
+):
+    candidates = probe(rig, model={"preset": "tiny", **model}, training=training)
+    launch = export(candidates, choose(candidates, engine, stage, 2, activation_checkpointing=True), tmp_path)
+    save_checkpoint(tmp_path / "checkpoint")
+    (tmp_path / "train.py").write_text(script_with([*adapter_lines(candidates.job), *launch.calls]))
+    own = "--checkpoint checkpoint --seq_len 32 --max_steps 12 --logging_steps 4 --learning_rate 1e-2"
+    done = launch_in(tmp_path, f"{launch.command} {own}")
+    assert done.returncode == 0, done.stderr[-3000:]
+    summary = json.loads(next(line for line in done.stdout.splitlines() if line.startswith('{"steps"')))
+    assert summary["losses"][-1] < summary["losses"][0]
+    assert (summary["quantised_layers"], summary["optimizer"] == "Muon") == (14 * bool(model), bool(training))

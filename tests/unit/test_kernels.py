@@ -1,6 +1,7 @@
 """The search, the estimate and the downloads with kernels and partial checkpointing."""
 
 import json
+import re
 import statistics
 
 import pytest
@@ -15,6 +16,7 @@ from autotune.report.fit import review_for_job
 from autotune.report.suggestions import explain_infeasible
 from autotune.search.candidates import Candidates
 from autotune.spec.job import Listed
+from autotune.spec.model import Lora
 from autotune.trainers.launch import launch_for
 from benchmarks import chosen, switches
 from benchmarks.rig import DATA
@@ -207,3 +209,18 @@ def test_each_launcher_gets_its_own_spelling(qwen):
     ]
     assert sorted(steps, key=launch.python.index) == steps
     compile(launch.python, "launch.python", "exec")
+
+
+@pytest.mark.parametrize(
+    ("space", "model", "said"),
+    [
+        ({"engine": "fsdp", "stage": 0}, {}, ["dtype=torch.float32"]),
+        ({"engine": "fsdp", "stage": 3}, {}, []),
+        ({"engine": "fsdp", "stage": 0}, {"lora": Lora()}, ["dtype=torch.bfloat16"]),
+    ],
+)
+def test_the_result_says_in_which_type_to_load_the_model_where_that_matters(space, model, said):
+    usual = recorded("qwen3-0.6b", space=space, kernels=False)
+    candidates = Candidates(usual.job.changed("model", **model), usual.facts)
+    warned = " ".join(play(candidates, world(candidates))[0].warnings)
+    assert re.findall(r"Load the model with (dtype=torch\.\w+)", warned) == said
