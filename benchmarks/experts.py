@@ -6,24 +6,20 @@ python -m benchmarks.experts qwen3-0.6b gpt-345m             # anywhere: print t
 
 import argparse
 import json
-import os
-import re
 import shlex
-import subprocess
 import sys
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from autotune.processes import free_port
 from autotune.result import Result
 from benchmarks.rig import DATA, EXAMPLES, read_job, save
+from benchmarks.stock_trainer import run_script, script_with
+from benchmarks.whole_job import tune
 
 STEPS = {"pick": 50, "defaults": 6, "expert": 12}
 STAGES = ("tune", "warm", *STEPS)
-_TRAINER = "    trainer = Trainer("
 # The runs load their libraries and models together, and then take the card in turn.
 _TAKE_TURN = "import fcntl; fcntl.flock(os.open({!r}, os.O_RDONLY), fcntl.LOCK_EX)"
 _FSDP = {"version": 2, "reshard_after_forward": False, "auto_wrap_policy": "TRANSFORMER_BASED_WRAP"}
@@ -60,8 +56,7 @@ RIVALS = {
 def train(name: str, training: Training, steps: int) -> dict[str, Any]:
     """Run examples/train.py with the calls added to it, and return the summary that it prints."""
     job = read_job(EXAMPLES / f"{name}.yaml")
-    added = "".join(f"    {line}\n" for line in (*training.calls, _TAKE_TURN.format(__file__)))
-    script = (EXAMPLES / "train.py").read_text().replace(_TRAINER, added + _TRAINER)
+    script = script_with([*training.calls, _TAKE_TURN.format(__file__)])
     own = ["--seq_len", str(job.training.seq_len), "--max_steps", str(steps), "--save_strategy", "no"]
     with tempfile.TemporaryDirectory() as scratch:
         for file, text in (
@@ -71,35 +66,14 @@ def train(name: str, training: Training, steps: int) -> dict[str, Any]:
         return run_script(Path(scratch), shlex.join([*shlex.split(training.command), *own]))
 
 
-def run_script(folder: Path, command: str) -> dict[str, Any]:
-    """Return the summary that the script prints, or the start of its first error."""
-    env = os.environ | {"PET_MASTER_PORT": str(free_port())}
-    done = subprocess.run(["env", *shlex.split(command)], cwd=folder, env=env, capture_output=True, text=True)
-    if summary := next((line for line in done.stdout.splitlines() if line.startswith('{"steps"')), None):
-        return dict(json.loads(summary))
-    print(done.stderr[-3000:])
-    return {"error": next(iter(re.findall(r"\w+Error: [^.\n]*", done.stderr)), "it printed no summary")}
-
-
-def tune(name: str) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as out:
-        started = time.time()
-        subprocess.run(
-            [sys.executable, "-m", "autotune", "run", str(EXAMPLES / f"{name}.yaml"), "--out", out], check=True
-        )
-        seconds, result = time.time() - started, json.loads(Path(out, "result.json").read_text())
-    for trial in result["trials"]:
-        del trial["log_tail"]
-    return {"seconds": round(seconds, 1), "result": result}
-
-
 def record(files: dict[str, Path], stages: list[str]) -> None:
     """`warm` tunes again with the compiled code that the first job left in the cache, but with none of its trials."""
     recordings, runs = {}, {}
     for name, file in files.items():
-        save(file, recording := tune(name) if "tune" in stages else json.loads(file.read_text()))
+        path = EXAMPLES / f"{name}.yaml"
+        save(file, recording := tune(path) if "tune" in stages else json.loads(file.read_text()))
         if "warm" in stages:
-            save(file, recording := recording | {"warm": tune(name)})
+            save(file, recording := recording | {"warm": tune(path)})
         recordings[name] = recording
     with ThreadPoolExecutor(len(files) * len(STEPS)) as pool:
         for name, recording in recordings.items():

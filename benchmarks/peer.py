@@ -24,7 +24,7 @@ from autotune.spec import Job
 from autotune.spec.batch import accumulations
 from autotune_worker.agent import work
 from benchmarks.rig import DATA, EXAMPLES, Rig, brief, read_job, save
-from benchmarks.whole_job import run_job
+from benchmarks.whole_job import tune
 
 JOB = EXAMPLES / "gpt-345m.yaml"
 PEER_SECONDS = 540
@@ -116,7 +116,7 @@ def main() -> None:
 
     for stage in arguments.stages or ("ours", "peer", "remeasure", "report"):
         if stage == "ours":
-            run_job(JOB, data)
+            save(data / f"job-{JOB.stem}.json", tune(JOB))
         elif stage == "peer":
             save(data / "peer.json", run_peer(job, arguments.seconds))
         elif stage == "remeasure":

@@ -13,7 +13,6 @@ from autotune.jobs.parse import parse_job
 from autotune.knobs import Config
 from autotune.spec import Job
 from autotune.spec.presets import PRESETS
-from benchmarks import published
 
 Row = dict[str, str]
 _QWEN = PRESETS["qwen2.5-7b"] | {"hidden_size": 5120, "num_attention_heads": 40, "num_key_value_heads": 8}
@@ -34,6 +33,7 @@ _MODELS = {
     "qwen3moe30b": PRESETS["qwen3-30b-a3b"],
 }
 _LENGTHS = ("2048", "8192")
+_MPT_VOCABULARY = 50_368
 
 
 class Run(NamedTuple):
@@ -70,6 +70,15 @@ def _run(source: str, row: Row, gpu: str, speed: str, model: dict[str, Any], **k
     return Run(source, _on(job, gpu, count), config, float(speed))
 
 
+def _mpt(row: Row) -> Job:
+    """MPT with learned positions is a GPT-2 without dropout. transformers' own MPT has no fused attention."""
+    shape = {"n_embd": int(row["d_model"]), "n_layer": int(row["n_layers"]), "n_head": int(row["n_heads"])}
+    config = {"model_type": "gpt2", **shape, "n_positions": int(row["seq_len"]), "vocab_size": _MPT_VOCABULARY}
+    config |= {"activation_function": "gelu", **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)}
+    training = {"seq_len": int(row["seq_len"]), "global_batch": int(row["global_batch"])}
+    return parse_job({"model": {"config": config}, "training": training, "search": {"headroom": 0}})
+
+
 def _foundry(folder: Path) -> Iterator[Run]:
     for row in _rows(folder, "llmfoundry_mpt_fsdp"):
         if row["precision"].endswith("bf16") and row["seq_len"] in _LENGTHS:
@@ -78,7 +87,7 @@ def _foundry(folder: Path) -> Iterator[Run]:
                 | {"engine": "fsdp", "stage": 3 if row["sharding"] == "FULL_SHARD" else 2, "fused_loss": "chunked"}
                 | {"activation_checkpointing": row["act_ckpt"] == "True"}
             )
-            job = _on(published.job_of(row), row["gpu"], int(row["n_gpus"]))
+            job = _on(_mpt(row), row["gpu"], int(row["n_gpus"]))
             yield Run(f"llm-foundry {row['gpu']}", job, config, float(row["tokens_per_s_per_gpu"]))
 
 

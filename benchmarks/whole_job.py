@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 from autotune.result import Result
 from autotune.trial import MEMORY_FAILURES
@@ -19,14 +20,14 @@ from benchmarks.rig import DATA, Rig, brief, read_job, save
 LONG_RUN_STEPS = 50
 
 
-def run_job(path: Path, data: Path) -> None:
+def tune(path: Path) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as out:
         started = time.time()
         subprocess.run([sys.executable, "-m", "autotune", "run", str(path), "--out", out], check=True)
         seconds, result = time.time() - started, json.loads(Path(out, "result.json").read_text())
     for trial in result["trials"]:
         del trial["log_tail"]
-    save(data / f"job-{path.stem}.json", {"started_at": started, "seconds": round(seconds, 1), "result": result})
+    return {"started_at": started, "seconds": round(seconds, 1), "result": result}
 
 
 def run_long(rig: Rig, path: Path, data: Path) -> None:
@@ -48,7 +49,7 @@ def report(path: Path, data: Path) -> None:
     print(f"  out of memory: {sum(trial.state in MEMORY_FAILURES for trial in trials)}")
     print(f"  median trial: {statistics.median(trial.seconds or 0 for trial in trials):.1f} s, ", end="")
     print(f"{statistics.median(outside):.2f} s of it outside training steps")
-    for best in result.best_by_engine.values():
+    for best in (*result.best_by_engine.values(), *filter(None, [result.best_plain])):
         print(f"  {best.config.label}: {best.speed:,.0f} tokens/s, peak {best.peak_memory_gib} GiB")
     if long:
         figures = f"{long.get('tokens_per_s', 0):,.0f} tokens/s, peak {long.get('peak_memory_gib')} GiB"
@@ -62,7 +63,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=DATA)
     arguments = parser.parse_args()
     for path in arguments.jobs if "run" in arguments.stages else ():
-        run_job(path, arguments.data)
+        save(arguments.data / f"job-{path.stem}.json", tune(path))
     if "long" in arguments.stages:
         rig = Rig()
         for path in arguments.jobs:
