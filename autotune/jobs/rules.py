@@ -14,6 +14,7 @@ from autotune.spec.fabrics import FabricName
 from autotune.spec.job import PLAIN_LAUNCHERS, Job
 from autotune.spec.presets import PRESETS
 from autotune.spec.quantization import DEQUANTISED, stored_quantization
+from autotune.spec.training import MAX_SEQ_LEN
 from autotune.trainers.reading import baseline_file
 
 MAX_LAYERS = 512
@@ -50,7 +51,7 @@ def _check_model(job: Job) -> None:
     decided: dict[str, object] = {"model.lora": model.lora, "model.attention": model.attention}
     decided |= {
         f"model.{name}": getattr(model, name)
-        for name in ("quantization", "freeze", "images", "qat", "oft", "train_only")
+        for name in ("quantization", "freeze", "images", "qat", "oft", "train_only", "extend_context")
     }
     decided |= {"training.target_seq_len": job.training.target_seq_len} if model.factory else {}
     decided |= {"training.typical_seq_len": job.training.typical_seq_len} if model.command else {}
@@ -68,30 +69,45 @@ def _check_model(job: Job) -> None:
         raise BadInput("model.config.model_type", "model.config.model_type is missing; name one, such as llama")
 
 
-def check_config(job: Job, config: dict[str, Any]) -> None:
-    """Check the rules on a transformers config. The probe checks again, with the library's defaults filled in."""
+def check_config(job: Job, config: dict[str, Any], *, complete: bool = False) -> None:
+    """Check the rules on a transformers config. The probe checks again, `complete` with the library's defaults."""
     if (method := stored_quantization(config)) and method not in (*DEQUANTISED, "bitsandbytes"):
         field = "model.config.quantization_config"
         raise BadInput(field, f"{field} asks for {method} weights, {OWN_CODE}")
     for key, value in config.items():
         if isinstance(value, dict):
-            check_config(job, value if key in ("text_config", "encoder", "decoder") else {})
+            check_config(job, value if key in ("text_config", "encoder", "decoder") else {}, complete=complete)
         elif key.endswith(("layers", "n_layer")) and isinstance(value, int | float) and value > MAX_LAYERS:
             raise BadInput(f"model.config.{key}", f"model.config.{key} is {value}; the limit is {MAX_LAYERS} layers")
+    rotary = config.get("rope_scaling") or config.get("rope_parameters")
+    # Only a complete config shows that positions are not rotary, and so have an end.
+    if job.extends_context and (rotary or not complete):
+        return
     for key in ("max_position_embeddings", "n_positions"):
         if isinstance(positions := config.get(key), int) and positions > 0:
             # These models number positions from just after the padding index.
             offset = 2 if any(kin in str(config.get("model_type")) for kin in ("roberta", "camembert")) else 0
-            _check_lengths(job, positions - offset, key)
+            _check_lengths(job, _scaled(positions, rotary) - offset, key)
+
+
+def _scaled(positions: int, rotary: object) -> int:
+    """Return the length that a config's scaling of rotary positions reaches, as YaRN's does for Qwen."""
+    given = rotary if isinstance(rotary, dict) else {}
+    factor, original = given.get("factor"), given.get("original_max_position_embeddings", positions)
+    if isinstance(factor, int | float) and isinstance(original, int) and 1 < factor < MAX_SEQ_LEN:
+        return max(positions, int(min(original, positions) * factor))
+    return positions
 
 
 def _check_lengths(job: Job, allowed: int, key: str) -> None:
+    more = ", or for rotary positions set model.extend_context: true"
+    more = ". Only rotary positions can be extended" if job.extends_context else more
     for name in ("seq_len", "target_seq_len"):
         if (length := getattr(job.training, name) or 0) > allowed:
             raise BadInput(
                 f"training.{name}",
                 f"training.{name} is {length}, but the model allows {allowed}; "
-                f"use at most that, or give a model.config with a larger {key}",
+                f"use at most that, or give a model.config with a larger {key}{more}",
             )
 
 

@@ -57,7 +57,7 @@ def _as_baseline(value: Any) -> Any:
 
 _NEWER_FIELDS = (
     *(f"model.{name}" for name in ("quantization", "double_quant", "freeze", "images", "qat", "oft", "train_only")),
-    *("model.lora.dropout", "model.lora.train_also", "model.lora.target_parameters"),
+    *("model.extend_context", "model.lora.dropout", "model.lora.train_also", "model.lora.target_parameters"),
     *(f"training.{name}" for name in ("master_weights", "task", "packing", "reentrant_checkpointing", "allow_float8")),
     *("training.chunked_loss", "training.tokens", "hardware.price_per_gpu_hour", "hardware.card"),
     *("hardware.emulate.fabric", "training.checkpoint_frozen", "training.joined_pairs"),
@@ -120,6 +120,11 @@ class Job(Section):
     @property
     def allows_edits(self) -> bool:
         return self.search.edits or self.search.launcher == "torch"
+
+    @property
+    def extends_context(self) -> bool:
+        """Return whether it may train beyond the config's length, as TRL, Axolotl and LLaMA-Factory do unasked."""
+        return self.model.extend_context or self.search.launcher not in PLAIN_LAUNCHERS
 
     @property
     def shards_by_accelerate(self) -> bool:

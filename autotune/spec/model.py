@@ -106,6 +106,8 @@ class Model(Section):
     """This is where your code runs, and is imported from. The CLI sets it to where it finds that code."""
     attention: Literal["sdpa", "eager", "flash_attention_2", "flash_attention_3"] | None = None
     """This is the attention as transformers names it. The default is `sdpa` where the model has it, else `eager`."""
+    extend_context: bool = omitted(False)
+    """Let `seq_len` pass the config's `max_position_embeddings`, as rotary positions can. Frameworks imply it."""
     lora: Lora | None = None
     """Train LoRA adapters and freeze the rest."""
     oft: Oft | None = omitted()

@@ -4,7 +4,7 @@ import pytest
 
 from autotune.jobs.parse import parse_job
 from autotune_worker.launch.spec import LaunchSpec
-from tests.support.jobs import tiny_job
+from tests.support.jobs import SMALL, tiny_job
 
 MUSICGEN_PARTS = {"text_encoder": {"model_type": "t5"}, "audio_encoder": {"model_type": "encodec"}, "decoder": {}}
 
@@ -23,3 +23,12 @@ def test_a_config_that_makes_no_language_model_is_refused_with_its_cause(rig, co
     job = parse_job(tiny_job(model={"config": config}, training={"precision": "bf16"}))
     [error] = rig.launcher.run(LaunchSpec("autotune_worker.tasks:probe", job)).results
     assert error.kind == "bad_input" and reason in error.message
+
+
+@pytest.mark.parametrize("sections", [{"model": {"extend_context": True}}, {"search": {"launcher": "axolotl"}}])
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_only_rotary_positions_go_beyond_the_config_s_length(rig, kind, sections):
+    config = {"model_type": kind, **SMALL, "max_position_embeddings": 16}
+    job = parse_job(tiny_job(**sections | {"model": {"config": config, **sections.get("model", {})}}))
+    [found] = rig.launcher.run(LaunchSpec("autotune_worker.tasks:probe", job)).results
+    assert found.traced if kind == "llama" else "allows 16" in found.message and "Only rotary" in found.message

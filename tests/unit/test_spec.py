@@ -151,3 +151,19 @@ def test_any_value_gives_a_job_or_a_message(place, value):
         assert json.loads(parse_job(data).model_dump_json())["training"]["seq_len"] >= 2
     except BadInput as error:
         assert error.field in error.message
+
+
+@pytest.mark.parametrize(
+    ("scaling", "allowed"),
+    [
+        ({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}, 131072),
+        ({"rope_type": "linear", "factor": 2}, 81920),
+        ({"rope_type": "llama3", "factor": 2, "original_max_position_embeddings": 8192}, 40960),
+        ({"factor": "many"}, 40960),
+    ],
+)
+def test_scaled_rotary_positions_allow_their_longer_length(scaling, allowed):
+    model = {"config": {"model_type": "qwen3", "max_position_embeddings": 40960, "rope_scaling": scaling}}
+    assert parse_job(tiny_job(model=model, training={"seq_len": allowed})).training.seq_len == allowed
+    with pytest.raises(BadInput, match=f"allows {allowed};.*model.extend_context"):
+        parse_job(tiny_job(model=model, training={"seq_len": allowed + 1}))

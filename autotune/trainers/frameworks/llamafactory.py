@@ -46,6 +46,7 @@ class LlamaFactory(Framework):
         file.attention("flash_attn", _ATTENTION.get(attention, attention))
         read_arguments(file)
         file.set("training.seq_len", file.count("cutoff_len", 2048))
+        file.raw("rope_scaling")
         packing = file.take("packing", bool, stage == "pt") | file.take("neat_packing", bool, False)
         file.set("training.packing", packing or None)
         file.half_weights = file.take("pure_bf16", bool, False)

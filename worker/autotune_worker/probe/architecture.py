@@ -64,7 +64,7 @@ def resolve(job: Job) -> Architecture:
     except Exception as error:
         raise BadInput("model.config", f"model.config is not a valid {name} config: {brief(error)}") from None
     complete = _data_only(json.loads(config.to_json_string(use_diff=False)))
-    check_config(job, complete)
+    check_config(job, complete, complete=True)
     if job.training.target_seq_len and kind != "encoder_decoder":
         raise BadInput("training.target_seq_len", f"training.target_seq_len is for encoder-decoders, not {name}")
     if job.model.images and kind != "vision_language":
