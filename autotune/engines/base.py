@@ -109,6 +109,10 @@ class Engine(ABC):
             return f"{job.training.optimizer} needs each matrix whole"
         return None
 
+    def starts_under_trainer(self, job: Job, stage: int) -> bool:
+        """Return whether Trainer really sets this stage up on the job's devices, when it is asked to."""
+        return True
+
     def forced(self, job: Job, *, checkpointing: bool) -> Choices:
         """Return the knobs whose other values are known to crash here. `search.space` overrides this."""
         return {}

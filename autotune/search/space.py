@@ -13,7 +13,7 @@ from autotune.parallel import Layout
 from autotune.search import layouts
 from autotune.search.choices import check_named, choices_of
 from autotune.spec.batch import accumulations, possible_sample_ranks
-from autotune.spec.job import Job, Listed
+from autotune.spec.job import PLAIN_LAUNCHERS, Job, Listed
 from autotune.values import EngineName
 
 Family = tuple[EngineName, int]
@@ -95,6 +95,10 @@ class Space:
         self.job, self.model, context = job, model, Context(job, model, machine)
         check_named(context)
         self.families = [each for each in families(job) if _script_runs(model.script, each, job)]
+        if (model.script and model.script.trainer) or job.search.launcher not in PLAIN_LAUNCHERS:
+            # It would silently train without the others. A job that allows only those is warned instead.
+            started = [each for each in self.families if ENGINES[each[0]].starts_under_trainer(job, each[1])]
+            self.families = started or self.families
         if not self.families:
             field = "search.engines"
             raise BadInput(

@@ -277,3 +277,11 @@ def test_the_form_takes_a_training_file_with_its_deepspeed_file():
 def test_a_command_may_start_with_its_launcher(typed, words, ranks):
     found = take_apart(typed.split())
     assert (found.words, found.ranks) == (words.split(), ranks)
+
+
+def test_on_cpu_ranks_a_framework_gets_no_fsdp_which_it_would_ignore(tmp_path):
+    on_gpus, on_cpus = (
+        candidates_of(tmp_path, FILES["trl"] + more, device=device).space.families
+        for more, device in (("", "cuda"), ("use_cpu: true\nbf16: false\n", "cpu"))
+    )
+    assert set(on_gpus) - set(on_cpus) == {("fsdp", 2), ("fsdp", 3)}

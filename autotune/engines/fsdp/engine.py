@@ -50,6 +50,9 @@ class Fsdp(Engine):
             return f"under {job.search.launcher}, FSDP2 keeps fp32 master weights"
         return super().exclusion(job, stage)
 
+    def starts_under_trainer(self, job: Job, stage: int) -> bool:
+        return not stage or job.hardware.device == "cuda"
+
     def layout_obstacle(self, layout: Layout, stage: int, context: Context) -> str | None:
         return layouts.obstacle(layout, stage, context)
 
@@ -193,6 +196,6 @@ class Fsdp(Engine):
         return fsdp_lines(request.config, request.job, self.trial_file(request))
 
     def caveat(self, config: Config, job: Job) -> str | None:
-        if config.stage and job.hardware.device == "cpu":
+        if not self.starts_under_trainer(job, config.stage):
             return "Trainer runs FSDP only on GPUs. On CPU ranks, call fully_shard yourself or use ds_config.json."
         return " ".join(layouts.caveats(config, job)) or None
