@@ -9,9 +9,10 @@ from autotune.jobs.loading import load_job
 from autotune.jobs.parse import parse_job
 from autotune.parallel import Layout
 from autotune.processes import free_port
+from autotune.search.candidates import Candidates
 from benchmarks.rig import choose
 from tests.support.checkpoints import save_tokenizer
-from tests.support.commands import launch_in
+from tests.support.commands import ROOT, launch_in
 from tests.support.layouts import MODELS, assert_trained_as_promised, hand_over, laid_out, named, probed
 from tests.support.training_files import download, write_training_file
 
@@ -33,6 +34,24 @@ def test_trainer_trains_and_saves_with_the_download(rig, tmp_path, model, engine
     command = getattr(launch, line).replace(" launch ", f" launch --main_process_port {free_port()} ")
     assert_trained_as_promised(launch_in(tmp_path, command), layout, 1e-3)
     assert list(tmp_path.glob("trainer_output/checkpoint-1/*"))
+
+
+@pytest.mark.parametrize(
+    ("model", "ranks", "layout", "knobs"),
+    [("llama", 2, Layout(2), {}), ("tied", 4, Layout(), {"shard_group_size": 2}), ("tied", 4, Layout(1, 2), {})],
+    ids=named,
+)
+def test_trainer_trains_with_the_downloads_that_it_keeps_for_gpus(rig, tmp_path, model, ranks, layout, knobs):
+    usual = probed(rig, model, ranks)
+    lean = usual.facts.model.model_copy(update={"lean_loading": True})
+    candidates = Candidates(usual.job, usual.facts.model_copy(update={"model": lean}))
+    launch = hand_over(candidates, laid_out(candidates, "fsdp", 3, layout, **knobs), tmp_path)
+    assert layout.divides_weights or json.loads((tmp_path / launch.file).read_text())["cpu_ram_efficient_loading"]
+    script = tmp_path / "train.py"
+    first = f"import sys\nsys.path.append({str(ROOT)!r})\nimport tests.support.fsdp_on_cpu\n"
+    script.write_text(first + script.read_text())
+    assert_trained_as_promised(launch_in(tmp_path, launch.command), layout, 1e-3)
+    assert list(tmp_path.glob("trainer_output/checkpoint-1/*fsdp*")) or layout.divides_weights
 
 
 TRL = """model_name_or_path: {model}
