@@ -19,6 +19,8 @@ from autotune.trainers.plain_python import apply_call, plain_python
 
 # HfArgumentParser calls `dict` on this flag's text, which fails.
 _WITHOUT_FLAG = ("liger_kernel_config",)
+# Earlier releases take only some of their FSDP settings from the file.
+_READS_FSDP_FILE = "transformers", "5.16"
 
 
 def launch_for(
@@ -31,6 +33,9 @@ def launch_for(
     own_file, accelerate_file = (files[0].data, files[-1].data) if files else ({}, {})
     arguments = _arguments(config, job, machine, own_file) if engine.has_trainer else {}
     env = engine.torchrun_environment(config, job, model) | shared_environment(config, job, machine)
+    if arguments.get("fsdp") and machine.is_before(*_READS_FSDP_FILE):
+        # The default would be shards, from which `save_model` writes no model at all.
+        env["FSDP_STATE_DICT_TYPE"] = str(own_file.get("state_dict_type") or "FULL_STATE_DICT")
     return Launch(
         engine=config.engine,
         file=engine.file_name,
@@ -83,7 +88,7 @@ def decided_arguments(config: Config, job: Job, machine: Machine | None = None) 
         **{key: each for name in config.flagged for key, each in KNOBS[name].arguments(config.knobs).items()},
         **({"use_cpu": True} if job.hardware.device == "cpu" else {}),
     }
-    if machine and decided.get("fsdp") and machine.is_before("transformers", "5.16"):
+    if machine and decided.get("fsdp") and machine.is_before(*_READS_FSDP_FILE):
         # These releases wrap and offload only what the argument's words ask for.
         decided["fsdp"] = "full_shard auto_wrap" + " offload" * config.offload_param
     return decided

@@ -19,6 +19,7 @@ from autotune.local.outputs import output_names
 from autotune.trainers.baseline import baseline_config
 from autotune.trainers.reading import review
 from autotune_server.dashboard.form.reading import read_job
+from benchmarks.rig import choose
 from benchmarks.trainer_examples import examples, refusals
 from tests.support.planning import play, world
 from tests.support.training_files import (
@@ -285,3 +286,18 @@ def test_on_cpu_ranks_a_framework_gets_no_fsdp_which_it_would_ignore(tmp_path):
         for more, device in (("", "cuda"), ("use_cpu: true\nbf16: false\n", "cpu"))
     )
     assert set(on_gpus) - set(on_cpus) == {("fsdp", 2), ("fsdp", 3)}
+
+
+@pytest.mark.parametrize(
+    ("version", "more", "saved"),
+    [
+        ("5.6.0", "", "FULL_STATE_DICT"),
+        ("5.6.0", "fsdp: full_shard\nfsdp_config: {state_dict_type: SHARDED_STATE_DICT}", "SHARDED_STATE_DICT"),
+        ("5.17.0", "", None),
+    ],
+)
+def test_an_older_trainer_is_told_to_save_a_whole_model_under_fsdp(tmp_path, version, more, saved):
+    candidates = candidates_of(tmp_path, FILES["trl"] + more, versions={"transformers": version})
+    launch = download(candidates, choose(candidates, "fsdp", 3, 2)).launch
+    assert launch.env.get("FSDP_STATE_DICT_TYPE") == saved
+    assert (f"FSDP_STATE_DICT_TYPE={saved} " in launch.command) == bool(saved)
