@@ -52,6 +52,12 @@ class Context(NamedTuple):
         return self.model.splits
 
 
+def mesh_obstacle(context: Context) -> str | None:
+    """Return what Trainer lacks to take a mesh of ranks from accelerate."""
+    by_trainer = context.job.search.launcher not in ("accelerate", "torch") and not context.job.model.factory
+    return "accelerate 1.12 or later" if by_trainer and context.machine.is_before("accelerate", "1.12") else None
+
+
 def layout_obstacle(context: Context, *, divides_weights: bool = False) -> str | None:
     """Return what a job lacks for any layout that goes beyond data parallelism."""
     job, model = context.job, context.model

@@ -49,7 +49,8 @@ def check_named(context: Context) -> None:
     for name, values in context.job.named_knobs.items():
         # A baseline's values are still as they were typed.
         typed = TypeAdapter(KNOBS[name].type).validate_python
-        for value in (typed(each) for each in values if each is not None and name in NEWER_KNOBS):
-            if lack := _lacks(KNOBS[name], value, context):
-                field = f"{'search.space' if context.job.search.space.values(name) else 'baseline.config'}.{name}"
+        knob, listed, newer = KNOBS[name], context.job.search.space.values(name), name in NEWER_KNOBS
+        for value in (typed(each) for each in values if each is not None) if newer else listed:
+            if lack := _lacks(knob, value, context) if newer else knob.obstacle(value, context):
+                field = f"{'search.space' if listed else 'baseline.config'}.{name}"
                 raise BadInput(field, f"{field} holds {show(value)}, which needs {lack}; remove that value")

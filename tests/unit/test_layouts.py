@@ -262,3 +262,15 @@ def test_a_long_trl_file_comes_back_with_divided_sequences(tmp_path, more, multi
 )
 def test_a_trl_file_that_would_train_otherwise_keeps_its_sequences_whole(tmp_path, more):
     assert layouts_of(trl_file(tmp_path, more)) == {Layout()}
+
+
+def test_a_trainer_whose_accelerate_has_no_mesh_gets_neither_hybrid_sharding_nor_context_parallelism():
+    older, nodes = MACHINE.model_copy(update={"packages": {"accelerate": "1.11.0"}}), {"nodes": 2}
+    groups = [
+        {each.config.shard_group_size for each in candidates_for(hardware=nodes, **options).starts} - {None}
+        for options in ({}, {"machine": older}, {"machine": older, "launcher": "torch"})
+    ]
+    assert groups == [{8, 16}, {16}, {8, 16}]
+    for space in ({"shard_group_size": 8}, {"context_parallel": 2}):
+        with pytest.raises(BadInput, match=r"needs accelerate 1\.12 or later"):
+            candidates_for(hardware=nodes, machine=older, space=space)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from autotune.declarations import Context, EngineDeclaration
+from autotune.declarations import Context, EngineDeclaration, mesh_obstacle
 from autotune.engines.shared_knobs import HOST_KNOBS, REDUCE_BUCKET_SIZE, released, spans_nodes
 from autotune.values import Count, Whole
 
@@ -54,6 +54,7 @@ KNOBS = (
         raised="Sharding over more ranks frees memory",
         lowered="Weights are gathered within a smaller group",
         values=_groups,
+        obstacle=lambda size, context: mesh_obstacle(context) if size < context.job.hardware.ranks else None,
         acts=lambda shape: shape.stage > 0,
         leaner="larger",
         splits_ranks=2,
