@@ -9,6 +9,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from autotune.knobs import Config
 from benchmarks.published_runs import Run, runs
 from benchmarks.rig import DATA, Rig, brief, save
 
@@ -27,11 +28,17 @@ def chosen_runs(folder: Path) -> list[Run]:
     return [*others, *(by_size[size] for size in sorted(by_size))]
 
 
+def as_published(run: Run) -> Config:
+    """Return the run's config with none of the search's own defaults, such as hybrid sharding or Liger."""
+    # The large runs had no room to keep whole gradients between micro-batches.
+    syncs = run.config.stage > 0 and run.config.grad_accum > 1
+    return run.config.model_copy(update={"sync_each_micro_batch": True} if syncs else {})
+
+
 def measure(run: Run, rig: Rig) -> dict[str, Any]:
-    candidates = rig.probe(run.job.changed("search", headroom=0))
-    usual = candidates.space.make(run.config.family, run.config.settings)
-    # The published settings hold even where the search would not try them.
-    config = usual.model_copy(update=run.config.knobs)
+    # The published runs of experts force even routing.
+    job = run.job.changed("search", headroom=0).changed("training", expert_imbalance=1)
+    candidates, config = rig.probe(job), as_published(run)
     outcome = rig.run(candidates, config, min_steps=1)
     return {
         "model": f"{run.source}, {candidates.facts.model.parameters / 1e9:.1f}B",
