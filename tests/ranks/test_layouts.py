@@ -111,15 +111,18 @@ def test_a_large_model_is_built_already_divided(rig, model, engine, layout):
 
 
 @pytest.mark.parametrize(
-    ("engine", "stage", "layout"), [("fsdp", 3, Layout(1, 2)), ("deepspeed", 3, Layout(2))], ids=named
+    ("engine", "stage", "layout"),
+    [("fsdp", 3, Layout(1, 2)), ("fsdp", 3, Layout(2)), ("deepspeed", 3, Layout(2))],
+    ids=named,
 )
 def test_compiled_blocks_give_the_same_gradients_under_a_layout(rig, engine, stage, layout):
     candidates = probed(rig, "tied", 4)
     config = laid_out(candidates, engine, stage, layout, compile="blocks", **CHECKPOINT)
-    [compiled, *_] = in_ranks(
-        rig, "switches:without_code_generation", rig.assignment(candidates, config, min_seconds=0), 4
+    compiled, plain = (
+        in_ranks(rig, "switches:without_code_generation", rig.assignment(candidates, each, min_seconds=0), 4)[0]
+        for each in (config, laid_out(candidates, engine, stage, layout))
     )
-    plain = rig.run(candidates, laid_out(candidates, engine, stage, layout), min_seconds=0)
+    assert compiled.state == "ok", compiled.reason
     assert compiled.compile_s and compiled.grad_norm == pytest.approx(plain.grad_norm, rel=1e-3)
     launch = launch_for(config, candidates.job, candidates.facts.machine, candidates.facts.model)
     assert ("--torch_compile" in launch.command) != config.needs_edits

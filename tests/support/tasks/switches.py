@@ -18,6 +18,7 @@ from autotune_worker.runners import fsdp, runner_class
 from autotune_worker.switches import compile as compiling
 from autotune_worker.training.data import make_batch
 from tests.support.tasks import training
+from tests.support.tasks.ring import use_ring_on_cpu
 
 
 def _with_ignored_labels(*arguments):
@@ -68,6 +69,7 @@ def recompiling(rank, assignment):
 def without_code_generation(rank, assignment):
     """A real trial that is traced and partitioned, but spared the minute that inductor's C++ takes on two cores."""
     torch.compile = partial(torch.compile, backend="aot_eager")
+    use_ring_on_cpu()
     return tasks.trial(rank, assignment)
 
 
