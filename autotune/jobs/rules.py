@@ -100,8 +100,10 @@ def _scaled(positions: int, rotary: object) -> int:
 
 
 def _check_lengths(job: Job, allowed: int, key: str) -> None:
-    more = ", or for rotary positions set model.extend_context: true"
-    more = ". Only rotary positions can be extended" if job.extends_context else more
+    if job.extends_context:
+        more = ". Only rotary positions can be extended"
+    else:
+        more = ", or for rotary positions set model.extend_context: true"
     for name in ("seq_len", "target_seq_len"):
         if (length := getattr(job.training, name) or 0) > allowed:
             raise BadInput(

@@ -1,5 +1,7 @@
 """Lists the values of each knob that a job may try, and refuses those that it names but cannot run."""
 
+from collections.abc import Iterator
+
 from pydantic import TypeAdapter
 
 from autotune.declarations import Context, Knob
@@ -45,12 +47,18 @@ def _lacks(knob: Knob, value: KnobValue, context: Context) -> str | None:
     return knob.obstacle(value, context)
 
 
+def _named_lacks(knob: Knob, values: list[KnobValue], context: Context) -> Iterator[tuple[KnobValue, str | None]]:
+    if knob.name not in NEWER_KNOBS:
+        # Only an obstacle of its own refuses a knob of the first release, and never in a baseline.
+        return ((value, knob.obstacle(value, context)) for value in context.job.search.space.values(knob.name))
+    # A baseline's values are still as they were typed.
+    typed = map(TypeAdapter(knob.type).validate_python, (each for each in values if each is not None))
+    return ((value, _lacks(knob, value, context)) for value in typed)
+
+
 def check_named(context: Context) -> None:
     for name, values in context.job.named_knobs.items():
-        # A baseline's values are still as they were typed.
-        typed = TypeAdapter(KNOBS[name].type).validate_python
-        knob, listed, newer = KNOBS[name], context.job.search.space.values(name), name in NEWER_KNOBS
-        for value in (typed(each) for each in values if each is not None) if newer else listed:
-            if lack := _lacks(knob, value, context) if newer else knob.obstacle(value, context):
-                field = f"{'search.space' if listed else 'baseline.config'}.{name}"
+        for value, lack in _named_lacks(KNOBS[name], values, context):
+            if lack:
+                field = f"{'search.space' if context.job.search.space.values(name) else 'baseline.config'}.{name}"
                 raise BadInput(field, f"{field} holds {show(value)}, which needs {lack}; remove that value")
