@@ -13,7 +13,7 @@ from autotune_worker.node import machine
 from benchmarks.rig import choose
 from benchmarks.stock_trainer import adapter_lines, script_with
 from tests.support.checkpoints import save_checkpoint
-from tests.support.commands import launch_in, run, train_with
+from tests.support.commands import launch_in, run, summary_in, train_with
 from tests.support.config_files import DECAY, WITH_OPTIMIZER, accelerate
 from tests.support.exports import baseline_job, export
 from tests.support.ranks import probe
@@ -85,6 +85,6 @@ def test_a_method_trains_from_a_checkpoint_with_its_calls_as_they_are_printed(
     own = "--checkpoint checkpoint --seq_len 32 --max_steps 12 --logging_steps 4 --learning_rate 1e-2"
     done = launch_in(tmp_path, f"{launch.command} {own}")
     assert done.returncode == 0, done.stderr[-3000:]
-    summary = json.loads(next(line for line in done.stdout.splitlines() if line.startswith('{"steps"')))
+    summary = summary_in(done.stdout)
     assert summary["losses"][-1] < summary["losses"][0]
     assert (summary["quantised_layers"], summary["optimizer"] == "Muon") == (14 * bool(model), bool(training))

@@ -1,11 +1,10 @@
 """The commands of the tutorial and the README, run as they are written."""
 
-import json
 import re
 import shlex
 import shutil
 
-from tests.support.commands import ROOT, autotune, launch_in, read_result
+from tests.support.commands import ROOT, autotune, launch_in, read_result, summary_in
 from tests.support.manual import README, TUTORIAL, commands
 
 
@@ -26,5 +25,5 @@ def test_the_commands_of_the_tutorial_and_the_readme(tmp_path):
     assert re.search(
         rf"{speedup:.2f}x your config.*What to do.*--deepspeed tuned/ds_config.json", said["run"], re.DOTALL
     )
-    trained = json.loads(next(line for line in said["train"].splitlines() if line.startswith('{"steps"')))
+    trained = summary_in(said["train"])
     assert (trained["steps"], trained["global_batch"], trained["wrapper"]) == (10, 16, "DeepSpeedEngine")

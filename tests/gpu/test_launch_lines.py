@@ -17,7 +17,7 @@ from autotune.trainers.launch import launch_for
 from autotune_worker.node import machine
 from autotune_worker.probe import probe_model
 from benchmarks.rig import choose
-from tests.support.commands import ROOT, SHARE_THE_CARD, USER_ENV
+from tests.support.commands import ROOT, SHARE_THE_CARD, USER_ENV, summary_in
 from tests.support.jobs import CHECKPOINT, OFFLOAD
 
 pytestmark = pytest.mark.skipif(not machine.visible_gpus(), reason="there is no GPU")
@@ -59,6 +59,6 @@ def test_the_line_trains(kind, line, tmp_path):
     env = USER_ENV | {"PET_MASTER_PORT": str(port)}
     done = subprocess.run(["env", *words], cwd=tmp_path, env=env, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr[-6000:]
-    summary = json.loads(next(each for each in done.stdout.splitlines() if each.startswith('{"steps"')))
+    summary = summary_in(done.stdout)
     assert (summary["steps"], summary["global_batch"], summary["wrapper"].startswith(wrapper)) == (12, 16, True)
     assert summary["losses"][-1] < summary["losses"][0]

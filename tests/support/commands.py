@@ -90,6 +90,11 @@ def launch_in(folder, line, **options):
     return run(words, cwd=folder, env=env, **options)
 
 
+def summary_in(printed):
+    """What examples/train.py says of its run."""
+    return json.loads(next(line for line in printed.splitlines() if line.startswith('{"steps"')))
+
+
 def train_with(out, launch, model_config, seq_len, steps=4, **options):
     """Runs the launch command itself, with an ordinary Trainer script as train.py."""
     shutil.copy(ROOT / "examples" / "train.py", out)
@@ -97,4 +102,4 @@ def train_with(out, launch, model_config, seq_len, steps=4, **options):
     own = f"--model_config config.json --seq_len {seq_len} --max_steps {steps} --logging_steps 1 --save_strategy no"
     done = launch_in(out, f"{launch['command']} {own} --learning_rate 1e-3", **options)
     assert done.returncode == 0, done.stderr[-3000:]
-    return json.loads(next(line for line in done.stdout.splitlines() if line.startswith('{"steps"')))
+    return summary_in(done.stdout)
