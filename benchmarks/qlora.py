@@ -40,14 +40,16 @@ def write_base(job: Job, folder: Path) -> None:
     model.save_pretrained(folder, max_shard_size="5GB")
 
 
-def record(path: Path, folder: Path, file: Path) -> None:
-    save(file, recording := tune(path))
-    job, result = read_job(path), Result(**recording["result"])
+def train(job: Job, folder: Path, file: Path) -> None:
+    """Train with the download of the tuned job in `file`, and add what that showed to the file."""
+    recording = json.loads(file.read_text())
+    result = Result(**recording["result"])
     assert result.launch and result.best and result.environment
-    # In a process of its own, which gives the card back.
-    writer = multiprocessing.get_context("spawn").Process(target=write_base, args=(job, folder / "checkpoint"))
-    writer.start()
-    writer.join()
+    if not (folder / "checkpoint").exists():
+        # In a process of its own, which gives the card back.
+        writer = multiprocessing.get_context("spawn").Process(target=write_base, args=(job, folder / "checkpoint"))
+        writer.start()
+        writer.join()
     # What lies outside the allocator counts against the cap too.
     room = result.environment.limit_gib - (result.best.outside_gib or 0)
     script = script_with([*adapter_lines(job), *result.launch.calls])
@@ -75,7 +77,8 @@ def main() -> None:
     arguments = parser.parse_args()
     file = arguments.data / f"trained-{arguments.job.stem}.json"
     if arguments.record:
-        record(arguments.job, arguments.record, file)
+        save(file, tune(arguments.job))
+        train(read_job(arguments.job), arguments.record, file)
     report(file)
 
 
