@@ -144,9 +144,11 @@ def assignments(arguments: dict[str, Any]) -> list[str]:
     return [f"training_args.{name} = {arguments[name]!r}" for name in flagless(arguments)]
 
 
-def as_flags(arguments: dict[str, Any]) -> list[str]:
+def as_flags(arguments: dict[str, Any], *, with_true: bool = False) -> list[str]:
+    """`with_true` suits every subclass of TrainingArguments. TRL's `bf16` defaults to None, so it needs a value."""
     words = []
     for name, value in (each for each in arguments.items() if each[0] not in _WITHOUT_FLAG):
-        # A true flag stands alone: Trainer would read `--fsdp true` as the name of a strategy.
-        words += [f"--{name}", *([] if value is True else [value if isinstance(value, str) else json.dumps(value)])]
+        # Trainer would read `--fsdp true` as the name of a strategy.
+        alone = value is True and (name == "fsdp" or not with_true)
+        words += [f"--{name}", *([] if alone else [value if isinstance(value, str) else json.dumps(value)])]
     return words

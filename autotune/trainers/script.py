@@ -74,11 +74,8 @@ def _under_trainer(
     if script.reads_arguments:
         for name in missing:
             words = without_flag(words, name)
-        return (
-            [*words, *as_flags({name: each for name, each in missing.items() if each is not None})],
-            settings,
-            launch.calls,
-        )
+        flags = as_flags({name: each for name, each in missing.items() if each is not None}, with_true=True)
+        return [*words, *flags], settings, launch.calls
     changed = {name: value for name, value in missing.items() if value != script.arguments.get(name)}
     line = f"TrainingArguments(..., {', '.join(f'{name}={value!r}' for name, value in changed.items())})"
     return words, settings, (line,) * bool(changed)

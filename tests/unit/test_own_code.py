@@ -66,3 +66,18 @@ def test_the_commands_own_values_are_the_baseline_and_the_winner_overrules_them(
     launch = script_launch(launch_for(config, job, H100), config, job, H100, Script(trainer=True, reads_arguments=True))
     words = shlex.split(launch.command)
     assert (flag_value(words, flag), flag_value(words, "per_device_train_batch_size")) == ("false", "4")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["deepspeed", "fsdp"])
+def test_trls_own_parser_takes_the_printed_flags(engine):
+    from trl import SFTConfig, TrlParser
+
+    job = parse_job(tiny_job(model={"command": ["sft.py"]}) | {"hardware": {"device": "cuda"}})
+    knobs = {"activation_checkpointing": True, "compile": "blocks"}
+    config = Config(engine=engine, stage=2, micro_batch=2, grad_accum=2, **knobs)
+    launch = script_launch(launch_for(config, job, H100), config, job, H100, Script(trainer=True, reads_arguments=True))
+    words = shlex.split(launch.command)
+    read = TrlParser((SFTConfig,)).parse_args(words[words.index("sft.py") + 1 :])
+    assert (read.bf16, read.gradient_checkpointing, read.torch_compile) == (True, True, True)
+    assert read.fsdp is (True if engine == "fsdp" else None)
