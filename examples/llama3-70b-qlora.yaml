@@ -5,4 +5,4 @@ model:
   lora: {rank: 16}
 training: {seq_len: 2048, global_batch: 2}
 hardware: {devices_per_node: 1, memory_gib: 48}
-search: {max_trials: 4}
+search: {engines: [deepspeed], max_trials: 2}

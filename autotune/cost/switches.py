@@ -14,6 +14,8 @@ from autotune.switches.fused_loss import CHUNK_TOKENS
 _NOTHING = Kept(eager=0, fused=0, block_inputs=0)
 # Fusion leaves these shares of the element-wise traffic and of the host's work, by (compiled, Liger's layers).
 _LEFT = {(False, False): (1, 1), (False, True): (0.32, 0.9), (True, False): (0.26, 0.35), (True, True): (0.48, 0.9)}
+# Fitted to gpt-345m: compiled code fuses most of autocast's casts, and leaves this share of the traffic that they add.
+_CASTS_LEFT = 0.1
 # A fused loss goes over each logit about this often.
 _LOSS_PASSES = 5
 # A compiled loss was measured to hold this many copies of the logits in the compute type, by whether the output layer
@@ -142,6 +144,13 @@ class MicroStep:
         each = self._kept.block_inputs / self.model.blocks * samples
         return (each + pinning_waste(each)) * self.model.blocks * self.recomputed
 
+    def _cast_traffic(self) -> float:
+        """Return the bytes that autocast adds to the traffic of one sample."""
+        if not ENGINES[self.config.engine].uses_autocast(self.config):
+            return 0
+        without = self.model.trace(autocast=False, checkpointing=False)
+        return max(self.plain.sample_traffic_bytes - without.sample_traffic_bytes, 0)
+
     def work(self, samples: float) -> Work:
         config, head = self.config, self.model.switches
 
@@ -152,6 +161,8 @@ class MicroStep:
         traffic_left, operations_left = _LEFT[bool(config.compile), bool(config.fused_layers)]
         in_loss, tokens = samples * self.plain.logit_traffic_bytes, samples * self._sample_tokens
         traffic = (samples * mixed("sample_traffic_bytes") - in_loss) * traffic_left
+        if config.compile:
+            traffic -= samples * self._cast_traffic() * (traffic_left - _CASTS_LEFT)
         operations = mixed("operations") * operations_left
         if self.loss or (config.compile == "model" and head.vocabulary):
             in_loss = _LOSS_PASSES * tokens * head.vocabulary * self.job.compute_bytes

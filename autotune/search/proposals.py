@@ -13,6 +13,7 @@ from autotune.search.candidates import Candidate, Candidates
 from autotune.search.compiling import CompilePrices
 from autotune.search.feasibility import Feasibility
 from autotune.search.reuse.recall import Recall
+from autotune.search.space import SHAPE
 from autotune.search.standings import standings
 from autotune.search.study import refinements
 from autotune.search.surrogate import Surrogate, expected_gain, noise_of
@@ -63,6 +64,10 @@ class Prospect:
         return self.mean + 0.25 * math.log(self.chance) - 0.003 * self.fill
 
 
+def _shape(config: Config) -> tuple[object, ...]:
+    return config.layout, *map(config.knobs.get, SHAPE)
+
+
 class Proposer:
     def __init__(
         self, candidates: Candidates, trials: Sequence[Trial], study: optuna.Study, recall: Recall | None = None
@@ -105,13 +110,20 @@ class Proposer:
         leaders = sorted(leaders, key=[each.config for each in self.ranked].index)[:_LEADERS]
         centres = dict.fromkeys((*leaders, *([self.best_plain.config] if self.best_plain else ())))
         around = [each for centre in centres for each in self.space.neighbours(centre)]
-        near = self._prospects(self.candidates[each] for each in (*around, *self.space.with_other_kernels(leaders[0])))
+        around += [*self.space.with_other_kernels(leaders[0]), *self._compiled_whole(leaders[0])]
+        near = self._prospects(self.candidates[each] for each in around)
         return (
             self._promising([*near, *starts])
             or self._listed([*near, *starts])
             or self._rescue()
             or self._optuna(leaders)
         )
+
+    def _compiled_whole(self, leader: Config) -> list[Config]:
+        """Return the leader's shape as a compiled model at every stage, since the stages then rank differently."""
+        starts = (each.config for each in self.candidates.starts)
+        alike = (each for each in starts if each.compile and _shape(each) == _shape(leader))
+        return [self.space.make(each.family, each.settings | {"compile": "model"}) for each in alike]
 
     def _waiting(self) -> bool:
         return any(trial.state in PENDING for trial in self.trials)

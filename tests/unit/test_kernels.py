@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotune.engines.registry import ENGINES
 from autotune.errors import BadInput
 from autotune.facts import Facts
 from autotune.knobs import NEWER_KNOBS, NO_KERNELS, Config
@@ -118,7 +117,9 @@ def test_the_first_trial_with_kernels_checkpoints_no_more_than_it_must(edits, kn
 def test_gpt_2_is_compiled_as_one_graph_since_fsdp_under_trainer_leaves_its_output_layer_out():
     candidates = recorded("gpt-345m")
     best = play(candidates, world(candidates))[0].best.config
-    assert (best.compile, ENGINES[best.engine].gathers_blocks(best)) == ("model", False)
+    assert (best.compile, best.method) == ("model", "DDP")
+    # On one rank, more buckets would only cut the graph.
+    assert best.reduce_bucket_size >= candidates.facts.model.trainable_parameters
 
 
 def test_every_listed_value_is_measured():

@@ -11,7 +11,9 @@ ELEMENTS_PER_MIB = 2**20 // 4
 
 def _buckets(context: Context) -> tuple[int, ...]:
     whole_model = -(-context.model.trainable_parameters // ELEMENTS_PER_MIB)
-    return tuple({min(mib, whole_model) * ELEMENTS_PER_MIB: 0 for mib in (100, 400, 25)})
+    # One rank has nothing to overlap, and each bucket cuts the graph of a compiled model.
+    sizes = (100, 400, 25) if context.job.hardware.ranks > 1 else (whole_model,)
+    return tuple({min(mib, whole_model) * ELEMENTS_PER_MIB: 0 for mib in sizes})
 
 
 def _prefetches(context: Context) -> tuple[int, ...]:
