@@ -1,4 +1,4 @@
-"""An ordinary TRL script, which also prints how many tokens it trained on in a second.
+"""An ordinary TRL script, which also prints how many tokens each rank trained on in a second.
 
 autotune script sft.py --model_name_or_path FOLDER --dataset_name rows.jsonl --max_steps 60
 """
@@ -15,12 +15,18 @@ from trl import ModelConfig, ScriptArguments, SFTConfig, SFTTrainer, TrlParser
 class Rate(TrainerCallback):
     """Counts from the first line of the log, so that the start is left out."""
 
-    def __init__(self) -> None:
+    def __init__(self, collator: Any) -> None:
+        self.collator, self.tokens = collator, 0
         self.marks: list[tuple[float, float, float]] = []
+
+    def collate(self, rows: list[dict[str, Any]]) -> Any:
+        # TRL's own num_tokens is missing when blocks are compiled under DDP.
+        self.tokens += sum(len(row["input_ids"]) for row in rows)
+        return self.collator(rows)
 
     def on_log(self, _: Any, state: Any, *__: Any, logs: dict[str, Any], **___: Any) -> None:
         if "loss" in logs:
-            self.marks.append((state.global_step, logs["num_tokens"], time.perf_counter()))
+            self.marks.append((state.global_step, self.tokens, time.perf_counter()))
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         if len(self.marks) > 1:
@@ -31,7 +37,10 @@ class Rate(TrainerCallback):
 def main() -> None:
     own, model, training_args = TrlParser((ScriptArguments, ModelConfig, SFTConfig)).parse_args_and_config()
     rows = load_dataset("json", data_files=own.dataset_name, split="train")
-    SFTTrainer(model.model_name_or_path, training_args, train_dataset=rows, callbacks=[Rate()]).train()
+    trainer = SFTTrainer(model.model_name_or_path, training_args, train_dataset=rows)
+    trainer.add_callback(rate := Rate(trainer.data_collator))
+    trainer.data_collator = rate.collate
+    trainer.train()
 
 
 if __name__ == "__main__":

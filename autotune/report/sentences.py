@@ -184,6 +184,8 @@ SENTENCES: dict[str, dict[str, str]] = {
         "reuse_problem": "Reuse of earlier trials: {problem}.",
         "no_flag": "Trainer's command line cannot take {argument}. Set it in your script, as the launch shows; "
         "without it, Trainer runs all of Liger's kernels, which is not the config that was measured.",
+        "trl_metrics": "With compiled blocks under DDP, TRL logs its own training metrics, such as entropy, with the "
+        "prefix eval_, and counts no num_tokens. The loss and the training are unchanged.",
         "file_caveat": "In your file, {message}.",
         "text_only": "Only text was run, with the vision tower frozen. Add model.images to count images.",
         "dequantised": "The checkpoint is stored in {method}, and is counted as training holds it, in {precision}.",

@@ -43,6 +43,13 @@ def _loading_type(config: Config, job: Job) -> Findings:
         yield found("load_master_weights")
 
 
+def _mislabels_metrics(config: Config, candidates: Candidates) -> bool:
+    """Under DDP, accelerate compiles the blocks of a copy, and TRL asks the original whether it is training."""
+    script = candidates.facts.model.script
+    by_trl = script.by_trl if script else candidates.job.search.launcher == "trl"
+    return by_trl and config.compile == "blocks" and ENGINES[config.engine].uses_autocast(config)
+
+
 def warnings(best: Standing | None, trials: Sequence[Trial], candidates: Candidates) -> Findings:
     norms = {trial.number: trial.grad_norm for trial in trials if trial.grad_norm}
     usual = statistics.median(norms.values()) if len(norms) > 2 else None
@@ -74,6 +81,8 @@ def warnings(best: Standing | None, trials: Sequence[Trial], candidates: Candida
             yield found("loading_needs_host", needed_gib=loading, limit_gib=candidates.host_limit_gib)
         if candidates.facts.machine.renumbered and binds_cores(best.config, candidates.job):
             yield found("unbound_cores")
+        if _mislabels_metrics(best.config, candidates):
+            yield found("trl_metrics")
         if caveat := ENGINES[best.config.engine].caveat(best.config, candidates.job):
             yield found("engine_caveat", message=caveat)
     yield from caveats(candidates.job, candidates.facts.model)

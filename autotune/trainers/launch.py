@@ -21,6 +21,8 @@ from autotune.trainers.plain_python import apply_call, plain_python
 _WITHOUT_FLAG = ("liger_kernel_config",)
 # Earlier releases take only some of their FSDP settings from the file.
 _READS_FSDP_FILE = "transformers", "5.16"
+# From this release on, from_pretrained replaces norms, activations and RoPE with kernels from the Hub.
+_LOADS_HUB_KERNELS = "transformers", "5.25"
 
 
 def launch_for(
@@ -117,7 +119,17 @@ def shared_environment(config: Config, job: Job, machine: Machine) -> dict[str, 
     if binds_cores(config, job) and not machine.renumbered:
         # Keeps each rank's host optimizer on the cores nearest its card. The launcher ignores its file's key for this.
         env["ACCELERATE_CPU_AFFINITY"] = "1"
+    if _would_load_other_kernels(job, machine):
+        env["USE_HUB_KERNELS"] = "0"
     return env | ENGINES[config.engine].environment(config, job)
+
+
+def _would_load_other_kernels(job: Job, machine: Machine) -> bool:
+    """Return whether loading a checkpoint brings kernels that trials, which build from a config, never ran."""
+    # Flash attention may itself come from the Hub.
+    plain_attention = job.model.attention in (None, "sdpa", "eager")
+    by_default = "transformers" in machine.versions and not machine.is_before(*_LOADS_HUB_KERNELS)
+    return by_default and plain_attention and job.hardware.device == "cuda" and not job.model.own_code
 
 
 def _requires(config: Config, job: Job, machine: Machine) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """The user's own model and own script, on two real ranks."""
 
 import shutil
+import statistics
 
 import pytest
 import transformers
@@ -45,6 +46,21 @@ def test_a_trainer_script_is_timed_and_writes_nothing(rig, folder, engine, stage
     assert files(folder) == before
 
 
+def test_a_script_under_fsdp_has_its_real_tokens_counted_and_its_saving_proved(rig, folder):
+    script = (ROOT / "tests" / "support" / "scripts" / "trl_sft.py").read_text()
+    (folder / "sft.py").write_text(f"import tests.support.fsdp_on_cpu\n{script}")
+    words = ["sft.py", "--use_cpu", "--bf16", "false", "--max_length", "64", "--save_steps", "2"]
+    before, candidates = files(folder), rig.probe(own_job(folder, {"seq_len": 64}, command=words))
+    config = choose(candidates, "fsdp", 0, 2).model_copy(update={"stage": 3, "reduce_bucket_size": None})
+    outcome = rig.run(candidates, config, min_seconds=0, prove=("evaluation", "saving"))
+    assert (outcome.state, outcome.proved) == ("ok", ("evaluation", "saving")), outcome.log_tail
+    assert "all_gather" in {each.kind for each in outcome.collectives}
+    # Its rows have 11 to 21 tokens.
+    tokens = outcome.tokens_per_s * statistics.median(outcome.step_s)
+    assert 10 < tokens / candidates.job.training.global_batch < 22
+    assert files(folder) == before
+
+
 @pytest.mark.parametrize("emulate", [None, {"intra_node_gb_per_s": 1}], ids=str)
 def test_a_deepspeed_script_is_timed_and_writes_nothing(rig, folder, emulate):
     before, candidates = files(folder), rig.probe(own_job(folder, hardware={"emulate": emulate}, command=BARE))
@@ -81,6 +97,13 @@ def test_the_probe_says_what_is_wrong_with_the_code(rig, folder, model, field, w
     error = work.perform(rig.launcher, Assignment(lease="", job_id="", job=job)).error
     assert (error.kind, error.field) == ("bad_input", field)
     assert words in error.message
+
+
+def test_a_script_that_goes_round_its_model_is_told_that_tokens_were_not_counted(rig, folder):
+    (folder / "bare.py").write_text(BARE_SCRIPT.replace("loss = engine(", "loss = engine.forward("))
+    candidates = rig.probe(own_job(folder, command=BARE))
+    outcome = rig.run(candidates, choose(candidates, "deepspeed", 1, 2), min_seconds=0)
+    assert (outcome.state, "counted at its full length" in outcome.notes[0]) == ("ok", True)
 
 
 def test_a_short_script_gives_the_steps_that_it_has(rig, folder):

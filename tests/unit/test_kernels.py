@@ -225,3 +225,28 @@ def test_the_result_says_in_which_type_to_load_the_model_where_that_matters(spac
     candidates = Candidates(usual.job.changed("model", **model), usual.facts)
     warned = " ".join(play(candidates, world(candidates))[0].warnings)
     assert re.findall(r"Load the model with (dtype=torch\.\w+)", warned) == said
+
+
+@pytest.mark.parametrize(
+    ("release", "model", "off"),
+    [
+        ("5.24.1", {}, False),
+        ("5.25.0", {}, True),
+        ("5.25.0", {"attention": "flash_attention_2"}, False),
+        ("5.25.0", {"factory": "models:build"}, False),
+    ],
+    ids=str,
+)
+def test_the_download_loads_no_kernel_from_the_hub_that_trials_did_not_run(qwen, release, model, off):
+    machine = qwen.facts.machine.model_copy(update={"versions": {"transformers": release}})
+    job = qwen.job.model_copy(update={"model": qwen.job.model.model_copy(update=model)})
+    launch = launch_for(fsdp(), job, machine)
+    assert ("USE_HUB_KERNELS=0" in launch.command, "USE_HUB_KERNELS=0" in launch.accelerate_command) == (off, off)
+
+
+@pytest.mark.parametrize(("launcher", "stage", "warned"), [("trl", 0, True), ("trl", 2, False), ("trainer", 0, False)])
+def test_trl_users_are_told_when_compiling_renames_their_metrics(launcher, stage, warned):
+    pinned = {"stage": stage, "compile": "blocks", "micro_batch": 4}
+    candidates = recorded("qwen3-0.6b", launcher=launcher, engines=("fsdp",), space=pinned, max_trials=1)
+    result, _ = play(candidates, world(candidates))
+    assert ("trl_metrics" in {each.kind for each in result.findings}) == warned

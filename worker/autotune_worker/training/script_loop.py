@@ -95,6 +95,8 @@ class ScriptLoop(Loop):
 
     def _notes(self) -> tuple[str, ...]:
         training, longest = self.setup.job.training, self.stepper.longest * self.setup.config.layout.context_parallel
+        if not any(self.stepper.inputs):
+            return ("The script never called its model as a whole, so every sample was counted at its full length.",)
         if 0 < longest < training.seq_len:
             return (f"No batch could be stretched, so the fit was proved on {longest} tokens, not {training.seq_len}.",)
         filled, rate = self._tokens() / super()._tokens(), statistics.median(map(self._rate, self.timed))

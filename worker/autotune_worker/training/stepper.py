@@ -70,7 +70,8 @@ class Stepper:
         @around(accelerate.Accelerator, "prepare")
         def _prepared(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             made = original(*args, **kwargs)
-            for each in made if isinstance(made, tuple) else (made,):
+            # Under FSDP2 it returns a list.
+            for each in made if isinstance(made, tuple | list) else (made,):
                 if isinstance(each, accelerate.optimizer.AcceleratedOptimizer):
                     self.optimizer = each.optimizer
                 elif isinstance(each, torch.nn.Module) and self.model is None:
