@@ -36,6 +36,7 @@ def is_writable_folder(path: Path) -> bool:
 
 def try_lock(path: Path, wait_s: float = 0) -> TextIO | None:
     """Return the open file that holds this lock until it is closed, or None if another process keeps the lock."""
+    # A server's forked scheduler has to keep the lock too, and filelock closes its locks in a forked child.
     file, give_up_at = path.open("a"), time.monotonic() + wait_s
     while True:
         try:

@@ -57,7 +57,9 @@ CASES = {
     },
 }
 # These round to 4, 8 or 16 bits, and do so differently when the batch is split.
-ROUGH = ("int8-ZeRO-2", "muon-DDP", "no-master-FSDP2", "8-bit-DDP", "qat-FSDP2")
+ROUGH = ("int8-ZeRO-2", "no-master-FSDP2")
+# These agree until the first update, after which a last bit can send a weight or a state to the next rounded value.
+DRIFTING = ("muon-DDP", "8-bit-DDP", "qat-FSDP2")
 ESTIMATED = {
     **{
         each: CASES[each]
@@ -83,7 +85,8 @@ def test_a_method_matches_one_process(rig, case):
     model, training, engine, stage, knobs = CASES[case]
     candidates = probe_case(rig, model, training)
     assert candidates.facts.model.traced
-    assert_trains_the_same(rig, candidates, choose(candidates, engine, stage, 2, **knobs), 30 if case in ROUGH else 1)
+    config, tolerance = choose(candidates, engine, stage, 2, **knobs), 30 if case in ROUGH + DRIFTING else 1
+    assert_trains_the_same(rig, candidates, config, tolerance, exact_at_first=case in DRIFTING)
 
 
 @pytest.mark.parametrize("engine", ["fsdp", "deepspeed"])
