@@ -40,17 +40,23 @@ def main() -> None:
 
         deepspeed.init_distributed("gloo")
     config = AutoConfig.from_pretrained(own.checkpoint or own.model_config)
-    batch = training_args.train_batch_size * training_args.gradient_accumulation_steps * training_args.world_size
-    tokens = torch.randint(config.vocab_size, (batch * 4, own.seq_len), generator=torch.Generator().manual_seed(0))
+    rows = 4 * training_args.train_batch_size * training_args.gradient_accumulation_steps * training_args.world_size
+    tokens = torch.randint(config.vocab_size, (rows, own.seq_len), generator=torch.Generator().manual_seed(0))
     data, clock = [{"input_ids": row, "labels": row} for row in tokens], Clock()
     if own.checkpoint:
         model = AutoModelForCausalLM.from_pretrained(own.checkpoint, dtype=torch.float32)
     else:
         model = AutoModelForCausalLM.from_config(config)
     trainer = Trainer(model, training_args, train_dataset=data, callbacks=[clock])
+    if trainer.get_sp_size() > 1:
+        # Ulysses cuts each row into parts, which have to know where they stood.
+        for row in data:
+            row["position_ids"] = torch.arange(own.seq_len)
     trained = trainer.train()
     if trainer.is_world_process_zero():
         step_s = statistics.median(end - start for start, end in zip(clock.ends[1:], clock.ends[2:], strict=False))
+        # Ranks that share a sample count it once.
+        batch = trainer.get_total_train_batch_size(training_args)
         summary = {
             "steps": trained.global_step,
             "global_batch": batch,

@@ -12,7 +12,7 @@ from autotune.processes import free_port
 from autotune.search.candidates import Candidates
 from benchmarks.rig import choose
 from tests.support.checkpoints import save_tokenizer
-from tests.support.commands import ROOT, launch_in
+from tests.support.commands import ROOT, launch_in, train_with
 from tests.support.layouts import MODELS, assert_trained_as_promised, hand_over, laid_out, named, probed
 from tests.support.training_files import download, write_training_file
 
@@ -52,6 +52,13 @@ def test_trainer_trains_with_the_downloads_that_it_keeps_for_gpus(rig, tmp_path,
     script.write_text(first + script.read_text())
     assert_trained_as_promised(launch_in(tmp_path, launch.command), layout, 1e-3)
     assert list(tmp_path.glob("trainer_output/checkpoint-1/*fsdp*")) or layout.divides_weights
+
+
+def test_the_example_script_trains_under_ulysses_and_counts_a_shared_sample_once(rig, tmp_path):
+    candidates = probed(rig, "llama", 2)
+    launch = hand_over(candidates, laid_out(candidates, "deepspeed", 2, Layout(2)), tmp_path)
+    summary = train_with(tmp_path, dict(launch), MODELS["llama"], 32)
+    assert (summary["steps"], summary["global_batch"]) == (4, candidates.job.training.global_batch)
 
 
 TRL = """model_name_or_path: {model}

@@ -88,8 +88,6 @@ def test_the_estimate_is_near_the_live_tensors(rig, model, engine, stage, layout
 
 @pytest.mark.parametrize("layout", [Layout(2), Layout(1, 2)], ids=named)
 def test_a_trainer_script_is_divided_and_its_tokens_count_once(rig, folder, layout):
-    script = folder / "train.py"
-    script.write_text(script.read_text().replace('"labels": row', '"labels": row, "position_ids": torch.arange(32)'))
     candidates = rig.probe(own_job(folder, {"global_batch": 1}, search={"space": layout.knobs}, command=TRAINER))
     outcome = rig.run(candidates, config := choose(candidates, "deepspeed", 2, 1), min_steps=3, min_seconds=0)
     assert (outcome.state, outcome.notes, config.layout) == ("ok", (), layout), outcome.log_tail
