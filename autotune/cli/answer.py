@@ -126,6 +126,9 @@ def _row(each: Bar, most: float, *, first: bool) -> tuple[object, ...]:
 def _show_why(summary: Summary, *, details: bool) -> None:
     if summary.bars or summary.memory or summary.diagnoses:
         heading("Why")
+    if summary.layout:
+        _show_lines("", summary.layout)
+        print()
     if summary.bars:
         most = max(each.after or 0 for each in summary.bars)
         rows = (_row(each, most, first=not number) for number, each in enumerate(summary.bars))

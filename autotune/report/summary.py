@@ -256,6 +256,11 @@ class Summary:
         return ["Change nothing: no config beat yours by more than the noise.", *self._said("keeping")]
 
     @property
+    def layout(self) -> list[str]:
+        """Return why the recommendation divides the work as it does, if that is more than data parallelism."""
+        return self._said("layout") if self.trial and self.trial.config.layout.knobs else []
+
+    @property
     def diagnoses(self) -> list[str]:
         return self._said("diagnosis")
 
@@ -282,4 +287,5 @@ class Summary:
         if not self.result.findings:
             return self.result.explanation.splitlines() if self.trial else []
         topics = "baseline", "winner", "kernels", "layout", "time", "run", "network", "limits", "knobs"
-        return self._said(*topics, *() if self.trial else ("origin",))
+        said = self._said(*topics, *() if self.trial else ("origin",))
+        return [each for each in said if each not in self.layout]

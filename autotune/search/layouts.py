@@ -94,10 +94,9 @@ def refusal(job: Job, lacks: dict[str, list[tuple[Layout, tuple[EngineName, int]
         reasons = reasons or f"{ranks} ranks and a global batch of {most} cannot be divided so"
         field = f"search.space.{name}"
         return BadInput(field, f"{field} leaves no layout that can run: {reasons}. Remove it, or add 1 to it")
-    field, why = "training.global_batch", f", and they cannot share its samples: {reasons}" * bool(reasons)
-    return BadInput(
-        field, f"{field} is {most}, which {ranks} ranks cannot share equally{why}; use {-(-most // ranks) * ranks}"
-    )
+    field, enough = "training.global_batch", -(-most // ranks) * ranks
+    why = f". Nor can they share its samples: {reasons}" * bool(reasons)
+    return BadInput(field, f"{field} is {most}, which {ranks} ranks cannot share equally; use {enough}{why}")
 
 
 def check_baseline(config: Config, context: Context) -> None:

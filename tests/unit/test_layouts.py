@@ -10,6 +10,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import autotune
+from autotune.cli.answer import show_result
 from autotune.cost.memory import fits
 from autotune.engines.deepspeed.command import job_of
 from autotune.errors import BadInput
@@ -24,6 +25,8 @@ from autotune.search.candidates import Candidates
 from autotune.trainers.exports import downloads, trial_file
 from autotune.trainers.launch import launch_for
 from autotune.trainers.reading import read
+from autotune_server.dashboard.job_view import JobView
+from autotune_server.dashboard.report import render_view
 from autotune_worker.probe import probe_model
 from autotune_worker.training.routing import deal
 from benchmarks.rig import choose
@@ -90,6 +93,19 @@ def test_layouts_are_searched_when_they_can_help(cause, options):
     assert candidates.job.samples_per_step(result.best.config) == options.get("batch", 16)
 
 
+def test_the_answer_says_once_why_a_layout_won_without_being_asked_for_details(capsys):
+    candidates = candidates_for(batch=2)
+    result, _ = play(candidates, world(candidates))
+    shown = [render_view(JobView(result, candidates=candidates))]
+    for details in (False, True):
+        show_result(result, None, details=details)
+        shown.append(" ".join(capsys.readouterr().out.split()))
+    reason = "A global batch of 2 is too small"
+    for each in shown:
+        assert each.count(reason) == 1
+        assert each.index("Why") < each.index(reason) < each.index("They add up to")
+
+
 @settings(max_examples=25)
 @given(
     st.sampled_from(list(MODELS)),
@@ -135,7 +151,7 @@ def test_every_config_keeps_the_global_batch_and_the_rules(model, cluster, batch
         ({"space": {"tensor_parallel": 2, "stage": 3}, "engines": "deepspeed"}, "from_pretrained refuses AutoTP"),
         ({"space": {"tensor_parallel": 2, "fused_loss": "liger"}}, "search.space.fused_loss other than liger"),
         ({"space": {"tensor_parallel": 2, "context_parallel": 2}, "edits": True}, "a context_parallel of 1"),
-        ({"batch": 1, "model": "sliding"}, "8 ranks cannot share equally, and they cannot share its samples"),
+        ({"batch": 1, "model": "sliding"}, "8 ranks cannot share equally; use 8. Nor can they share its samples"),
         ({"batch": 2, "launcher": "axolotl"}, "8 ranks cannot share equally; use 8"),
         ({"batch": 2, "machine": H100}, "a worker with a newer Autotune"),
         ({"batch": 50}, "use 48 or 56"),
