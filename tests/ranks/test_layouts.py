@@ -44,6 +44,7 @@ def test_norms_and_weights_match_one_process(rig, model, ranks, engine, stage, l
     [
         ("llama", "deepspeed", 3, Layout(2)),
         ("llama", "deepspeed", 2, Layout(1, 2)),
+        ("tied", "deepspeed", 2, Layout(1, 2)),
         ("llama", "fsdp", 3, Layout(1, 2)),
         ("experts", "deepspeed", 3, Layout(1, 1, 2)),
         ("experts", "fsdp", 3, Layout(1, 1, 2)),
@@ -64,6 +65,14 @@ def test_an_emulated_rank_sends_what_real_ranks_do(rig, model, engine, stage, la
     for key, (count, size) in sent.items():
         # What a real rank's experts send back depends on the routing.
         assert modelled[key] == (count, pytest.approx(size, rel=0.2 * (key[0] == "all_to_all" and model == "experts")))
+
+
+def test_an_emulated_share_of_a_tied_vocabulary_does_not_blow_up_the_gradients(rig):
+    hardware = {"devices_per_node": 4, "emulate": {"intra_node_gb_per_s": 2}}
+    deep = MODELS["tied"] | {"num_hidden_layers": 12}
+    candidates = probe(rig, model={"config": deep}, hardware=hardware, search={"edits": True})
+    outcome = rig.run(candidates, laid_out(candidates, "deepspeed", 2, Layout(1, 2)), min_seconds=0, emulated_rank=2)
+    assert outcome.state == "ok", outcome.reason
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ from autotune.configs.paths import get, leaves
 from autotune.engines.deepspeed.offload import swapping_to, uses_nvme
 from autotune.knobs import Config
 from autotune.trial import Plan
+from autotune_worker.emulation.vocabulary import stand_in_for_other_shards
 from autotune_worker.launch.rank import Rank
 from autotune_worker.node.swap import free_gib
 from autotune_worker.switches import compile as compiling
@@ -47,6 +48,8 @@ class DeepSpeedRunner(Runner):
     def prepare(cls, config: Config, rank: Rank, engine_file: dict[str, Any] | None = None) -> None:
         file = engine_file or {}
         _skip_cpu_collectives()
+        if rank.emulating:
+            stand_in_for_other_shards()
         if rank.device == "cuda":
             around(deepspeed.get_accelerator(), "available_memory")(_within_cap)
         for builder in _operators(config, file, rank):
