@@ -16,11 +16,12 @@ def layout_reasons(best: Standing, ranked: Sequence[Standing], candidates: Candi
         return
     if config.layout.knobs:
         dims = job.dims(config)
-        yield found("layout_groups", groups=dims.data_parallel, ranks=config.layout.sample_ranks)
+        yield from _need(candidates)
+        if dims.data_parallel > 1 and config.layout.sample_ranks > 1:
+            yield found("layout_groups", groups=dims.data_parallel, ranks=config.layout.sample_ranks)
         yield from [found("layout_context", tokens=job.training.seq_len // dims.context)] * (dims.context > 1)
         yield from [found("layout_tensor", parts=dims.tensor)] * (dims.tensor > 1)
         yield from [found("layout_experts", parts=dims.expert)] * (dims.expert > 1)
-        yield from _need(candidates)
     else:
         yield found("layout_plain")
     others = {each.config.layout: each for each in reversed(ranked) if each.config.layout != config.layout}

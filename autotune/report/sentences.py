@@ -74,7 +74,7 @@ SENTENCES: dict[str, dict[str, str]] = {
         "layout_for_network": "Data parallelism alone would spend an estimated {share:.0%} of a step on the network.",
         "layout_plain": "Context, tensor and expert parallelism were considered, and data parallelism alone won.",
         "layout_ran": f"In another layout, {{config}} gave {_RUN}.",
-        "layout_estimated": "Of the layouts that were not timed, {config} comes first, at an estimated {gap:+z.1%}.",
+        "layout_estimated": "Of the layouts with no finished trial, {config} leads, at an estimated {gap:+z.1%}.",
     },
     "time": {
         "step_time": "A step takes {seconds:.3g} s: forward {forward:.0%}, backward {backward:.0%}, "

@@ -145,7 +145,8 @@ def _final_plan(candidates: Candidates, finalist: Standing, left_s: float) -> Pl
     # The search has played the first rank. Only that one gathers a checkpoint, and a script may wait for its word.
     needs_first = "saving" in prove or job.model.command
     other = job.hardware.emulated and ENGINES[config.engine].ranks_differ(config) and not needs_first
-    rank = job.hardware.ranks - 1 if other else 0
+    # Within a tensor-parallel group the ranks hold alike, and all but its first would wait for that one's word.
+    rank = job.hardware.ranks - config.layout.tensor_parallel if other else 0
     return _plan(candidates, config, "finalist", left_s, purpose="final", prove=prove, emulated_rank=rank, **_RERUN)
 
 

@@ -89,8 +89,17 @@ def test_layouts_are_searched_when_they_can_help(cause, options):
     assert candidates.layout_cause == cause
     result, _ = play(candidates, world(candidates))
     assert result.best.config.layout.knobs
-    assert {"layout_groups", f"layout_for_{cause}"} <= {each.kind for each in result.findings}
+    said = [each.kind for each in result.findings if each.kind.startswith("layout_")]
+    assert said[0] == f"layout_for_{cause}"
+    assert ("layout_groups" in said) == (1 < result.best.config.layout.sample_ranks < 8)
     assert candidates.job.samples_per_step(result.best.config) == options.get("batch", 16)
+
+
+def test_an_emulated_finalist_plays_the_first_rank_of_the_last_tensor_parallel_group():
+    hardware, space = {"emulate": {"intra_node_gb_per_s": 200}}, {"stage": 2, "tensor_parallel": 2}
+    candidates = candidates_for(hardware=hardware, engines="deepspeed", space=space, max_trials=1)
+    result, _ = play(candidates, world(candidates))
+    assert {trial.emulated_rank for trial in result.trials} == {0, 6}
 
 
 def test_the_answer_says_once_why_a_layout_won_without_being_asked_for_details(capsys):
