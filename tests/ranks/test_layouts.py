@@ -67,12 +67,15 @@ def test_an_emulated_rank_sends_what_real_ranks_do(rig, model, engine, stage, la
         assert modelled[key] == (count, pytest.approx(size, rel=0.2 * (key[0] == "all_to_all" and model == "experts")))
 
 
-def test_an_emulated_share_of_a_tied_vocabulary_does_not_blow_up_the_gradients(rig):
+@pytest.mark.parametrize(("engine", "stage"), [("deepspeed", 2), ("fsdp", 3)])
+def test_an_emulated_share_of_the_vocabulary_does_not_blow_up_the_gradients(rig, engine, stage):
     hardware = {"devices_per_node": 4, "emulate": {"intra_node_gb_per_s": 2}}
-    deep = MODELS["tied"] | {"num_hidden_layers": 12}
+    deep = MODELS["tied"] | {"num_hidden_layers": 32}
     candidates = probe(rig, model={"config": deep}, hardware=hardware, search={"edits": True})
-    outcome = rig.run(candidates, laid_out(candidates, "deepspeed", 2, Layout(1, 2)), min_seconds=0, emulated_rank=2)
-    assert outcome.state == "ok", outcome.reason
+    argument = candidates.job, candidates.facts.model, laid_out(candidates, engine, stage, Layout(1, 2))
+    order = LaunchSpec("tests.support.tasks.layouts:first_norm", argument, ranks=4, emulating=candidates.links)
+    (norm,) = rig.launcher.run(order).results
+    assert 0 < norm < 100
 
 
 @pytest.mark.parametrize(

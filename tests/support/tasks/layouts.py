@@ -52,6 +52,11 @@ def train(rank, argument):
     return before, [training._step(runner, setup, step) for step in range(steps)], _joined(runner, setup)
 
 
+def first_norm(rank, argument):
+    setup = training._setup(rank, *argument)
+    return training._step(runner_class(setup.config.engine)(setup), setup, 0)
+
+
 def peak_gib(rank, argument):
     use_ring_on_cpu()
     job, _, config = argument

@@ -24,9 +24,9 @@ from autotune.configs.paths import get, leaves
 from autotune.engines.deepspeed.offload import swapping_to, uses_nvme
 from autotune.knobs import Config
 from autotune.trial import Plan
-from autotune_worker.emulation.vocabulary import stand_in_for_other_shards
 from autotune_worker.launch.rank import Rank
 from autotune_worker.node.swap import free_gib
+from autotune_worker.runners.vocabulary import stand_in_for_autotp_shards
 from autotune_worker.switches import compile as compiling
 from autotune_worker.training.data import Batch
 from autotune_worker.training.models import LEARNING_RATE, make_optimizer
@@ -49,7 +49,7 @@ class DeepSpeedRunner(Runner):
         file = engine_file or {}
         _skip_cpu_collectives()
         if rank.emulating:
-            stand_in_for_other_shards()
+            stand_in_for_autotp_shards()
         if rank.device == "cuda":
             around(deepspeed.get_accelerator(), "available_memory")(_within_cap)
         for builder in _operators(config, file, rank):

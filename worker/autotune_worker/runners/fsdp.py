@@ -14,6 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 from autotune.engines.fsdp.layouts import distributed_config, length_multiple
 from autotune.engines.fsdp.lines import bucket_cap_mb, sharding_options
 from autotune.engines.fsdp.sharding import shard
+from autotune.knobs import Config
+from autotune_worker.launch.rank import Rank
+from autotune_worker.runners.vocabulary import stand_in_for_dtensor_shards
 from autotune_worker.switches import compile as compiling
 from autotune_worker.switches.materialise import materialise
 from autotune_worker.training.data import Batch
@@ -25,6 +28,11 @@ from autotune_worker.training.sequences import RingAttention
 
 
 class FsdpRunner(Runner):
+    @classmethod
+    def prepare(cls, config: Config, rank: Rank, engine_file: dict[str, Any] | None = None) -> None:
+        if rank.emulating and config.tensor_parallel:
+            stand_in_for_dtensor_shards()
+
     def __init__(self, setup: Setup) -> None:
         job, config = setup.job, setup.config
         self.setup = setup

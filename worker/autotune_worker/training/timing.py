@@ -253,7 +253,8 @@ class Loop(ABC):
             while (step := self._noted_step(micro_steps, data, typical)) is None:
                 self.skipped += 1
                 if self.skipped > _MAX_SKIPPED_STEPS:
-                    raise Ended("diverged", f"gradients still overflow after {_MAX_SKIPPED_STEPS} steps; try bf16")
+                    advice = "; try bf16" if self.setup.job.precision == "fp16" else ""
+                    raise Ended("diverged", f"gradients still overflow after {_MAX_SKIPPED_STEPS} steps{advice}")
         return step
 
     def _noted_step(self, micro_steps: int, data: int, typical: bool) -> Step | None:
