@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
-from autotune.search.standings import Standing, standings
+from autotune.engines.registry import ENGINES
+from autotune.search.standings import Standing, standings, winner
+from autotune.spec import Job
 from autotune.trial import Trial
 
 FINAL_SECONDS = 2.0
@@ -13,22 +15,37 @@ _SCREENED_REACH = 0.9
 # After one re-run each, only those still this close are run again.
 _CLOSE = 0.99
 _MAX_RERUNS = 8
+_DEAR_S, _STEADY = 20, 0.01
 
 
-def finalists(ranked: Sequence[Standing], *, screened: bool = False) -> list[Standing]:
-    """Return the leaders, each engine's best, and the best without kernels."""
-    reach = _SCREENED_REACH if screened else _REACH
+def finalists(ranked: Sequence[Standing], job: Job) -> list[Standing]:
+    """Return the leaders, each engine's best, and the best without kernels, except those that need no re-run."""
+    reach = _SCREENED_REACH if job.screened else _REACH
     leaders = [each for each in ranked[:_FINALISTS] if each.tokens_per_s >= reach * ranked[0].tokens_per_s]
     engine_bests = {each.config.engine: each for each in reversed(ranked)}.values()
     plain = [each for each in ranked if each.config.plain][:1]
-    return [each for each in ranked if each in leaders or each in engine_bests or each in plain]
+    field = [each for each in ranked if each in leaders or each in engine_bests or each in plain]
+    if not (settled := [each for each in field if _settled(each, job)]):
+        return field
+    # The recommendation itself always runs twice.
+    best = winner(ranked, screened=job.screened, thrifty=True)
+    return [each for each in ranked if each is best or (each in field and each not in settled)]
 
 
-def due(trials: Sequence[Trial], *, screened: bool = False) -> list[Standing]:
+def _settled(standing: Standing, job: Job) -> bool:
+    """Return whether a re-run would take long, only to repeat the whole and steady steps of its last run."""
+    config, trial = standing.config, standing.trial
+    other_rank = job.hardware.emulated and ENGINES[config.engine].ranks_differ(config)
+    if trial.fidelity == "estimated" or (not standing.reruns and (job.screened or job.search.prove or other_rank)):
+        return False
+    return rerun_seconds(standing) > _DEAR_S and (standing.spread or 0) <= _STEADY
+
+
+def due(trials: Sequence[Trial], job: Job) -> list[Standing]:
     """Return the finalists that are owed a re-run, in order."""
     ranked = standings(trials)
     cut_short = {trial.config for trial in trials if trial.purpose == "final" and trial.state == "cancelled"}
-    field = [each for each in finalists(ranked, screened=screened) if each.config not in cut_short]
+    field = [each for each in finalists(ranked, job) if each.config not in cut_short]
     if sum(each.reruns for each in ranked) >= _MAX_RERUNS:
         return []
     if first_round := [each for each in field if not each.reruns]:

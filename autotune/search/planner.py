@@ -14,6 +14,7 @@ from autotune.search.proposals import Proposal, Proposer
 from autotune.search.reuse.recall import Recall
 from autotune.search.standings import Standing, standings, winner
 from autotune.search.verdict import Done, StopReason, when_memory_is_short, without_winner
+from autotune.spec import Job
 from autotune.trial import PENDING, Plan, Trial
 
 __all__ = ["Done", "busy_seconds", "plan_next"]
@@ -51,7 +52,7 @@ def plan_next(
     if candidates.baseline and not screened and not baseline.runs_of(trials) and left_s > 0:
         # A slow baseline must leave time for the search.
         return _baseline_plan(candidates, candidates.baseline, baseline.FIRST, left_s / 3)
-    search_left_s = left_s - _kept_for_finals(trials, search.max_minutes * 60, screened)
+    search_left_s = left_s - _kept_for_finals(trials, candidates.job)
     durations = [trial.seconds for trial in searched if trial.state == "ok" and trial.seconds]
     proposal = when_memory_is_short(candidates, trials, Proposer(candidates, trials, study, recall).propose())
 
@@ -70,7 +71,7 @@ def plan_next(
     has_winner = winner(standings(trials), screened=screened) is not None
     if has_winner and candidates.baseline and _baseline_is_due(trials, left_s, screened):
         return _baseline_plan(candidates, candidates.baseline, baseline.RERUN, left_s, **_RERUN)
-    due = finals.due(trials, screened=screened)
+    due = finals.due(trials, candidates.job)
     if sum(map(finals.rerun_seconds, due)) < left_s and not any(t.grad_norm and t.config.plain for t in trials):
         # The others' gradients are checked against a plain config's.
         due.sort(key=lambda each: not each.config.plain)
@@ -91,16 +92,16 @@ def _baseline_is_due(trials: Sequence[Trial], left_s: float, screened: bool) -> 
     return left_s > finals.rerun_seconds(standing) and not baseline.settled(standing, standings(trials))
 
 
-def _kept_for_finals(trials: Sequence[Trial], budget_s: float, screened: bool) -> float:
+def _kept_for_finals(trials: Sequence[Trial], job: Job) -> float:
     first_runs = [trial for trial in trials if trial.purpose == "search" or trial.origin == baseline.FIRST]
     ranked = standings(first_runs)
-    field = finals.finalists(ranked, screened=screened)
+    field = finals.finalists(ranked, job)
     if (own := baseline.standing_of(first_runs)) and not baseline.settled(own, ranked):
         field.append(own)
     costs = [finals.rerun_seconds(each) for each in field]
     # An extrapolated or screened leader needs its whole, real steps, whatever they cost.
-    needed = costs[0] if ranked and (screened or ranked[0].trial.fidelity == "estimated") else 0
-    return max(min(sum(costs), budget_s / 3), needed)
+    needed = costs[0] if ranked and (job.screened or ranked[0].trial.fidelity == "estimated") else 0
+    return max(min(sum(costs), job.search.max_minutes * 60 / 3), needed)
 
 
 def _plan(candidates: Candidates, config: Config, origin: str, left_s: float, **settings: Any) -> Plan:

@@ -135,6 +135,26 @@ def test_a_finalist_that_fails_its_re_run_cannot_win():
     assert (best.purpose, best.config == first[0]) == ("final", False)
 
 
+@pytest.mark.parametrize(
+    ("search", "outcome", "alone"),
+    [
+        ({}, {}, True),
+        ({}, {"seconds": 4}, False),
+        ({}, {"step_s": (0.4, 0.6)}, False),
+        ({"prove": "saving"}, {}, False),
+    ],
+    ids=["long and steady", "short", "noisy", "with a later phase to prove"],
+)
+def test_of_long_and_steady_trials_only_the_winner_runs_again(search, outcome, alone):
+    candidates = candidates_for(**search)
+    usual = world(candidates, seconds=30)
+    result, _ = play(candidates, lambda plan: usual(plan).model_copy(update=outcome))
+    again = [trial.config for trial in result.trials if trial.purpose == "final"]
+    assert result.best.config in again
+    assert (len(again) == 1) == alone
+    assert result.best_by_engine.keys() == {"deepspeed", "fsdp"}
+
+
 def test_an_extrapolated_trial_cannot_win():
     candidates = candidates_for()
     result, _ = play(candidates, world(candidates, fidelity="estimated"))
