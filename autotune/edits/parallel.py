@@ -19,5 +19,6 @@ def distribute(model: Any, arguments: dict[str, Any], compile_blocks: bool) -> N
         model.maybe_distribute_model(model, config, mesh)
         model.tie_weights()
     for block in checkpointing_layers(model) if compile_blocks else ():
-        # Only its forward, so that FSDP2's hooks and checkpointing stay outside.
-        block.forward = torch.compile(block.forward)
+        # A whole block holds its checkpoint, and torch cannot compile that around divided layers.
+        for part in block.children():
+            part.compile()

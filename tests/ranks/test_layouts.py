@@ -128,12 +128,13 @@ def test_a_large_model_is_built_already_divided(rig, model, engine, layout):
 def test_compiled_blocks_give_the_same_gradients_under_a_layout(rig, engine, stage, layout):
     candidates = probed(rig, "tied", 4)
     config = laid_out(candidates, engine, stage, layout, compile="blocks", **CHECKPOINT)
-    compiled, plain = (
-        in_ranks(rig, "switches:without_code_generation", rig.assignment(candidates, each, min_seconds=0), 4)[0]
+    (compiled, took_attention), (plain, _) = (
+        in_ranks(rig, "switches:compiling_attention", rig.assignment(candidates, each, min_seconds=0), 4)[0]
         for each in (config, laid_out(candidates, engine, stage, layout))
     )
     assert compiled.state == "ok", compiled.reason
     assert compiled.compile_s and compiled.grad_norm == pytest.approx(plain.grad_norm, rel=1e-3)
+    assert took_attention or engine == "deepspeed"
     launch = launch_for(config, candidates.job, candidates.facts.machine, candidates.facts.model)
     assert ("--torch_compile" in launch.command) != config.needs_edits
 

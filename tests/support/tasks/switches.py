@@ -73,6 +73,19 @@ def without_code_generation(rank, assignment):
     return tasks.trial(rank, assignment)
 
 
+def compiling_attention(rank, assignment):
+    """Such a trial, and whether attention was in any graph, since torch leaves eager what it cannot trace."""
+    graphs, backend = [], torch._dynamo.lookup_backend("aot_eager")
+
+    def noting(graph, inputs):
+        graphs.append(graph.print_readable(print_output=False))
+        return backend(graph, inputs)
+
+    torch.compile = partial(torch.compile, backend=noting)
+    use_ring_on_cpu()
+    return tasks.trial(rank, assignment), any("scaled_dot_product_attention" in each for each in graphs)
+
+
 def prefetching(rank, argument):
     """The blocks that the first block gathers ahead, before and after a pass of a model that was edited unsharded."""
     job, model, config = argument
