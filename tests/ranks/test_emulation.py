@@ -34,6 +34,10 @@ def traffic(outcome):
     return {(each.kind, each.ranks): (each.count, each.bytes) for each in outcome.collectives}
 
 
+def test_compiled_code_does_not_trace_an_emulated_collective(rig):
+    assert emulating(rig, "graphs_around_a_collective") == ([0, 0], 0)
+
+
 @pytest.fixture(scope="module")
 def pair(rig):
     return [

@@ -18,6 +18,18 @@ from autotune_worker.training.runner import Setup
 from autotune_worker.training.timing import Loop
 
 
+def graphs_around_a_collective(rank, _):
+    join(rank)
+    graphs, group = [], dist.group.WORLD
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    def as_ddp_shares_buffers(tensor):
+        dist._broadcast_coalesced(group, [tensor], 2**20, 1)
+        return tensor
+
+    return as_ddp_shares_buffers(torch.full((2,), torch.nan)).tolist(), len(graphs)
+
+
 def values(rank, _):
     join(rank)
     own, found = torch.tensor([1.0, 2.0]), {}

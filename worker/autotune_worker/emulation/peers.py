@@ -133,6 +133,8 @@ class Peers:
         alone = len(schema.returns) == 1
         group_at, async_at = names.index("process_group"), names.index("async_op") if "async_op" in names else -1
 
+        # A collective that compiled code calls would be traced in turn, as NCCL's never is.
+        @torch.compiler.disable
         def kernel(*arguments: Any, **_: Any) -> Any:
             began = time.perf_counter()
             if operator not in _KNOWN:

@@ -43,11 +43,13 @@ class Pending(dist.Work):
         self._wait, self._future = wait, future
         self._call: Call | None = transfer.call
 
+    @torch.compiler.disable
     def wait(self, timeout: Any = None) -> bool:
         self._wait()
         self._call = None
         return True
 
+    @torch.compiler.disable
     def get_future(self) -> Any:
         call, self._call = self._call, None
         return self._future(list(call.whole) if call else [])
