@@ -33,13 +33,14 @@ CASES: dict[str, tuple[dict[str, Any], int, str, int, dict[str, int]]] = {
     "expert": (EXPERTS, 2, "fsdp", 3, {"expert_parallel": 2}),
     "autoep": (EXPERTS, 2, "deepspeed", 3, {"expert_parallel": 2}),
 }
+CASES |= {f"{name}-uneven": CASES[name] for name in ("expert", "autoep")}
 
 
 def job_of(name: str, *, emulated: bool) -> Job:
     model, ranks, _, _, degrees = CASES[name]
     hardware = {"devices_per_node": ranks, "emulate": {"intra_node_gb_per_s": 350} if emulated else None}
-    # So that the real ranks' routers decide alone.
-    training = {"seq_len": 2048, "global_batch": 2, "expert_imbalance": 1}
+    # Without the default imbalance, the real ranks' routers decide alone.
+    training = {"seq_len": 2048, "global_batch": 2} | ({} if name.endswith("-uneven") else {"expert_imbalance": 1})
     sections = {"training": training, "search": {"edits": True, "space": degrees}}
     return parse_job({"model": {"config": model}, "hardware": hardware, **sections})
 
@@ -64,7 +65,7 @@ def report(name: str, file: Path) -> None:
     expected = estimate(config, job_of(name, emulated=False), Facts(**recording["facts"])).allocated_gib
     errors = f"{emulated.allocated_gib / real.allocated_gib - 1:+.1%} | {expected / real.allocated_gib - 1:+.1%}"
     same = "equal" if real.collectives and traffic(real) == traffic(emulated) else "DIFFER"
-    print(f"| {config.label} | {real.allocated_gib:.2f} | {errors} | {same} |")
+    print(f"| {name} | {config.label} | {real.allocated_gib:.2f} | {errors} | {same} |")
 
 
 def main() -> None:
@@ -77,7 +78,7 @@ def main() -> None:
         rig = Rig(ranks_per_device=4)
         for name in arguments.record or CASES:
             record(name, rig, files[name])
-    print("| Config | Real GiB | Emulated | Estimate | Collectives |")
+    print("| Case | Config | Real GiB | Emulated | Estimate | Collectives |")
     for name in (each for each in CASES if files[each].exists()):
         report(name, files[name])
 
