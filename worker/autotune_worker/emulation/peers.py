@@ -18,7 +18,7 @@ from autotune.links import CollectiveKind, Links, Span
 from autotune_worker.emulation.collectives import COLLECTIVES, Call, Member, NotEmulated
 from autotune_worker.emulation.corrections import HostCost
 from autotune_worker.emulation.exchanges import EXCHANGES
-from autotune_worker.emulation.transport import CpuTransport, CudaTransport, Pending, Transfer
+from autotune_worker.emulation.transport import CpuTransport, CudaTransport, Pending, Transfer, untraced
 
 _KNOWN = COLLECTIVES | EXCHANGES
 _emulated: "Peers | None" = None
@@ -133,8 +133,7 @@ class Peers:
         alone = len(schema.returns) == 1
         group_at, async_at = names.index("process_group"), names.index("async_op") if "async_op" in names else -1
 
-        # A collective that compiled code calls would be traced in turn, as NCCL's never is.
-        @torch.compiler.disable
+        @untraced
         def kernel(*arguments: Any, **_: Any) -> Any:
             began = time.perf_counter()
             if operator not in _KNOWN:

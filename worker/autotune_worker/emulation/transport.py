@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,12 @@ from autotune_worker.emulation.collectives import Call
 # Writing a collective's output takes a part of its modelled time: on an H100, this much for each byte.
 FILL_S = {"all_gather": 1.2e-12, "all_reduce": 0.7e-12, "reduce": 0.7e-12, "all_to_all": 1.2e-12}
 _CLOCK_FRESH_S = 0.2
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def untraced(function: _Function) -> _Function:
+    """Keep torch.compile out of a function that stands in for C++, and so may be called from compiled code."""
+    return cast(_Function, torch.compiler.disable(function))
 
 
 @dataclass(frozen=True)
@@ -43,13 +49,13 @@ class Pending(dist.Work):
         self._wait, self._future = wait, future
         self._call: Call | None = transfer.call
 
-    @torch.compiler.disable
+    @untraced
     def wait(self, timeout: Any = None) -> bool:
         self._wait()
         self._call = None
         return True
 
-    @torch.compiler.disable
+    @untraced
     def get_future(self) -> Any:
         call, self._call = self._call, None
         return self._future(list(call.whole) if call else [])
