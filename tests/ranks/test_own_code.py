@@ -99,6 +99,17 @@ def test_the_probe_says_what_is_wrong_with_the_code(rig, folder, model, field, w
     assert words in error.message
 
 
+def test_a_trainer_scripts_finalist_is_timed_over_steps_without_a_pause(rig, folder):
+    candidates = rig.probe(own_job(folder, command=TRAINER))
+    config = choose(candidates, "deepspeed", 1, 2)
+    paused, running = (rig.run(candidates, config, whole_steps=whole, min_seconds=0) for whole in (False, True))
+    assert running.state == "ok", running.log_tail
+    tokens = candidates.job.training.global_batch * 32
+    assert running.tokens_per_s * statistics.median(running.step_s) == pytest.approx(tokens, rel=0.1)
+    assert running.grad_norm == pytest.approx(paused.grad_norm, rel=1e-3)
+    assert [(x.kind, x.count) for x in running.collectives] == [(x.kind, x.count) for x in paused.collectives]
+
+
 def test_a_script_that_goes_round_its_model_is_told_that_tokens_were_not_counted(rig, folder):
     (folder / "bare.py").write_text(BARE_SCRIPT.replace("loss = engine(", "loss = engine.forward("))
     candidates = rig.probe(own_job(folder, command=BARE))

@@ -1,7 +1,7 @@
 """Times a training script's own steps.
 
-The script keeps the main thread, as it expects, and stands still after each optimizer step. The trial loop runs in
-another thread and lets it take one step at a time. When the loop has its result, the script simply never goes on.
+The script keeps the main thread, as it expects, and stands still after an optimizer step. The trial loop runs in
+another thread and lets it take one step, or a few, at a time. When the loop has its result, the script never goes on.
 """
 
 import copy
@@ -43,6 +43,7 @@ from autotune_worker.user_code.script import around, run_script, set_training_ar
 _WARM_UP_STEPS, _LEAST_TIMED_STEPS = 2, 2
 # An epoch's last step may be short of samples. This many in a row mean that the script ignores the config.
 _ODD_STEPS = 3
+_BURST_S, _LONGEST_BURST = 0.5, 10
 _SPARSE, _WORTH_PACKING = 0.7, 1.2
 
 
@@ -57,14 +58,20 @@ class ScriptLoop(Loop):
         """These are the real tokens of each step, on all ranks, by its seconds."""
         self.full_rate = 0.0
         """These are the tokens a second of the last stretched step."""
+        self.burst = 1
+        """This many steps run without a pause, and are timed as their mean."""
         script = setup.architecture.script
         # Trainer surely takes the micro-batch, but may put two sequences in a sample, or pack its samples into one.
         self.rows = None if script and script.trainer else setup.config.micro_batch
 
     def _warm_up(self) -> None:
         for _ in range(_WARM_UP_STEPS):
-            self._applied_step(self.accum, 0)
+            step = self._applied_step(self.accum, 0)
             self.meter.cap(self.plan.limit_gib)
+        # In real training the host prepares a batch while the GPU ends the step before, which a pause would prevent.
+        # Only Trainer is sure to have enough steps left.
+        if self.plan.whole_steps and (script := self.setup.architecture.script) and script.trainer:
+            self.burst = max(min(round(_BURST_S / step.seconds), _LONGEST_BURST), 1)
 
     def _time(self) -> None:
         try:
@@ -73,6 +80,7 @@ class ScriptLoop(Loop):
             # A short script gives what it has.
             if not (self.script_ended and len(self.timed) >= _LEAST_TIMED_STEPS):
                 raise
+        self.burst = 1
 
     def _check_norm(self) -> None:
         """Compiling uses up batches, so no two trials of a script need time the same one."""
@@ -115,7 +123,11 @@ class ScriptLoop(Loop):
             if not self.rows and (first == 1 or first % config.micro_batch == 0):
                 self.rows = first
             alike = all(size == self.rows for size in stepper.sizes)
-            if not self.agree([len(stepper.losses) != self.accum or not alike])[0]:
+            odd = self.agree([len(stepper.losses) != self.accum * stepper.steps or not alike])[0]
+            if odd or not step or step.compiled:
+                # What spoils one step in a few would spoil every burst.
+                self.burst = 1
+            if not odd:
                 return step
         raise Ended(
             "crashed",
@@ -124,9 +136,9 @@ class ScriptLoop(Loop):
         )
 
     def _next_step(self) -> Step | None:
-        stepper, meter = self.stepper, self.meter
+        stepper, meter, steps = self.stepper, self.meter, self.burst
         retries, log = meter.retries(), self._begin_step()
-        stepper.begin()
+        stepper.begin(steps)
         started = time.perf_counter()
         stepper.go.release()
         end = None if self.script_ended else stepper.ends.get()
@@ -139,14 +151,16 @@ class ScriptLoop(Loop):
         spent_s = time.perf_counter() - started
         # The first step also holds all that the script does to get ready.
         self.training_s += spent_s * bool(self.taken)
-        self.taken += 1
+        self.taken += steps
         split = dict.fromkeys(Split.model_fields, 0.0)
         for (_, start), (phase, stop) in zip(stepper.marks, stepper.marks[1:], strict=False):
-            split[phase] += meter.between(start, stop)
+            split[phase] += meter.between(start, stop) / steps
         loss = torch.stack(stepper.losses).float().mean().item() if stepper.losses else math.nan
-        step = self._settle(spent_s, spent_s, Split(**split), loss, *end, meter.retries() > retries, Counter(log))
+        retried = meter.retries() > retries
+        step = self._settle(spent_s / steps, spent_s, Split(**split), loss, *end, retried, Counter(log))
         if step and self.agree is worst:
-            self.counted[step.seconds] = total(float(sum(stepper.tokens))) / self.setup.config.layout.tensor_parallel
+            tokens = total(float(sum(stepper.tokens))) / self.setup.config.layout.tensor_parallel
+            self.counted[step.seconds] = tokens / steps
             self.full_rate = self._rate(step) if self.taken == _WARM_UP_STEPS else self.full_rate
         return step
 

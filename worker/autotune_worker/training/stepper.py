@@ -25,7 +25,10 @@ class Stepper:
         self.longest = self.ended = 0
         self.begin()
 
-    def begin(self) -> None:
+    def begin(self, steps: int = 1) -> None:
+        """Forget the last step. The script will next wait after this many, which are noted as one."""
+        self.steps = steps
+        self._updates: list[tuple[bool, Any]] = []
         self.marks: list[tuple[str, Any]] = [("", self.meter.mark())]
         self.losses: list[torch.Tensor] = []
         self.sizes: list[int] = []
@@ -60,8 +63,10 @@ class Stepper:
     def end_step(self, applied: bool, norm: Any) -> None:
         self.marks.append(("optimizer_s", self.meter.mark()))
         self.ended += 1
-        self.ends.put((applied, norm))
-        self.go.acquire()
+        self._updates.append((applied, norm))
+        if len(self._updates) == self.steps:
+            self.ends.put((all(each for each, _ in self._updates), self._updates[0][1]))
+            self.go.acquire()
 
     def hook_trainer(self) -> None:
         """Hook a Trainer, or a loop, whose engine accelerate drives."""
