@@ -38,7 +38,12 @@ def test_trainer_trains_and_saves_with_the_download(rig, tmp_path, model, engine
 
 @pytest.mark.parametrize(
     ("model", "ranks", "layout", "knobs"),
-    [("llama", 2, Layout(2), {}), ("tied", 4, Layout(), {"shard_group_size": 2}), ("tied", 4, Layout(1, 2), {})],
+    [
+        ("llama", 2, Layout(2), {}),
+        ("tied", 4, Layout(), {"shard_group_size": 2}),
+        ("tied", 4, Layout(1, 2), {}),
+        ("experts", 4, Layout(1, 2, 2), {}),
+    ],
     ids=named,
 )
 def test_trainer_trains_with_the_downloads_that_it_keeps_for_gpus(rig, tmp_path, model, ranks, layout, knobs):

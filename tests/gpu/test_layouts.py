@@ -37,7 +37,7 @@ def test_the_download_trains_as_promised(tmp_path, model, ranks, engine, stage, 
     search = {"edits": True, "space": layout.knobs | knobs}
     job = parse_job({"model": {"config": MODELS[model]}, "search": search, **sections})
     candidates = Candidates(job, Facts(model=probe_model(job), machine=machine.describe("cuda", ranks)))
-    config = choose(candidates, engine, stage, 1)
+    config = choose(candidates, engine, stage, 2)
     launch = hand_over(candidates, config, tmp_path)
     (tmp_path / "train.py").write_text(SHARE_THE_CARD.replace("EXAMPLE", repr(str(SCRIPT))))
     env = USER_ENV | {"PET_MASTER_PORT": str(free_port())}

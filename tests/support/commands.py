@@ -31,9 +31,9 @@ runpy.run_path(EXAMPLE, run_name="__main__")
 
 def start(words, stdout, stderr, env=USER_ENV, cwd=None, cold=False, training=True, **place):
     """`cold` starts a new interpreter. Without `training` it starts sooner, but must import torch itself."""
-    if cold:
-        return subprocess.Popen(words, env=env, cwd=cwd, stdout=stdout, stderr=stderr)
     # Libraries that were loaded for CPU ranks could not use a card.
+    if cold or (machine.visible_gpus() and not place):
+        return subprocess.Popen(words, env=env, cwd=cwd, stdout=stdout, stderr=stderr)
     return WarmProcess(words, env, stdout, stderr, cwd, training and not machine.visible_gpus(), **place)
 
 

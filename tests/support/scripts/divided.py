@@ -23,10 +23,17 @@ autotune.apply(model, ".")
 data = [{"input_ids": row, "labels": row, "position_ids": torch.arange(32)} for row in tokens]
 trainer = Trainer(model, arguments, train_dataset=data)
 trainer.train()
-local = [
-    each.to_local().shape if hasattr(each, "to_local") else getattr(each, "ds_shape", each.shape)
-    for each in model.parameters()
-]
+
+
+def before_sharding(weight):
+    """The shape of a rank's weight under expert parallelism, whose experts an engine may then shard further."""
+    if not hasattr(weight, "device_mesh"):
+        return getattr(weight, "ds_shape", weight.shape)
+    sizes = dict(zip(weight.device_mesh.mesh_dim_names, weight.device_mesh.shape, strict=True))
+    return len(weight) // sizes.get("ep", 1), *weight.shape[1:]
+
+
+local = list(map(before_sharding, model.parameters()))
 summary = {
     "norm": float(trainer.state.log_history[0]["grad_norm"]),
     "plain_norm": float(torch.nn.utils.get_total_norm([each.grad for each in plain.parameters()])),
