@@ -6,14 +6,20 @@ python -m benchmarks.published                    # anywhere: print the recordin
 
 import argparse
 import json
+import statistics
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 from autotune.knobs import Config
+from autotune.spec import Job
 from benchmarks.published_runs import Run, runs
 from benchmarks.rig import DATA, Rig, brief, save
 
 _FOUNDRY_LENGTH = 2048
+# The two larger sizes take a minute for each step.
+_WIDEST = 5120
+_WITH_FSDP2 = ("accelerate", "automodel")
 _CORRECTIONS = ("host_cost", "nccl_kernels", "crowding")
 
 
@@ -25,44 +31,53 @@ def chosen_runs(folder: Path) -> list[Run]:
         if run.source.startswith("llm-foundry") and run.job.training.seq_len == _FOUNDRY_LENGTH:
             by_size.setdefault((run.job.model.config or {})["n_embd"], run)
     others = [run for run in found if not run.source.startswith("llm-foundry")]
-    return [*others, *(by_size[size] for size in sorted(by_size))]
+    return [*others, *(by_size[size] for size in sorted(by_size) if size <= _WIDEST)]
 
 
-def as_published(run: Run) -> Config:
-    """Return the run's config with none of the search's own defaults, such as hybrid sharding or Liger."""
+def as_published(run: Run) -> tuple[Job, Config]:
+    """Return the run with the settings that its source's files have, and its table leaves out."""
+    # The published runs of experts force even routing.
+    job = run.job.changed("search", headroom=0).changed("training", expert_imbalance=1)
+    if run.source == "automodel":
+        # It trains the weights as they are loaded, in bf16, and does not clip.
+        job = job.changed("training", master_weights="none", gradient_clipping=0)
     # The large runs had no room to keep whole gradients between micro-batches.
     syncs = run.config.stage > 0 and run.config.grad_accum > 1
-    return run.config.model_copy(update={"sync_each_micro_batch": True} if syncs else {})
+    knobs: dict[str, bool | None] = {"sync_each_micro_batch": True} if syncs else {}
+    # Liger would replace the experts that transformers divides.
+    return job, run.config.model_copy(update=knobs | ({"fused_layers": None} if run.config.expert_parallel else {}))
 
 
 def measure(run: Run, rig: Rig) -> dict[str, Any]:
-    # The published runs of experts force even routing.
-    job = run.job.changed("search", headroom=0).changed("training", expert_imbalance=1)
-    candidates, config = rig.probe(job), as_published(run)
-    outcome = rig.run(candidates, config, min_steps=1)
+    job, config = as_published(run)
+    candidates = rig.probe(job)
     return {
         "model": f"{run.source}, {candidates.facts.model.parameters / 1e9:.1f}B",
-        "n_gpus": run.job.hardware.ranks,
+        "n_gpus": job.hardware.ranks,
         "tokens_per_s_per_gpu": run.tokens_per_s,
-        "attempts": [{"label": config.label, "outcome": brief(outcome)}],
+        "attempts": [{"label": config.label, "outcome": brief(rig.run(candidates, config, min_steps=1))}],
     }
 
 
 def report(file: Path) -> None:
     print(f"| Run | GPUs | Config | Outcome | Published | Emulated | Error | Exposed | {' | '.join(_CORRECTIONS)} |")
+    errors = defaultdict(list)
     for run in json.loads(file.read_text())["runs"]:
-        for attempt in run["attempts"]:
-            outcome, published = attempt["outcome"], float(run["tokens_per_s_per_gpu"])
-            cells = [run["model"], run["n_gpus"], attempt["label"]]
-            if outcome["state"] == "ok":
-                speed = outcome["tokens_per_s"] / int(run["n_gpus"])
-                parts = [outcome.get("exposed_s"), *map(outcome.get("corrections_s", {}).get, _CORRECTIONS)]
-                cells += [f"{outcome['peak_memory_gib']:.1f} GiB", f"{published:,.0f}", f"{speed:,.0f}"]
-                cells += [f"{speed / published - 1:+.0%}"]
-                cells += [f"{seconds / outcome['step_s'][0]:.1%}" if seconds else "" for seconds in parts]
-            else:
-                cells.append(outcome["state"])
-            print(f"| {' | '.join(map(str, cells))} |")
+        attempt, published = run["attempts"][-1], float(run["tokens_per_s_per_gpu"])
+        outcome, cells = attempt["outcome"], [run["model"], run["n_gpus"], attempt["label"]]
+        if outcome["state"] == "ok":
+            speed = outcome["tokens_per_s"] / int(run["n_gpus"])
+            parts = [outcome.get("exposed_s"), *map(outcome.get("corrections_s", {}).get, _CORRECTIONS)]
+            cells += [f"{outcome['peak_memory_gib']:.1f} GiB", f"{published:,.0f}", f"{speed:,.0f}"]
+            cells += [f"{speed / published - 1:+.1%}"]
+            cells += [f"{seconds / outcome['step_s'][0]:.1%}" if seconds else "" for seconds in parts]
+            for group in ("FSDP2 trainers" if run["model"].startswith(_WITH_FSDP2) else "llm-foundry", "All"):
+                errors[group].append(abs(speed / published - 1))
+        else:
+            cells.append(outcome["state"])
+        print(f"| {' | '.join(map(str, cells))} |")
+    for group, found in sorted(errors.items()):
+        print(f"{group}: {len(found)} runs, median error {statistics.median(found):.1%}")
 
 
 def main() -> None:

@@ -1,0 +1,118 @@
+"""Takes apart emulation's lead over llm-foundry's runs, by giving the emulated rank their older parts, one by one.
+
+python -m benchmarks.published_parts --record FOLDER    # on a GPU; the folder is that of benchmarks.published
+python -m benchmarks.published_parts                    # anywhere: print the recording
+"""
+
+import argparse
+import json
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from autotune.protocol import Assignment
+from autotune.trial import Outcome
+from autotune_worker.agent import work
+from autotune_worker.launch.rank import Rank
+from autotune_worker.launch.spec import LaunchSpec
+from benchmarks.published import as_published, chosen_runs
+from benchmarks.published_runs import Run
+from benchmarks.rig import DATA, Rig, brief, save
+
+_WIDTHS = (2048, 4096)
+# Each part is added to those above it. The last kernel stands in for theirs, which is as old and no longer builds.
+PARTS = ("nothing", "AdamW one tensor at a time", "FSDP1", "FlashAttention-2", "memory-efficient attention")
+
+
+def _plain_adamw(_: Any, model: Any) -> Any:
+    import torch
+
+    return torch.optim.AdamW(model.parameters(), lr=1e-5, foreach=False)
+
+
+def _fsdp1(model: Any, setup: Any, on_meta: bool) -> Any:
+    import torch
+    from torch.distributed import fsdp
+
+    from autotune_worker.switches.materialise import materialise
+
+    if on_meta:
+        materialise(model, model, setup.device)
+    strategy = fsdp.ShardingStrategy.FULL_SHARD if setup.config.stage == 3 else fsdp.ShardingStrategy.SHARD_GRAD_OP
+    wrapped: Any = fsdp.FullyShardedDataParallel(
+        model,
+        sharding_strategy=strategy,
+        auto_wrap_policy=fsdp.wrap.ModuleWrapPolicy({type(model.transformer.h[0])}),
+        mixed_precision=fsdp.MixedPrecision(torch.bfloat16, torch.bfloat16, torch.bfloat16),
+        device_id=setup.device,
+        use_orig_params=True,
+    )
+    # These runs do not accumulate.
+    wrapped.set_requires_gradient_sync = wrapped.set_reshard_after_backward = lambda _: None
+    return wrapped
+
+
+def trial(rank: Rank, argument: tuple[Assignment, int]) -> Outcome:
+    """Run the trial in a rank, with the parts up to this one."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    from autotune_worker import tasks
+    from autotune_worker.runners import fsdp
+
+    assignment, last = argument
+    changes = (
+        lambda: patch.object(fsdp, "make_optimizer", _plain_adamw),
+        lambda: patch.object(fsdp, "_shard", _fsdp1),
+        lambda: sdpa_kernel(SDPBackend.FLASH_ATTENTION),
+        lambda: sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION),
+    )
+    with ExitStack() as stack:
+        for change in changes[:last]:
+            stack.enter_context(change())
+        return tasks.trial(rank, assignment)
+
+
+def measure(run: Run, rig: Rig) -> dict[str, Any]:
+    job, config = as_published(run)
+    candidates, outcomes = rig.probe(job), {}
+    assignment = rig.assignment(candidates, config, min_steps=1)
+    for last, part in enumerate(PARTS):
+        ended = rig.launcher.run(
+            LaunchSpec("benchmarks.published_parts:trial", (assignment, last), emulating=candidates.links)
+        )
+        if problem := work.trouble(ended):
+            raise RuntimeError(f"{problem}\n{ended.log}")
+        outcomes[part] = brief(ended.results[0])
+    facts = {"parameters": candidates.facts.model.parameters, "n_gpus": job.hardware.ranks}
+    return facts | {"tokens_per_s_per_gpu": run.tokens_per_s, "outcomes": outcomes}
+
+
+def report(file: Path) -> None:
+    for run in json.loads(file.read_text())["runs"]:
+        published = run["tokens_per_s_per_gpu"]
+        print(f"{run['parameters'] / 1e9:.1f}B on {run['n_gpus']} GPUs, published at {published:,.0f} tokens/s a GPU")
+        for part, outcome in run["outcomes"].items():
+            speed = outcome.get("tokens_per_s", 0) / run["n_gpus"]
+            print(f"  {part:30}{outcome['state']:6}{speed:9,.0f}{speed / published - 1:+8.1%}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--record", type=Path, metavar="FOLDER")
+    parser.add_argument("--data", type=Path, default=DATA)
+    arguments = parser.parse_args()
+    file, recorded = arguments.data / "published-parts.json", []
+    if arguments.record:
+        rig = Rig()
+        for run in chosen_runs(arguments.record):
+            if (run.job.model.config or {}).get("n_embd") in _WIDTHS:
+                recorded.append(measure(run, rig))
+                save(file, {"runs": recorded})
+    elif not file.exists():
+        parser.error(f"{file} does not exist; make it with --record")
+    report(file)
+
+
+if __name__ == "__main__":
+    main()
