@@ -8,6 +8,7 @@ import argparse
 import json
 import statistics
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -80,19 +81,28 @@ def report(file: Path) -> None:
         print(f"{group}: {len(found)} runs, median error {statistics.median(found):.1%}")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def record_and_report(
+    about: str | None,
+    name: str,
+    chosen: Callable[[Path], list[Run]],
+    measure: Callable[[Run, Rig], dict[str, Any]],
+    report: Callable[[Path], None],
+) -> None:
+    """Run the command line of a benchmark of published runs, whose recording has this name."""
+    parser = argparse.ArgumentParser(description=about, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--record", type=Path, metavar="FOLDER")
     parser.add_argument("--data", type=Path, default=DATA)
     arguments = parser.parse_args()
-    file, recorded = arguments.data / "published.json", []
+    file, recorded = arguments.data / name, []
     if arguments.record:
         rig = Rig()
-        for run in chosen_runs(arguments.record):
+        for run in chosen(arguments.record):
             recorded.append(measure(run, rig))
             save(file, {"runs": recorded})
+    elif not file.exists():
+        parser.error(f"{file} does not exist; make it with --record")
     report(file)
 
 
 if __name__ == "__main__":
-    main()
+    record_and_report(__doc__, "published.json", chosen_runs, measure, report)

@@ -4,7 +4,6 @@ python -m benchmarks.published_parts --record FOLDER    # on a GPU; the folder i
 python -m benchmarks.published_parts                    # anywhere: print the recording
 """
 
-import argparse
 import json
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,15 +12,14 @@ from unittest.mock import patch
 
 from autotune.protocol import Assignment
 from autotune.trial import Outcome
-from autotune_worker.agent import work
 from autotune_worker.launch.rank import Rank
 from autotune_worker.launch.spec import LaunchSpec
-from benchmarks.published import as_published, chosen_runs
+from benchmarks.published import as_published, chosen_runs, record_and_report
 from benchmarks.published_runs import Run
-from benchmarks.rig import DATA, Rig, brief, save
+from benchmarks.rig import Rig, brief
 
 _WIDTHS = (2048, 4096)
-# Each part is added to those above it. The last kernel stands in for theirs, which is as old and no longer builds.
+# Each part is added to those above it. The last kernel stands in for their early Triton one.
 PARTS = ("nothing", "AdamW one tensor at a time", "FSDP1", "FlashAttention-2", "memory-efficient attention")
 
 
@@ -73,17 +71,17 @@ def trial(rank: Rank, argument: tuple[Assignment, int]) -> Outcome:
         return tasks.trial(rank, assignment)
 
 
+def two_sizes(folder: Path) -> list[Run]:
+    return [run for run in chosen_runs(folder) if (run.job.model.config or {}).get("n_embd") in _WIDTHS]
+
+
 def measure(run: Run, rig: Rig) -> dict[str, Any]:
     job, config = as_published(run)
     candidates, outcomes = rig.probe(job), {}
     assignment = rig.assignment(candidates, config, min_steps=1)
     for last, part in enumerate(PARTS):
-        ended = rig.launcher.run(
-            LaunchSpec("benchmarks.published_parts:trial", (assignment, last), emulating=candidates.links)
-        )
-        if problem := work.trouble(ended):
-            raise RuntimeError(f"{problem}\n{ended.log}")
-        outcomes[part] = brief(ended.results[0])
+        spec = LaunchSpec("benchmarks.published_parts:trial", (assignment, last), emulating=candidates.links)
+        outcomes[part] = brief(rig.outcomes(spec)[0])
     facts = {"parameters": candidates.facts.model.parameters, "n_gpus": job.hardware.ranks}
     return facts | {"tokens_per_s_per_gpu": run.tokens_per_s, "outcomes": outcomes}
 
@@ -97,22 +95,5 @@ def report(file: Path) -> None:
             print(f"  {part:30}{outcome['state']:6}{speed:9,.0f}{speed / published - 1:+8.1%}")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--record", type=Path, metavar="FOLDER")
-    parser.add_argument("--data", type=Path, default=DATA)
-    arguments = parser.parse_args()
-    file, recorded = arguments.data / "published-parts.json", []
-    if arguments.record:
-        rig = Rig()
-        for run in chosen_runs(arguments.record):
-            if (run.job.model.config or {}).get("n_embd") in _WIDTHS:
-                recorded.append(measure(run, rig))
-                save(file, {"runs": recorded})
-    elif not file.exists():
-        parser.error(f"{file} does not exist; make it with --record")
-    report(file)
-
-
 if __name__ == "__main__":
-    main()
+    record_and_report(__doc__, "published-parts.json", two_sizes, measure, report)

@@ -82,6 +82,10 @@ class Rig:
         order = LaunchSpec(
             "autotune_worker.tasks:trial", self.assignment(candidates, config, **plan), candidates.job.hardware.ranks
         )
+        return self.outcomes(order)
+
+    def outcomes(self, order: LaunchSpec) -> list[Outcome]:
+        """Return what each of these ranks reported, or raise with their log."""
         ending = self.launcher.run(order)
         if problem := work.trouble(ending):
             raise RuntimeError(f"{problem}\n{ending.log}")

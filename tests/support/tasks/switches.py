@@ -66,9 +66,9 @@ def recompiling(rank, assignment):
     return tasks.trial(rank, assignment)
 
 
-def without_code_generation(rank, assignment):
+def without_code_generation(rank, assignment, backend="aot_eager"):
     """A real trial that is traced and partitioned, but spared the minute that inductor's C++ takes on two cores."""
-    torch.compile = partial(torch.compile, backend="aot_eager")
+    torch.compile = partial(torch.compile, backend=backend)
     use_ring_on_cpu()
     return tasks.trial(rank, assignment)
 
@@ -81,9 +81,8 @@ def compiling_attention(rank, assignment):
         graphs.append(graph.print_readable(print_output=False))
         return backend(graph, inputs)
 
-    torch.compile = partial(torch.compile, backend=noting)
-    use_ring_on_cpu()
-    return tasks.trial(rank, assignment), any("scaled_dot_product_attention" in each for each in graphs)
+    outcome = without_code_generation(rank, assignment, noting)
+    return outcome, any("scaled_dot_product_attention" in each for each in graphs)
 
 
 def prefetching(rank, argument):
