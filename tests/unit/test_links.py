@@ -216,9 +216,10 @@ def test_the_range_of_an_emulated_speed_holds_every_recorded_real_one(device):
             steps[run["job"], run["label"]][side] += run[side]["step_s"]
     pairs = [[1e6 / statistics.median(each[side]) for side in ("real", "emulated")] for each in steps.values()]
     for run in json.loads((DATA / "published.json").read_text())["runs"] if device == "cuda" else ():
-        pairs.append(
-            [int(run["tokens_per_s_per_gpu"]) * int(run["n_gpus"]), run["attempts"][-1]["outcome"]["tokens_per_s"]]
-        )
+        attempt = run["attempts"][-1]
+        # The published experts run on DeepEP, which no download uses.
+        if "expert parallel" not in attempt["label"]:
+            pairs.append([run["tokens_per_s_per_gpu"] * run["n_gpus"], attempt["outcome"]["tokens_per_s"]])
     assert len(pairs) > 20
     for real, emulated in pairs:
         low, high = emulated_range(emulated, device)
