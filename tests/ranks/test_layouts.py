@@ -6,6 +6,7 @@ import pytest
 
 from autotune.parallel import Layout
 from autotune.trainers.launch import launch_for
+from autotune.trial import merge
 from autotune_worker.launch.spec import LaunchSpec
 from benchmarks.rig import choose
 from tests.support.jobs import CHECKPOINT
@@ -52,19 +53,16 @@ def test_norms_and_weights_match_one_process(rig, model, ranks, engine, stage, l
     ids=named,
 )
 def test_an_emulated_rank_sends_what_real_ranks_do(rig, model, engine, stage, layout):
-    pair = probed(rig, model, 4), probed(rig, model, 4, {"intra_node_gb_per_s": 2})
-    real, emulated = (
-        rig.run(each, laid_out(each, engine, stage, layout), min_steps=1, min_seconds=0, prove=("evaluation", "saving"))
-        for each in pair
-    )
+    ranks, one = probed(rig, model, 4), probed(rig, model, 4, {"intra_node_gb_per_s": 2})
+    plan = {"min_steps": 1, "min_seconds": 0, "prove": ("evaluation", "saving")}
+    order = rig.assignment(ranks, laid_out(ranks, engine, stage, layout), **plan)
+    real = merge(in_ranks(rig, "layouts:trial_routed_evenly", order, 4))
+    emulated = rig.run(one, laid_out(one, engine, stage, layout), **plan)
     assert (real.state, emulated.state, real.proved) == ("ok", "ok", ("evaluation", "saving"))
     assert real.tokens_per_s == pytest.approx(8 * 32 / statistics.median(real.step_s), rel=1e-3)
     sent, modelled = ({(x.kind, x.ranks): (x.count, x.bytes) for x in each.collectives} for each in (real, emulated))
     assert ("all_reduce" if layout.tensor_parallel > 1 else "all_to_all", 2) in sent
-    assert modelled.keys() == sent.keys()
-    for key, (count, size) in sent.items():
-        # What a real rank's experts send back depends on the routing.
-        assert modelled[key] == (count, pytest.approx(size, rel=0.2 * (key[0] == "all_to_all" and model == "experts")))
+    assert modelled == sent
 
 
 @pytest.mark.parametrize(("engine", "stage"), [("deepspeed", 2), ("fsdp", 3)])

@@ -70,6 +70,13 @@ def peak_gib_if_routed(rank, argument):
         return training.peak_gib(rank, rest)
 
 
+def trial_routed_evenly(rank, assignment):
+    """A real trial in which all experts get as many tokens, as on an emulated rank."""
+    ranks = assignment.plan.config.layout.expert_parallel
+    with dealing(ranks, 1) if ranks > 1 else nullcontext():
+        return tasks.trial(rank, assignment)
+
+
 def first_ranks_shares(rank, assignment):
     """A real trial, and the shares of the tokens that were dealt to the first rank's experts, as they changed."""
     usual, shares = routing.deal, []
