@@ -1,11 +1,13 @@
-"""Takes apart emulation's lead over llm-foundry's runs, by giving the emulated rank their older parts, one by one.
+"""Takes apart emulation's lead over published runs, by giving the emulated rank their older parts, one by one.
 
 python -m benchmarks.published_parts --record FOLDER    # on a GPU; the folder is that of benchmarks.published
 python -m benchmarks.published_parts                    # anywhere: print the recording
 """
 
 import json
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -19,14 +21,19 @@ from benchmarks.published_runs import Run
 from benchmarks.rig import Rig, brief
 
 _WIDTHS = (2048, 4096)
-# Each part is added to those above it. The last kernel stands in for their early Triton one.
-PARTS = ("nothing", "AdamW one tensor at a time", "FSDP1", "FlashAttention-2", "memory-efficient attention")
+# Each part is added to those before it. The memory-efficient kernel stands in for llm-foundry's early Triton one.
+_PARTS = {
+    "llm-foundry": ("nothing", "AdamW one tensor at a time", "FSDP1", "FlashAttention-2", "memory-efficient attention"),
+    "accelerate": ("nothing", "unfused AdamW", "FlashAttention-2"),
+}
+# This cache's key leaves out the attention kernel, so compiled blocks would keep the first one.
+_RETRACE = {"TORCHINDUCTOR_AUTOGRAD_CACHE": "0"}
 
 
-def _plain_adamw(_: Any, model: Any) -> Any:
+def _plain_adamw(_: Any, model: Any, *, foreach: bool) -> Any:
     import torch
 
-    return torch.optim.AdamW(model.parameters(), lr=1e-5, foreach=False)
+    return torch.optim.AdamW(model.parameters(), lr=1e-5, foreach=foreach)
 
 
 def _fsdp1(model: Any, setup: Any, on_meta: bool) -> Any:
@@ -51,36 +58,43 @@ def _fsdp1(model: Any, setup: Any, on_meta: bool) -> Any:
     return wrapped
 
 
-def trial(rank: Rank, argument: tuple[Assignment, int]) -> Outcome:
-    """Run the trial in a rank, with the parts up to this one."""
+def trial(rank: Rank, argument: tuple[Assignment, tuple[str, ...]]) -> Outcome:
+    """Run the trial in a rank, with these parts."""
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
     from autotune_worker import tasks
     from autotune_worker.runners import fsdp
 
-    assignment, last = argument
-    changes = (
-        lambda: patch.object(fsdp, "make_optimizer", _plain_adamw),
-        lambda: patch.object(fsdp, "_shard", _fsdp1),
-        lambda: sdpa_kernel(SDPBackend.FLASH_ATTENTION),
-        lambda: sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION),
-    )
+    assignment, parts = argument
+    changes: dict[str, Callable[[], Any]] = {
+        "nothing": nullcontext,
+        "unfused AdamW": lambda: patch.object(fsdp, "make_optimizer", partial(_plain_adamw, foreach=True)),
+        "AdamW one tensor at a time": lambda: patch.object(
+            fsdp, "make_optimizer", partial(_plain_adamw, foreach=False)
+        ),
+        "FSDP1": lambda: patch.object(fsdp, "_shard", _fsdp1),
+        "FlashAttention-2": lambda: sdpa_kernel(SDPBackend.FLASH_ATTENTION),
+        "memory-efficient attention": lambda: sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION),
+    }
     with ExitStack() as stack:
-        for change in changes[:last]:
-            stack.enter_context(change())
+        for part in parts:
+            stack.enter_context(changes[part]())
         return tasks.trial(rank, assignment)
 
 
-def two_sizes(folder: Path) -> list[Run]:
-    return [run for run in chosen_runs(folder) if (run.job.model.config or {}).get("n_embd") in _WIDTHS]
+def three_runs(folder: Path) -> list[Run]:
+    runs = chosen_runs(folder)
+    sizes = [run for run in runs if (run.job.model.config or {}).get("n_embd") in _WIDTHS]
+    return sizes + [run for run in runs if run.source == "accelerate" and not run.config.float8]
 
 
 def measure(run: Run, rig: Rig) -> dict[str, Any]:
     job, config = as_published(run)
-    candidates, outcomes = rig.probe(job), {}
+    candidates, outcomes, parts = rig.probe(job), {}, _PARTS[run.source.split()[0]]
     assignment = rig.assignment(candidates, config, min_steps=1)
-    for last, part in enumerate(PARTS):
-        spec = LaunchSpec("benchmarks.published_parts:trial", (assignment, last), emulating=candidates.links)
+    for count, part in enumerate(parts, 1):
+        argument = assignment, parts[:count]
+        spec = LaunchSpec("benchmarks.published_parts:trial", argument, emulating=candidates.links, env=_RETRACE)
         outcomes[part] = brief(rig.outcomes(spec)[0])
     facts = {"parameters": candidates.facts.model.parameters, "n_gpus": job.hardware.ranks}
     return facts | {"tokens_per_s_per_gpu": run.tokens_per_s, "outcomes": outcomes}
@@ -96,4 +110,4 @@ def report(file: Path) -> None:
 
 
 if __name__ == "__main__":
-    record_and_report(__doc__, "published-parts.json", two_sizes, measure, report)
+    record_and_report(__doc__, "published-parts.json", three_runs, measure, report)
