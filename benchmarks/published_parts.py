@@ -24,10 +24,9 @@ _WIDTHS = (2048, 4096)
 # Each part is added to those before it. The memory-efficient kernel stands in for llm-foundry's early Triton one.
 _PARTS = {
     "llm-foundry": ("nothing", "AdamW one tensor at a time", "FSDP1", "FlashAttention-2", "memory-efficient attention"),
-    "accelerate": ("nothing", "unfused AdamW", "FlashAttention-2"),
+    # Compiled blocks come from a cache whose key leaves out the attention kernel, so sdpa_kernel would change nothing.
+    "accelerate": ("nothing", "unfused AdamW"),
 }
-# This cache's key leaves out the attention kernel, so compiled blocks would keep the first one.
-_RETRACE = {"TORCHINDUCTOR_AUTOGRAD_CACHE": "0"}
 
 
 def _plain_adamw(_: Any, model: Any, *, foreach: bool) -> Any:
@@ -93,8 +92,7 @@ def measure(run: Run, rig: Rig) -> dict[str, Any]:
     candidates, outcomes, parts = rig.probe(job), {}, _PARTS[run.source.split()[0]]
     assignment = rig.assignment(candidates, config, min_steps=1)
     for count, part in enumerate(parts, 1):
-        argument = assignment, parts[:count]
-        spec = LaunchSpec("benchmarks.published_parts:trial", argument, emulating=candidates.links, env=_RETRACE)
+        spec = LaunchSpec("benchmarks.published_parts:trial", (assignment, parts[:count]), emulating=candidates.links)
         outcomes[part] = brief(rig.outcomes(spec)[0])
     facts = {"parameters": candidates.facts.model.parameters, "n_gpus": job.hardware.ranks}
     return facts | {"tokens_per_s_per_gpu": run.tokens_per_s, "outcomes": outcomes}
