@@ -99,11 +99,17 @@ def test_the_probe_says_what_is_wrong_with_the_code(rig, folder, model, field, w
     assert words in error.message
 
 
-def test_a_trainer_scripts_finalist_is_timed_over_steps_without_a_pause(rig, folder):
+def test_a_trainer_scripts_finalist_is_timed_over_steps_without_a_pause(rig, folder, tmp_path):
     candidates = rig.probe(own_job(folder, command=TRAINER))
     config = choose(candidates, "deepspeed", 1, 2)
-    paused, running = (rig.run(candidates, config, whole_steps=whole, min_seconds=0) for whole in (False, True))
-    assert running.state == "ok", running.log_tail
+
+    def run(whole_steps):
+        order = rig.assignment(candidates, config, whole_steps=whole_steps, min_seconds=0), tmp_path / "pauses"
+        outcome = in_ranks(rig, "scripts:trial_noting_pauses", order, candidates.job.hardware.ranks)[0]
+        return outcome, max(map(len, order[1].read_text().split()))
+
+    (paused, search_steps), (running, final_steps) = run(False), run(True)
+    assert (running.state, search_steps, final_steps) == ("ok", 1, 10)
     tokens = candidates.job.training.global_batch * 32
     assert running.tokens_per_s * statistics.median(running.step_s) == pytest.approx(tokens, rel=0.1)
     assert running.grad_norm == pytest.approx(paused.grad_norm, rel=1e-3)
