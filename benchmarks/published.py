@@ -64,10 +64,10 @@ def report(file: Path) -> None:
     print(f"| Run | GPUs | Config | Outcome | Published | Emulated | Error | Exposed | {' | '.join(_CORRECTIONS)} |")
     errors = defaultdict(list)
     for run in json.loads(file.read_text())["runs"]:
-        attempt, published = run["attempts"][-1], float(run["tokens_per_s_per_gpu"])
+        attempt, published = run["attempts"][-1], run["tokens_per_s_per_gpu"]
         outcome, cells = attempt["outcome"], [run["model"], run["n_gpus"], attempt["label"]]
         if outcome["state"] == "ok":
-            speed = outcome["tokens_per_s"] / int(run["n_gpus"])
+            speed = outcome["tokens_per_s"] / run["n_gpus"]
             parts = [outcome.get("exposed_s"), *map(outcome.get("corrections_s", {}).get, _CORRECTIONS)]
             cells += [f"{outcome['peak_memory_gib']:.1f} GiB", f"{published:,.0f}", f"{speed:,.0f}"]
             cells += [f"{speed / published - 1:+.1%}"]

@@ -51,10 +51,9 @@ def measure(run: Run, rig: Rig) -> dict[str, Any]:
     job = job.changed("training", global_batch=config.micro_batch * job.hardware.ranks)
     candidates, config = rig.probe(job), config.model_copy(update={"grad_accum": 1, "sync_each_micro_batch": None})
     assignment = rig.assignment(candidates, config, min_steps=1, min_seconds=0)
-    ended = rig.launcher.run(LaunchSpec("benchmarks.published_operators:trial", assignment, emulating=candidates.links))
-    if not (ended.results and isinstance(ended.results[0], dict)):
-        raise RuntimeError(ended.log)
-    return ended.results[0] | {"published_s": config.micro_batch * job.training.seq_len / run.tokens_per_s}
+    spec = LaunchSpec("benchmarks.published_operators:trial", assignment, emulating=candidates.links)
+    profiled: dict[str, Any] = rig.outcomes(spec)[0]
+    return profiled | {"published_s": config.micro_batch * job.training.seq_len / run.tokens_per_s}
 
 
 def with_experts(folder: Path) -> list[Run]:

@@ -84,7 +84,7 @@ class Rig:
         )
         return self.outcomes(order)
 
-    def outcomes(self, order: LaunchSpec) -> list[Outcome]:
+    def outcomes(self, order: LaunchSpec) -> list[Any]:
         """Return what each of these ranks reported, or raise with their log."""
         ending = self.launcher.run(order)
         if problem := work.trouble(ending):
