@@ -39,13 +39,9 @@ def output_names(job: Job) -> tuple[str, ...]:
 
 
 def fetch_result(client: Client, job_id: str) -> Result:
-    """Return the result with its files, which a server of the first release sends only one by one."""
+    """Return the result, keeping only the files whose names are safe to use as paths."""
     result = client.result(job_id)
-    names = [name for engine, launch in result.launch_by_engine.items() for name in launch.files or file_names(engine)]
-    names += [PLAIN_FOLDER + name for name in result.launch_plain.files] if result.launch_plain else []
-    # Only a plain name can become a path.
-    names = [name for name in names if _SAFE_NAME.fullmatch(name.removeprefix(PLAIN_FOLDER))]
-    files = {name: result.files.get(name) or client.of_job("GET", job_id, f"/files/{name}").text for name in names}
+    files = {name: text for name, text in result.files.items() if _SAFE_NAME.fullmatch(name.removeprefix(PLAIN_FOLDER))}
     return result.model_copy(update={"files": files})
 
 
@@ -65,7 +61,7 @@ class OutputFolder:
 
     def _is_ours(self, name: str) -> bool:
         path, digest = self.root / name, self._written().get(name)
-        # The first release kept no digests.
+        # A stored folder may have no digests, and then only the reports are known to be ours.
         return path.is_file() and (digest == _digest(path) if digest else path.name in _REPORTS)
 
     def write(self, name: str, text: str) -> None:

@@ -21,13 +21,6 @@ PLAIN_LAUNCHERS = ("trainer", "accelerate", "torch")
 
 _LISTED = Field(min_length=1, max_length=64)
 Engines = Annotated[tuple[EngineName, ...], ONE_OR_MANY, _LISTED]
-# The released JSON has these as null while they are unused, and an idempotency key is checked against that text.
-_WRITTEN_AS_NULL = (
-    *("engine", "stage", "micro_batch", "activation_checkpointing", "offload_optimizer", "offload_param"),
-    *("reduce_bucket_size", "overlap_comm", "allgather_bucket_size", "prefetch_bucket_size", "leaf_blocks"),
-    *("param_persistence_threshold", "max_live_parameters", "max_reuse_distance", "sub_group_size"),
-    *("prefetch_blocks", "sync_each_micro_batch", "reshard_after_backward"),
-)
 
 if TYPE_CHECKING:
 
@@ -35,10 +28,7 @@ if TYPE_CHECKING:
         def __getattr__(self, knob: str) -> tuple[Any, ...] | None: ...
 else:
     _lists = {
-        name: (
-            Annotated[tuple[knob.type, ...], ONE_OR_MANY, _LISTED] | None,
-            None if name in _WRITTEN_AS_NULL else omitted(),
-        )
+        name: (Annotated[tuple[knob.type, ...], ONE_OR_MANY, _LISTED] | None, omitted())
         for name, knob in KNOBS.items()
         if name != "grad_accum"
     }

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
 
+from autotune.errors import BadInput
 from autotune.spec.optimizers import OptimizerName
 from autotune.spec.section import Section
 from autotune.values import (
@@ -78,6 +79,11 @@ class Training(Section):
     """The whole run has this many tokens. With it, a result has the run's hours, and with a price its cost."""
     eval_micro_batch: Batch = omitted(8)
     """One rank evaluates this many samples at once, for `search.prove`. The default is Trainer's."""
+
+    @property
+    def removed_error(self) -> BadInput | None:
+        """Error for a removed setting that this section holds, if any."""
+        return None
 
     @property
     def batch_bounds(self) -> tuple[int, int]:

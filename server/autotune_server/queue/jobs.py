@@ -24,12 +24,23 @@ def _require_room(session: Session, settings: Settings, owner: str) -> None:
         raise TooMany(f"{owner} has {settings.max_active_jobs} unfinished jobs, which is the limit; cancel some")
 
 
+def _digest(spec: str) -> str:
+    return hashlib.sha256(spec.encode()).hexdigest()
+
+
+def _is_same_job(stored: JobRow, spec: str) -> bool:
+    """Compare parsed jobs, since one job can be serialised in several ways."""
+    # Resuming may have replaced the budget that was submitted.
+    budget_changed = _digest(stored.spec) != stored.request_digest
+    ignored = {"search": set(Budget.model_fields)} if budget_changed else None
+    return parse_spec(stored.spec).model_dump(exclude=ignored) == parse_spec(spec).model_dump(exclude=ignored)
+
+
 def submit(session: Session, settings: Settings, owner: str, job: Job, key: str | None) -> JobRow:
     """Store a new job. With a key that this owner has used before, return the job that it made."""
     spec = job.on_default_device(settings.default_device).model_dump_json()
-    digest = hashlib.sha256(spec.encode()).hexdigest()
     if key and (earlier := session.scalar(select(JobRow).filter_by(owner=owner, idempotency_key=key))):
-        if earlier.request_digest != digest:
+        if not _is_same_job(earlier, spec):
             raise Conflict(f"this Idempotency-Key already made job {earlier.id}, which differs; use a new key")
         return earlier
     _require_room(session, settings, owner)
@@ -41,7 +52,7 @@ def submit(session: Session, settings: Settings, owner: str, job: Job, key: str 
         spec=spec,
         assumed=job.assumed(settings.default_device),
         idempotency_key=key,
-        request_digest=digest,
+        request_digest=_digest(spec),
         created_at=time.time(),
     )
     session.add_all([row, TrialRow(job=row, number=PROBE)])
@@ -94,6 +105,8 @@ def pause(session: Session, job: JobRow) -> None:
 
 def resume(session: Session, job: JobRow, settings: Settings, budget: Budget | None) -> None:
     """Go on with a paused or ended job, perhaps with a new budget. Its finished trials are kept."""
+    if removed := parse_spec(job.spec).training.removed_error:
+        raise Conflict(f"job {job.id} cannot be resumed: {removed.message}")
     if job.state in ENDED:
         _require_room(session, settings, job.owner)
     before = job.spec
