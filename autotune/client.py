@@ -10,7 +10,16 @@ import httpx
 from pydantic import BaseModel
 
 from autotune.errors import BadInput, Failure
-from autotune.protocol import API, MAX_PAGE, JobDetail, JobStatus, WorkerStatus
+from autotune.protocol import (
+    API,
+    MAX_PAGE,
+    PROTOCOL,
+    PROTOCOL_HEADER,
+    JobDetail,
+    JobStatus,
+    WorkerStatus,
+    protocol_mismatch,
+)
 from autotune.result import Result
 from autotune.spec import Budget
 from autotune.trial import Trial
@@ -63,6 +72,10 @@ class Client:
     @staticmethod
     def _checked(response: httpx.Response) -> httpx.Response:
         if response.is_success:
+            # The header was added in protocol 3.
+            server_protocol = int(response.headers.get(PROTOCOL_HEADER, 2))
+            if problem := protocol_mismatch("this installation", PROTOCOL, server_protocol):
+                raise Failure(problem)
             return response
         is_json = response.headers.get("content-type") == "application/json"
         body = response.json() if is_json else {}

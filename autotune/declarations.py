@@ -108,8 +108,8 @@ class Knob:
     """These knobs do not work beside it, and stay at their defaults."""
     default: KnobValue = None
     """The library uses this value when the knob is not set."""
-    in_first_release: bool = False
-    """Any other knob is left out of a config at its default, and goes only to workers that say they know it."""
+    explicit: bool = False
+    """Whether a config states the knob even at its default. Changing this makes stored configs compare unequal."""
     last_resort: bool = False
     """It may only save memory, so it is tried only on a promising config that has narrowly run out of it."""
     kernel: bool = False

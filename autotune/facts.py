@@ -223,8 +223,6 @@ class Machine(Frozen):
     versions: dict[Label, Label] = Field(default_factory=dict, max_length=50)
     settings: dict[Label, str] = Field(default_factory=dict, max_length=100)
     """These are environment variables that change NCCL or the allocator."""
-    knobs: Annotated[tuple[Label, ...], Field(max_length=200)] = omitted(())
-    """Its worker applies these knobs, beyond those of the first release."""
     packages: dict[Label, Label] = omitted({})
     """These are versions of the libraries that only some knobs need, which therefore do not decide its pool."""
     renumbered: bool = omitted(False)
@@ -259,7 +257,7 @@ class Machine(Frozen):
         versions = {
             name: version for name, version in self.versions.items() if not name.startswith(tuple(SEPARATE_INSTALLS))
         }
-        # Nor does Autotune's own version. Stored pools were made with the first release's, which so stands for all.
+        # Nor does Autotune's own version. A fixed value stands for it, so that stored pools stay equal.
         versions |= {name: "0.1.0" for name in versions if name == "sharding-autotune"}
         alike = [self.device, self.name, size, self.ranks_per_device, versions, self.settings]
         return hashlib.sha256(json.dumps(alike, sort_keys=True).encode()).hexdigest()[:12]

@@ -83,8 +83,8 @@ _OPTIONAL: dict[str, Knob] = {}
 for _knob in (*(knob for each in ENGINE_DECLARATIONS.values() for knob in each.knobs), *_switches.values()):
     _OPTIONAL.setdefault(_knob.name, _knob)
 KNOBS: dict[str, Knob] = {knob.name: knob for knob in _COMMON} | _OPTIONAL
-NEWER_KNOBS = {name: knob.default for name, knob in _OPTIONAL.items() if not knob.in_first_release}
-"""These knobs came after the first release. A config leaves each out at the default that is given here."""
+IMPLICIT_DEFAULTS = {name: knob.default for name, knob in _OPTIONAL.items() if not knob.explicit}
+"""Defaults of the knobs that a config leaves out at their default, so that adding one changes no stored config."""
 NO_KERNELS = {name: knob.default for name, knob in KNOBS.items() if knob.kernel}
 """These values make a config plain."""
 
@@ -137,10 +137,14 @@ class Config(_Fields):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_newer_defaults(cls, data: Any) -> Any:
+    def _without_implicit_defaults(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        return {name: value for name, value in data.items() if name not in NEWER_KNOBS or value != NEWER_KNOBS[name]}
+        return {
+            name: value
+            for name, value in data.items()
+            if name not in IMPLICIT_DEFAULTS or value != IMPLICIT_DEFAULTS[name]
+        }
 
     @model_serializer(mode="wrap")
     def _acting_only(self, handler: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
@@ -157,8 +161,8 @@ class Config(_Fields):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Return the knobs, together with the newer ones that are at their defaults."""
-        return NEWER_KNOBS | self.knobs
+        """Return the knobs, with the implicit defaults filled in."""
+        return IMPLICIT_DEFAULTS | self.knobs
 
     @property
     def plain(self) -> bool:

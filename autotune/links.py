@@ -94,7 +94,7 @@ class LinkProfile(Frozen):
     """This is the card or processor that it was measured on."""
     curves: Annotated[tuple[Curve, ...], Field(min_length=1, max_length=64)]
     exchanges: Annotated[tuple[Curve, ...], Field(max_length=64)] = omitted(())
-    """These are the all-to-all curves. They stand apart, since the first release refuses their kind in `curves`."""
+    """All-to-all curves, which saved profiles keep apart from `curves`."""
     nccl_gib: tuple[Number, Number] | None = None
     """This is device memory that NCCL took for its first communicator, and for a further one."""
 

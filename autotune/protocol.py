@@ -1,6 +1,5 @@
 """Defines the messages that the server exchanges with workers and clients."""
 
-from collections.abc import Iterable
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal
 
@@ -9,8 +8,8 @@ from pydantic import Field, model_validator
 from autotune.cards import lacks_float4, names_card
 from autotune.errors import BadInput
 from autotune.facts import Architecture, Machine, ModelFacts
-from autotune.knobs import NEWER_KNOBS, SEPARATE_INSTALLS
-from autotune.links import LinkProfile, Links, Span
+from autotune.knobs import SEPARATE_INSTALLS
+from autotune.links import LinkProfile, Links
 from autotune.spec import Job
 from autotune.trial import PENDING, Outcome, Plan
 from autotune.values import Count, EngineName, Frozen, Label, Number, omitted
@@ -19,7 +18,9 @@ API = "/api/v1"
 MAX_LOG_CHARS = 64_000
 MAX_PAGE = 1000
 PROBE_TIMEOUT_S = 300
-PROTOCOL = 2
+PROTOCOL = 3
+"""Version of these messages. A server works only with workers and clients of its own version."""
+PROTOCOL_HEADER = "Autotune-Protocol"
 WORKER_ID = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$"
 
 JobState = Literal["queued", "running", "paused", "finished", "infeasible", "failed", "cancelled"]
@@ -33,10 +34,15 @@ def probe_timeout_s(job: Job) -> float:
     return job.search.trial_timeout_s if job.model.own_code else PROBE_TIMEOUT_S
 
 
-def _newer_links(job: Job) -> str | None:
-    """A worker of the first release would emulate a card's curves as one bandwidth."""
-    links = job.hardware.emulated_links
-    return "hardware.emulate" if links and not links.knows(Span(links.devices_per_node, 1)) else None
+def protocol_mismatch(peer: str, peer_protocol: int, server_protocol: int) -> str | None:
+    """Return the error for a worker or client whose protocol differs from the server's, or None if they match."""
+    if peer_protocol == server_protocol:
+        return None
+    older = peer if peer_protocol < server_protocol else "the server"
+    return (
+        f"{peer} uses Autotune protocol {peer_protocol}, but the server uses protocol {server_protocol}; "
+        f"upgrade {older} so that both run the same version of Autotune"
+    )
 
 
 class JobError(Frozen):
@@ -108,21 +114,12 @@ class Registration(Frozen):
             fix = f"start a worker with --allow-nvme {path}" + "".join(
                 f", or use {each}" for each in self.nvme_paths[:1]
             )
-        elif not machine.knobs and (newer := job.newer_field or _newer_links(job)):
-            field, problem, fix = newer, f"needs a newer Autotune than {self.name} has", "upgrade that worker"
         elif absent := [each for each in job.extra_packages.items() if each[1] not in machine.packages]:
             field, package = absent[0]
             problem, fix = f"needs {package}, which {self.name} lacks", f"run `pip install {package}` there"
-        elif knob := self.unknown_knob(job.named_knobs):
-            field = f"search.space.{knob}" if job.search.space.values(knob) else f"baseline.config.{knob}"
-            problem, fix = f"needs a newer Autotune than {self.name} has", "upgrade that worker"
         else:
             return None
         return BadInput(field, f"{field} {problem}; {fix}")
-
-    def unknown_knob(self, knobs: Iterable[str]) -> str | None:
-        """Return one of these knobs that this worker would refuse or ignore, if there is any."""
-        return next((name for name in knobs if name in NEWER_KNOBS and name not in self.machine.knobs), None)
 
 
 class WorkerStatus(Registration):

@@ -52,5 +52,5 @@ Label = Annotated[str, Field(min_length=1, max_length=200, pattern=ONE_LINE), Be
 
 
 def omitted(default: Any = None) -> Any:
-    """Return a field that is left out of JSON at its default, since released clients refuse unknown keys."""
+    """Return a field that is left out of JSON at its default, so that adding it changes no stored digest."""
     return Field(default, exclude_if=lambda value: value == default)

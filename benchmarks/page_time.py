@@ -22,7 +22,8 @@ from autotune.cost.memory import limit_gib
 from autotune.facts import Facts
 from autotune.jobs.parse import parse_job
 from autotune.protocol import JobState
-from autotune.spec import Job, read_document
+from autotune.spec import Job
+from autotune.spec.text import read_document
 from autotune.trial import Outcome, Plan, Trial
 from autotune_server.db.database import Database
 from autotune_server.db.tables import TrialRow

@@ -2,7 +2,7 @@
 
 import json
 
-from autotune.jobs.parse import SECTIONS
+from autotune.jobs.fields import SECTIONS
 from autotune.knobs import ENGINE_DECLARATIONS, Config
 from autotune.search.space import families
 from autotune.spec import Job
@@ -33,7 +33,6 @@ METHODS = {
     "`qat`": ("model", {"qat": Qat()}),
     "`qat` in `mxfp4`, with master weights": ("model", {"qat": Qat(scheme="mxfp4")}),
     "`task: dpo`": ("training", {"task": "dpo"}),
-    "`task: asft`": ("training", {"task": "asft"}),
     "`master_weights: none`": ("training", {"master_weights": "none"}),
     **{f"`optimizer: {name}`": ("training", {"optimizer": name}) for name in OPTIMIZERS},
 }
@@ -44,5 +43,5 @@ for title, (part, values) in METHODS.items():
     runs = [families(job.changed("search", launcher=launcher)) for launcher in ("trainer", "trl")]
     cells = [", ".join(ENGINE_DECLARATIONS[engine].methods[stage] for engine, stage in each) for each in runs]
     theirs = "The same" if cells[0] == cells[1] else cells[1]
-    only = ", in LLaMA-Factory alone" * bool(job.optimizer.package or job.training.task == "asft")
+    only = ", in LLaMA-Factory alone" * bool(job.optimizer.package)
     print(f"| {title} | {cells[0]} | {theirs}{only} |")

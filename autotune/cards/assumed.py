@@ -3,7 +3,6 @@
 from autotune.cards.names import exact_card
 from autotune.errors import BadInput
 from autotune.facts import Machine
-from autotune.knobs import NEWER_KNOBS
 from autotune.spec import Job
 
 _UNLIMITED_GIB = 1e6
@@ -38,5 +37,4 @@ def described_machine(job: Job) -> Machine:
         host_memory_gib=_UNLIMITED_GIB,
         cores=hardware.devices_per_node,
         precisions=(job.precision,),
-        knobs=tuple(NEWER_KNOBS),
     )

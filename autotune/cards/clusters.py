@@ -50,7 +50,7 @@ def cluster_links(job: Job, machine: Machine, measured: LinkProfile | None) -> L
         described = hardware.card and hardware.card.link_gb_per_s
         if machine.device == "cuda" and not described and (entry := find_entry(machine.name)):
             fitted = found["fitted"] = node_links(entry)
-            # A client of the first release knows only the bandwidth.
+            # Results also give the curves' bandwidth as one figure.
             found["intra_node_gb_per_s"] = fitted.gb_per_s(node.ranks)
         else:
             found["intra_node_gb_per_s"] = card.link_gb_per_s

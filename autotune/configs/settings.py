@@ -45,8 +45,6 @@ class Settings:
     """These say in what trials differ from it."""
     only: dict[str, tuple[KnobValue, ...]] = field(default_factory=dict)
     """Its format can express only these values of these knobs."""
-    headroom: float | None = None
-    """Its trainer needs this share of the memory beyond what a trial holds."""
 
     def data_parallel(self, ranks: int) -> int:
         """Return how many of these ranks train on different samples under it."""

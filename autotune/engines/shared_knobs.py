@@ -5,7 +5,7 @@ from functools import partial
 from autotune.declarations import Context, Knob
 from autotune.values import MAX_THREADS, Count, Threads
 
-released = partial(Knob, in_first_release=True)
+explicit_knob = partial(Knob, explicit=True)
 
 
 def sizes(*wanted: float, most: int) -> tuple[int, ...]:
@@ -40,7 +40,7 @@ def _bindings(context: Context) -> tuple[bool, ...]:
     return (True, False) if on_cuda(context) and near_and_far else ()
 
 
-REDUCE_BUCKET_SIZE = released(
+REDUCE_BUCKET_SIZE = explicit_knob(
     "reduce_bucket_size",
     Count,
     "Gradient elements reduced at once. DeepSpeed stages 1-3, and DDP.",
@@ -49,7 +49,7 @@ REDUCE_BUCKET_SIZE = released(
     offload_effect=0.01,
     keys=("reduce_bucket_size",),
 )
-PIN_MEMORY = released(
+PIN_MEMORY = explicit_knob(
     "pin_memory",
     bool,
     "Page-lock host buffers: copies are faster, and take more host memory. DeepSpeed with offload, and Gemini.",
@@ -61,7 +61,7 @@ PIN_MEMORY = released(
     keys=("pin_memory",),
 )
 HOST_KNOBS = (
-    released(
+    explicit_knob(
         "cpu_threads",
         Threads,
         "Threads of each rank's optimizer on the host (`OMP_NUM_THREADS`). With offload.",
@@ -72,7 +72,7 @@ HOST_KNOBS = (
         leaner=None,
         setting="OMP_NUM_THREADS",
     ),
-    released(
+    explicit_knob(
         "bind_cores",
         bool,
         "Keep each rank on the cores nearest its card. With offload, on several GPUs of a node.",

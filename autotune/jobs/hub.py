@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import BadInput, Failure
-from autotune.spec import read_document
+from autotune.spec.text import read_document
 
 
 class HubUnavailable(Failure):

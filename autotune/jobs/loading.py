@@ -14,8 +14,9 @@ from autotune.jobs.hub import fetch_config, read_config
 from autotune.jobs.parse import MAX_DEPTH, as_written, parse_job, tidy
 from autotune.jobs.spellings import blank_warnings
 from autotune.jobs.training_file import is_training_text, job_of_training_file
-from autotune.spec import Job, read_document
+from autotune.spec import Job
 from autotune.spec.job import MAX_BASELINE_CHARS
+from autotune.spec.text import read_document
 from autotune.trainers.reading import linked_path
 from autotune.values import Device
 

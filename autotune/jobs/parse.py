@@ -11,12 +11,13 @@ from autotune.cards import check_precision
 from autotune.configs.paths import get, put
 from autotune.errors import BadInput
 from autotune.jobs.command import adopt_command
-from autotune.jobs.fields import SECTIONS as SECTIONS
+from autotune.jobs.fields import SECTIONS
 from autotune.jobs.mistakes import MOST_LISTED, together, type_mistakes
 from autotune.jobs.rules import check_job
 from autotune.jobs.spellings import respell, usual_key
-from autotune.spec.job import MAX_BATCH, Job
+from autotune.spec.job import Job
 from autotune.spec.quantization import adopt_quantization
+from autotune.spec.training import MAX_BATCH
 from autotune.trainers.baseline import adopt_baseline
 from autotune.values import Device
 
@@ -88,6 +89,8 @@ def _attempt(data: dict[str, Any], default_device: Device, for_review: bool) -> 
         job = Job.model_validate(data)
     except ValidationError as error:
         return None, type_mistakes(error)
+    if removed := job.training.removed_error:
+        return None, [removed]
     try:
         job = adopt_baseline(adopt_command(adopt_quantization(job)))
         check_job(resolved := job.on_default_device(default_device))

@@ -11,11 +11,11 @@ from autotune.links import Span
 from autotune.search.space import check_space
 from autotune.spec.batch import possible_sample_ranks
 from autotune.spec.fabrics import FabricName
-from autotune.spec.job import PLAIN_LAUNCHERS, Job
+from autotune.spec.job import Job
 from autotune.spec.presets import PRESETS
 from autotune.spec.quantization import DEQUANTISED, stored_quantization
+from autotune.spec.search import PLAIN_LAUNCHERS
 from autotune.spec.training import MAX_SEQ_LEN
-from autotune.trainers.reading import baseline_file
 
 MAX_LAYERS = 512
 MAX_PARAMETERS = 2 * 10**12
@@ -146,9 +146,6 @@ def _check_method(job: Job) -> None:
     if model.train_only and model.adapters:
         problem = f"model.train_only trains whole blocks, which {model.adapters_field} freezes"
         raise BadInput("model.train_only", f"{problem}; remove one")
-    if not training.checkpoint_frozen and job.search.launcher != "llamafactory":
-        field = "training.checkpoint_frozen"
-        raise BadInput(field, f"{field} is false, but {job.search.launcher} checkpoints every block; remove it")
     if model.quantization and not model.adapters:
         raise BadInput("model.lora", f"model.lora is missing, and a {model.quantization} base cannot train; add lora")
     for field, texts in (
@@ -171,17 +168,9 @@ def _check_method(job: Job) -> None:
 
 
 def _check_task(job: Job) -> None:
-    field, task, joined = "training.task", job.training.task, job.training.joined_pairs
+    field, task = "training.task", job.training.task
     if task != "sft" and job.model.factory:
         raise BadInput(field, f"{field} is {task}, but the code in model.factory decides that; remove it")
-    if joined and task != "dpo":
-        raise BadInput("training.joined_pairs", f"training.joined_pairs is true, but {task} has no pairs; remove it")
-    if (joined or task == "asft") and (job.has_own_loss or job.search.launcher == "axolotl"):
-        field, value = ("training.joined_pairs", "true") if joined else (field, task)
-        fix = "use search.launcher: trainer or llamafactory, without training.chunked_loss"
-        raise BadInput(
-            field, f"{field} is {value}, whose loss needs whole logits, and is not TRL's or Axolotl's; {fix}"
-        )
 
 
 def _check_optimizer(job: Job) -> None:
@@ -191,21 +180,6 @@ def _check_optimizer(job: Job) -> None:
         raise BadInput(field, f"{problem}; use adamw, or a transformers model under trainer or llamafactory")
     if training.optimizer == "adam_mini" and job.hardware.nodes > 1:
         raise BadInput(field, f"{field} is adam_mini, which takes a node's cards for all ranks; use one node")
-    if not training.update_in_backward:
-        return
-    sizes, whole = job.named_knobs.get("micro_batch", []), training.batch_bounds[1]
-    theirs = baseline_file(job)
-    needs = {
-        "training.optimizer: apollo": training.optimizer == "apollo",
-        "search.launcher: llamafactory": launcher == "llamafactory",
-        "one rank": job.hardware.ranks == 1,
-        "bf16 or fp32": job.precision != "fp16",
-        "a micro-batch that is the whole batch": all(size == whole for size in sizes)
-        and not (theirs and theirs.settings.knobs.get("grad_accum", 1) != 1),
-    }
-    if missing := [need for need, met in needs.items() if not met]:
-        field = "training.update_in_backward"
-        raise BadInput(field, f"{field} is true, which needs {missing[0]}; use that, or remove it")
 
 
 def _check_qat(job: Job) -> None:

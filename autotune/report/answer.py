@@ -75,8 +75,7 @@ def build_result(
         return _with_findings(result, findings)
     job, machine = candidates.job, candidates.facts.machine
     ranked = standings(trials)
-    # A job of the first release keeps the winner that its narrower ties gave.
-    choose = partial(winner, screened=job.screened, thrifty=bool(machine.knobs))
+    choose = partial(winner, screened=job.screened)
     best, plain = choose(ranked), choose([each for each in ranked if each.config.plain])
     bests = {engine: top for engine in ENGINES if (top := choose(ranked, engine))}
     own, own_trial = baseline.standing_of(trials), baseline.shown_trial(trials)

@@ -36,7 +36,7 @@ def download_of(trial: Trial, candidates: Candidates, *, plain: bool = False, ru
     elif name := training_file_name(job, f"_{config.engine}" * runner_up):
         launch, more = with_training_file(launch, config, job, machine, model, name, baseline=baseline)
         files |= more
-    if job.hardware.nodes > 1 and machine.knobs and not (runner_up or launch.needs_own_loop):
+    if job.hardware.nodes > 1 and not (runner_up or launch.needs_own_loop):
         files[SBATCH_FILE] = sbatch(launch.command, job)
         launch = launch.model_copy(update={"files": (*launch.files, SBATCH_FILE)})
     return Download(launch, {name: files[name] for name in launch.files})

@@ -16,7 +16,8 @@ from autotune.report.remedies import Remedies, Setup
 from autotune.report.wrapping import wrap_findings
 from autotune.search.layouts import check_baseline
 from autotune.spec.batch import accumulations
-from autotune.spec.job import Job, Listed
+from autotune.spec.job import Job
+from autotune.spec.search import Listed
 from autotune.trainers.batch import Unresolved
 from autotune.trainers.reading import read, review
 

@@ -20,7 +20,7 @@ def kernels(best: Standing, plain: Standing | None, trials: Sequence[Trial], can
         bare = candidates[Config.model_validate(best.config.knobs | NO_KERNELS)].memory
         if not fits(bare, candidates.job, candidates.facts.machine):
             yield found("file_needs_kernels", peak_gib=bare.peak_memory_gib)
-    if not (candidates.job.allows_edits or candidates.job.model.own_code) and candidates.facts.machine.knobs:
+    if not (candidates.job.allows_edits or candidates.job.model.own_code):
         yield from _with_edits(best, candidates)
 
 

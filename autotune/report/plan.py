@@ -17,7 +17,9 @@ from autotune.report.projection import project
 from autotune.result import ClusterPlan, PlanOption
 from autotune.search.candidates import Candidate, Candidates
 from autotune.search.space import check_space
-from autotune.spec.job import Emulate, Hardware, Job, Section
+from autotune.spec.hardware import Emulate, Hardware
+from autotune.spec.job import Job
+from autotune.spec.section import Section
 from autotune.values import Count, Label, Positive
 
 _NODE_GPUS, _USUAL_TOKENS = 8, 10**9

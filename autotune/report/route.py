@@ -7,7 +7,7 @@ from typing import Any
 from autotune.declarations import Knob, KnobValues, Shape
 from autotune.engines.registry import ENGINES
 from autotune.facts import ModelFacts
-from autotune.knobs import COMMON_KNOBS, ENGINE_DECLARATIONS, KNOBS, NEWER_KNOBS, Config, knobs_of, show
+from autotune.knobs import COMMON_KNOBS, ENGINE_DECLARATIONS, IMPLICIT_DEFAULTS, KNOBS, Config, knobs_of, show
 from autotune.spec import Job
 
 _FAMILY = ("engine", "stage")
@@ -75,7 +75,7 @@ class Route:
         for name, knob in KNOBS.items():
             old, new = self._before.get(name), self._after.get(name)
             # A knob that only begins to act comes with the change that makes it act, unless it is worth naming.
-            named = name in end.knobs and name in used and (name in NEWER_KNOBS or knob.label(new))
+            named = name in end.knobs and name in used and (name in IMPLICIT_DEFAULTS or knob.label(new))
             if old != new and name not in (*_FAMILY, *_BATCH, *_OFFLOAD) and (name in shared or named):
                 labelled = any(knob.label(value) for value in (old, new) if value is not None)
                 yield Move((name,), self._title(name), self._reason(name), minor=not labelled)

@@ -15,7 +15,7 @@ from autotune.search.feasibility import Feasibility
 from autotune.search.space import Space, check_space
 from autotune.spec import Job
 from autotune.spec.command import placeholders
-from autotune.spec.job import Listed, Search
+from autotune.spec.search import Listed, Search
 from autotune.trial import MEMORY_FAILURES, Trial
 
 _MAX_RANKS = 1024

@@ -11,8 +11,9 @@ from autotune.knobs import Config
 from autotune.report.findings import Findings, found
 from autotune.search.candidates import Candidates
 from autotune.search.standings import Standing
-from autotune.spec.job import PLAIN_LAUNCHERS, Job
+from autotune.spec.job import Job
 from autotune.spec.quantization import DEQUANTISED, stored_quantization
+from autotune.spec.search import PLAIN_LAUNCHERS
 from autotune.trainers.launch import decided_arguments, flagless
 from autotune.trainers.reading import baseline_file
 from autotune.trial import BROKEN, Trial
@@ -73,11 +74,9 @@ def warnings(best: Standing | None, trials: Sequence[Trial], candidates: Candida
         if candidates.job.search.launcher in PLAIN_LAUNCHERS:
             unspelt = flagless(decided_arguments(best.config, candidates.job))
             yield from (found("no_flag", argument=name) for name in unspelt)
-        if candidates.job.search.launcher in ("trainer", "accelerate") and candidates.facts.machine.knobs:
+        if candidates.job.search.launcher in ("trainer", "accelerate"):
             yield from _loading_type(best.config, candidates.job)
-        if (
-            loading := candidates[best.config].memory.loading_gib
-        ) > candidates.host_limit_gib and candidates.facts.machine.knobs:
+        if (loading := candidates[best.config].memory.loading_gib) > candidates.host_limit_gib:
             yield found("loading_needs_host", needed_gib=loading, limit_gib=candidates.host_limit_gib)
         if candidates.facts.machine.renumbered and binds_cores(best.config, candidates.job):
             yield found("unbound_cores")

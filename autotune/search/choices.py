@@ -7,7 +7,7 @@ from pydantic import TypeAdapter
 from autotune.declarations import Context, Knob
 from autotune.engines.base import Choices
 from autotune.errors import BadInput
-from autotune.knobs import KNOBS, NEWER_KNOBS, KnobValue, knobs_of, show
+from autotune.knobs import IMPLICIT_DEFAULTS, KNOBS, KnobValue, knobs_of, show
 from autotune.parallel import Layout
 from autotune.trainers.frameworks.registry import FRAMEWORKS
 from autotune.values import EngineName
@@ -21,12 +21,11 @@ def choices_of(engine: EngineName, context: Context) -> Choices:
     for name, knob in knobs_of(engine).items():
         if name in Layout._fields:
             continue
-        known = name not in NEWER_KNOBS or name in context.machine.knobs
         listed = search.space.values(name)
-        usual = tuple(value for value in (knob.values(context) if known else ()) if not _lacks(knob, value, context))
+        usual = tuple(value for value in knob.values(context) if not _lacks(knob, value, context))
         if (script := context.model.script) and script.loop and knob.setting in _ONLY_BY_TRAINER:
             usual = (knob.default,)
-        if name in NEWER_KNOBS and usual == (knob.default,):
+        if name in IMPLICIT_DEFAULTS and usual == (knob.default,):
             usual = ()
         if (listed or usual) and context.job.can_set(knob):
             choices[name] = tuple(knob.nearest_first(listed, usual[0])) if listed and usual else listed or usual
@@ -48,8 +47,8 @@ def _lacks(knob: Knob, value: KnobValue, context: Context) -> str | None:
 
 
 def _named_lacks(knob: Knob, values: list[KnobValue], context: Context) -> Iterator[tuple[KnobValue, str | None]]:
-    if knob.name not in NEWER_KNOBS:
-        # Only an obstacle of its own refuses a knob of the first release, and never in a baseline.
+    if knob.name not in IMPLICIT_DEFAULTS:
+        # Only an obstacle of its own refuses an explicit knob, and never in a baseline.
         return ((value, knob.obstacle(value, context)) for value in context.job.search.space.values(knob.name))
     # A baseline's values are still as they were typed.
     typed = map(TypeAdapter(knob.type).validate_python, (each for each in values if each is not None))

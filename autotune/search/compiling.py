@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 
 from autotune.engines.registry import ENGINES
-from autotune.knobs import NEWER_KNOBS, Config
+from autotune.knobs import IMPLICIT_DEFAULTS, Config
 from autotune.trial import Trial
 
 _BLOCKS_S, _WHOLE_S_PER_BLOCK = 15, 3.5
@@ -23,7 +23,7 @@ def code_of(config: Config) -> Hashable:
     autocast = ENGINES[config.engine].uses_autocast(config)
     # DDP, the one engine with autocast, cuts a whole model's graph where its buckets end.
     cuts = config.reduce_bucket_size if autocast else None
-    whole = (config.engine, cuts, *map(config.knobs.get, NEWER_KNOBS)) if _one_graph(config) else ()
+    whole = (config.engine, cuts, *map(config.knobs.get, IMPLICIT_DEFAULTS)) if _one_graph(config) else ()
     return config.micro_batch, autocast, *switches, *whole
 
 

@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from autotune.knobs import NEWER_KNOBS, Config
+from autotune.knobs import IMPLICIT_DEFAULTS, Config
 from autotune.search.candidates import Candidate, Candidates
 from autotune.search.suspects import suspects
 from autotune.trial import Trial, TrialState
@@ -18,7 +18,7 @@ _RAN = ("ok", "pruned")
 _BLUR, _BLUR_MEASURED = 0.025, 0.015
 # Another length or another model corrects the estimate by no more than this, since a fixed error would be scaled too.
 _DISTANT_RATIOS = (0.85, 1.2)
-_newer_knobs = attrgetter(*NEWER_KNOBS)
+_implicit_knobs = attrgetter(*IMPLICIT_DEFAULTS)
 _known_kins: WeakKeyDictionary[Candidate, tuple[Any, ...]] = WeakKeyDictionary()
 
 
@@ -37,7 +37,7 @@ class Hint(NamedTuple):
 def _kin(config: Config) -> tuple[Any, ...]:
     """Return a key that is equal for configs whose estimates err alike."""
     placement = config.offload_optimizer, config.offload_param, config.partly_offloaded, config.fills_device
-    return config.family, config.activation_checkpointing, *placement, *_newer_knobs(config)
+    return config.family, config.activation_checkpointing, *placement, *_implicit_knobs(config)
 
 
 def _kin_of(candidate: Candidate) -> tuple[Any, ...]:

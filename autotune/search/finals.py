@@ -28,7 +28,7 @@ def finalists(ranked: Sequence[Standing], job: Job) -> list[Standing]:
     if not (settled := [each for each in field if _settled(each, job)]):
         return field
     # The recommendation itself always runs twice.
-    best = winner(ranked, screened=job.screened, thrifty=True)
+    best = winner(ranked, screened=job.screened)
     return [each for each in ranked if each is best or (each in field and each not in settled)]
 
 

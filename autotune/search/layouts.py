@@ -9,7 +9,8 @@ from autotune.errors import BadInput
 from autotune.knobs import KNOBS, Config, knobs_of, method, show
 from autotune.parallel import Layout
 from autotune.spec.batch import accumulations
-from autotune.spec.job import Job, Listed
+from autotune.spec.job import Job
+from autotune.spec.search import Listed
 from autotune.values import EngineName
 
 # A shorter part of a sequence cannot keep a GPU busy.
@@ -45,8 +46,6 @@ def obstacle(layout: Layout, engine: EngineName, stage: int, context: Context) -
     if not accumulations(job, layout.sample_ranks):
         return f"a global batch that {job.hardware.ranks // layout.sample_ranks} ranks can share equally"
     for name, degree in layout.knobs.items():
-        if name not in context.machine.knobs:
-            return "a worker with a newer Autotune"
         if lack := KNOBS[name].obstacle(degree, context):
             return lack
     return ENGINES[engine].layout_obstacle(layout, stage, context) if layout.knobs else None

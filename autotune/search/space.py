@@ -13,7 +13,8 @@ from autotune.parallel import Layout
 from autotune.search import layouts
 from autotune.search.choices import check_named, choices_of
 from autotune.spec.batch import accumulations, possible_sample_ranks
-from autotune.spec.job import PLAIN_LAUNCHERS, Job, Listed
+from autotune.spec.job import Job
+from autotune.spec.search import PLAIN_LAUNCHERS, Listed
 from autotune.values import EngineName
 
 Family = tuple[EngineName, int]

@@ -73,12 +73,10 @@ def standings(trials: Sequence[Trial]) -> list[Standing]:
     return sorted(sound, key=lambda standing: -standing.tokens_per_s)
 
 
-def winner(
-    ranked: Sequence[Standing], engine: EngineName | None = None, *, screened: bool = False, thrifty: bool = False
-) -> Standing | None:
+def winner(ranked: Sequence[Standing], engine: EngineName | None = None, *, screened: bool = False) -> Standing | None:
     """Return the fastest config that ran whole steps; on a tie, the one with more memory to spare.
 
-    `thrifty` widens a tie for a config that spares much memory.
+    A config that saves much memory counts as tied even if it is a little slower.
     """
     enough = ("measured",) if screened else ("measured", "emulated")
     whole = [each for each in ranked if each.trial.fidelity in enough and engine in (None, each.config.engine)]
@@ -86,9 +84,7 @@ def winner(
         return None
     top = whole[0]
     tied = [
-        each
-        for each in whole
-        if (ties(top, each) or (thrifty and _spares_enough(top, each))) and (each.reruns or not top.reruns)
+        each for each in whole if (ties(top, each) or _spares_enough(top, each)) and (each.reruns or not top.reruns)
     ]
     # Reserved memory grows to fill a roomy card, so live tensors say more about what is spare.
     return min(tied, key=lambda each: round(each.trial.allocated_gib or 0, 2))

@@ -7,7 +7,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState
 
-from autotune.knobs import KNOBS, NEWER_KNOBS, Config
+from autotune.knobs import IMPLICIT_DEFAULTS, KNOBS, Config
 from autotune.search.candidates import Candidates
 from autotune.search.space import Space
 from autotune.trial import MEMORY_FAILURES, PENDING, Trial
@@ -51,9 +51,9 @@ def record(
 
 
 def _frozen(trial: Trial, candidates: Candidates, identity: str) -> optuna.trial.FrozenTrial:
-    # A config leaves a newer knob out at its default, and TPE ignores trials that lack one of its parameters.
+    # A config leaves an implicit knob out at its default, and TPE ignores trials that lack one of its parameters.
     searched = candidates.space.choices.get(trial.config.engine, {})
-    knobs = {name: value for name, value in NEWER_KNOBS.items() if name in searched} | trial.config.knobs
+    knobs = {name: value for name, value in IMPLICIT_DEFAULTS.items() if name in searched} | trial.config.knobs
     finish: dict[str, Any] = {"state": TrialState.FAIL}
     # Optuna's samplers ignore failed trials, so running out of memory is a result that breaks a constraint.
     if trial.state in MEMORY_FAILURES:

@@ -4,14 +4,21 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from autotune.knobs import NEWER_KNOBS, NO_KERNELS, Config
+from autotune.knobs import IMPLICIT_DEFAULTS, NO_KERNELS, Config
 from autotune.trial import BROKEN, Trial
 
 Suspect = dict[str, Any]
 """A config that has all of these values is ruled out."""
 
 _CRASHES_TO_GIVE_UP = 2
-_LIKELY_CAUSES = (*NEWER_KNOBS, "nvme_param", "nvme_optimizer", "leaf_blocks", "offload_optimizer", "overlap_comm")
+_LIKELY_CAUSES = (
+    *IMPLICIT_DEFAULTS,
+    "nvme_param",
+    "nvme_optimizer",
+    "leaf_blocks",
+    "offload_optimizer",
+    "overlap_comm",
+)
 
 
 def suspects(trials: Sequence[Trial]) -> list[Suspect]:

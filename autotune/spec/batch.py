@@ -54,8 +54,6 @@ def accumulations(job: Job, sample_ranks: int = 1) -> dict[int, int]:
     """
     ranks = job.hardware.ranks // sample_ranks
     listed = job.search.space.values("micro_batch")
-    if job.training.update_in_backward:
-        listed = (job.training.batch_bounds[1],)
     return _accumulations(*job.training.batch_bounds, ranks, listed)
 
 

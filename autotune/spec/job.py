@@ -1,7 +1,4 @@
-"""Defines a job and what follows from its fields. Rules that span fields are in `autotune.jobs.rules`.
-
-The sections are offered here too, since this is their released path.
-"""
+"""Defines a job and what follows from its fields. Rules that span fields are in `autotune.jobs.rules`."""
 
 from typing import Annotated, Any
 
@@ -10,20 +7,12 @@ from pydantic import BaseModel, BeforeValidator, Field
 from autotune.declarations import Knob
 from autotune.knobs import KNOBS, SEPARATE_INSTALLS, Config, KnobValue
 from autotune.parallel import ParallelDims
-from autotune.spec.hardware import Emulate as Emulate
-from autotune.spec.hardware import Hardware as Hardware
-from autotune.spec.model import Lora as Lora
-from autotune.spec.model import Model as Model
+from autotune.spec.hardware import Hardware
+from autotune.spec.model import Model
 from autotune.spec.optimizers import OPTIMIZERS, Optimizer
-from autotune.spec.search import PLAIN_LAUNCHERS as PLAIN_LAUNCHERS
-from autotune.spec.search import Budget as Budget
-from autotune.spec.search import Listed as Listed
-from autotune.spec.search import Search as Search
-from autotune.spec.section import Section as Section
-from autotune.spec.training import MAX_BATCH as MAX_BATCH
-from autotune.spec.training import MAX_SEQ_LEN as MAX_SEQ_LEN
-from autotune.spec.training import BatchRange as BatchRange
-from autotune.spec.training import Training as Training
+from autotune.spec.search import PLAIN_LAUNCHERS, Search
+from autotune.spec.section import Section
+from autotune.spec.training import Training
 from autotune.values import (
     Device,
     EngineName,
@@ -53,23 +42,6 @@ class Baseline(Section):
 
 def _as_baseline(value: Any) -> Any:
     return {"file": value} if isinstance(value, str) else value
-
-
-_NEWER_FIELDS = (
-    *(f"model.{name}" for name in ("quantization", "double_quant", "freeze", "images", "qat", "oft", "train_only")),
-    *("model.extend_context", "model.lora.dropout", "model.lora.train_also", "model.lora.target_parameters"),
-    *(f"training.{name}" for name in ("master_weights", "task", "packing", "reentrant_checkpointing", "allow_float8")),
-    *("training.chunked_loss", "training.tokens", "hardware.price_per_gpu_hour", "hardware.card"),
-    *("hardware.emulate.fabric", "training.checkpoint_frozen", "training.joined_pairs"),
-    *("training.optimizer_rank", "training.update_in_backward", "training.expert_imbalance"),
-)
-
-
-def _is_used(section: Any, name: str, *inner: str) -> bool:
-    value = getattr(section, name)
-    if inner:
-        return value is not None and _is_used(value, *inner)
-    return bool(value != type(section).model_fields[name].default)
 
 
 class Job(Section):
@@ -169,7 +141,7 @@ class Job(Section):
 
     @property
     def sequences_per_sample(self) -> int:
-        return 2 if self.training.task == "dpo" and not self.training.joined_pairs else 1
+        return 2 if self.training.task == "dpo" else 1
 
     @property
     def has_own_loss(self) -> bool:
@@ -177,23 +149,13 @@ class Job(Section):
 
     @property
     def has_reference_model(self) -> bool:
-        return self.training.task != "sft" and not self.model.adapters
+        return self.training.task == "dpo" and not self.model.adapters
 
     @property
     def extra_packages(self) -> dict[str, str]:
         """Return the packages that its method needs beyond Autotune's own, by the field that asks for each."""
         asked = {"model.qat": "torchao" if self.model.qat else None, "training.optimizer": self.optimizer.package}
         return {field: package for field, package in asked.items() if package}
-
-    @property
-    def newer_field(self) -> str | None:
-        """Return a field that a worker of the first release would refuse or ignore, if the job uses any."""
-        used = [path for path in _NEWER_FIELDS if _is_used(self, *path.split("."))]
-        used += ["training.optimizer"] * (self.training.optimizer not in ("adamw", "adam", "sgd", "adafactor"))
-        used += ["search.launcher"] * (self.search.launcher not in PLAIN_LAUNCHERS)
-        used += ["training.global_batch"] * (not self.has_samples_for_all)
-        used += ["search.prove"] * ("loading" in self.search.prove)
-        return next(iter(used), None)
 
     def lengths(self, *, typical: bool) -> tuple[int, int]:
         """Return the length of a sample's input, and of an encoder-decoder's output."""

@@ -1,10 +1,20 @@
 """Defines the job's `training` section."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, Tag
+from pydantic import (
+    Discriminator,
+    Field,
+    ModelWrapValidatorHandler,
+    PrivateAttr,
+    SerializerFunctionWrapHandler,
+    Tag,
+    model_serializer,
+    model_validator,
+)
 
 from autotune.errors import BadInput
+from autotune.knobs import show
 from autotune.spec.optimizers import OptimizerName
 from autotune.spec.section import Section
 from autotune.values import (
@@ -16,6 +26,8 @@ from autotune.values import (
 
 MAX_SEQ_LEN = 2**21
 MAX_BATCH = 2**22
+# Stored jobs may hold these fields, or `task: asft`. They are read and written back, but never applied.
+_REMOVED_FIELDS = ("joined_pairs", "checkpoint_frozen", "update_in_backward")
 
 Length = Annotated[Count, Field(ge=2, le=MAX_SEQ_LEN)]
 Batch = Annotated[Count, Field(le=MAX_BATCH)]
@@ -51,24 +63,16 @@ class Training(Section):
     """
     optimizer_rank: Annotated[Count, Field(le=4096)] = omitted(16)
     """`apollo` projects each linear layer's gradient to this rank."""
-    update_in_backward: bool = omitted(False)
-    """`apollo` updates each weight as soon as it has its gradient. This rules out accumulation and a second rank."""
     master_weights: Literal["fp32", "none"] = omitted("fp32")
     """With `none`, trained weights and their optimizer state are in the compute type."""
-    task: Literal["sft", "dpo", "asft"] = omitted("sft")
-    """With `dpo`, a sample is a chosen and a rejected sequence. `asft` is SFT that is anchored by a KL term. Both have
-    a reference model, unless adapters serve.
-    """
-    joined_pairs: bool = omitted(False)
-    """Both sequences of a DPO sample share one row of `seq_len`, as in LLaMA-Factory's v1 trainer."""
+    task: Literal["sft", "dpo"] = omitted("sft")
+    """With `dpo`, a sample is a chosen and a rejected sequence. A model without adapters has a reference copy."""
     packing: bool = omitted(False)
     """Samples are packed to `seq_len`, so there is no padding."""
     chunked_loss: bool = omitted(False)
     """The trainer's own loss never holds the whole logits, as with Cut Cross Entropy. `launcher: trl` implies it."""
     reentrant_checkpointing: bool = omitted(False)
     """Checkpoint as `use_reentrant=True` does, which is LLaMA-Factory's default."""
-    checkpoint_frozen: bool = omitted(True)
-    """With false, checkpointing leaves out each block in which nothing trains, as LLaMA-Factory's does."""
     gradient_clipping: Number = 1.0
     """This is the largest gradient norm; 0 turns clipping off."""
     allow_float8: bool = omitted(False)
@@ -80,10 +84,33 @@ class Training(Section):
     eval_micro_batch: Batch = omitted(8)
     """One rank evaluates this many samples at once, for `search.prove`. The default is Trainer's."""
 
+    _removed: dict[str, Any] = PrivateAttr(default_factory=dict)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _read_removed(cls, data: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        if not isinstance(data, dict):
+            return handler(data)
+        removed = {name: data[name] for name in _REMOVED_FIELDS if name in data}
+        if data.get("task") == "asft":
+            removed["task"] = "asft"
+        training = handler({name: value for name, value in data.items() if name not in removed})
+        training._removed = removed
+        return training
+
+    @model_serializer(mode="wrap")
+    def _write_removed(self, handler: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
+        # A return annotation would replace the fields in the OpenAPI schema.
+        return handler(self) | self._removed
+
     @property
     def removed_error(self) -> BadInput | None:
         """Error for a removed setting that this section holds, if any."""
-        return None
+        if not self._removed:
+            return None
+        name, value = next(iter(self._removed.items()))
+        problem = f"training.{name} is {show(value)}, which is no longer supported"
+        return BadInput(f"training.{name}", f"{problem}; tune the training file itself with `autotune run FILE`")
 
     @property
     def batch_bounds(self) -> tuple[int, int]:

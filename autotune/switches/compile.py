@@ -11,9 +11,7 @@ def _values(context: Context) -> tuple[str, ...]:
     # Compiling all of the model takes far longer, and gains only in the loss, which a fused loss does better.
     chunks = context.model.chunked_head or (context.job.allows_edits and context.model.switches.chunked_loss)
     fuses_loss = chunks or context.model.switches.liger_loss
-    # These losses lie outside the model, and keep copies of the logits that compiling it would not remove.
-    outside = context.job.training.task == "asft" or context.job.training.joined_pairs
-    return ("blocks", "none") if fuses_loss or outside else ("blocks", "model", "none")
+    return ("blocks", "none") if fuses_loss else ("blocks", "model", "none")
 
 
 def _obstacle(_: str, context: Context) -> str | None:

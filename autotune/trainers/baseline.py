@@ -112,8 +112,6 @@ def _confine(job: Job, settings: Settings) -> Job:
             raise BadInput(field, f"{field} holds {show(wrong[0])}, which the baseline's format lacks; use {fix}")
         if not job.search.space.values(knob):
             job = job.changed("search", space=job.search.space.model_copy(update={knob: allowed}))
-    if settings.headroom and "headroom" not in job.search.model_fields_set:
-        job = job.changed("search", headroom=settings.headroom)
     return job
 
 

@@ -104,8 +104,7 @@ def _arguments(config: Config, job: Job, machine: Machine, file: Data) -> dict[s
         "max_grad_norm": job.training.gradient_clipping,
         **({"optim": job.optimizer.flag} if job.optimizer.flag else {}),
         # The filter waits for the GPU after every backward pass, so the GPU then waits for the host. Trials do neither.
-        # A job of the first release, whose workers name no knobs, keeps the command that it had.
-        **({"logging_nan_inf_filter": False} if job.hardware.device == "cuda" and machine.knobs else {}),
+        **({"logging_nan_inf_filter": False} if job.hardware.device == "cuda" else {}),
     }
 
 

@@ -3,7 +3,9 @@ model: {preset: llama-1b}
 training: {seq_len: 1024, global_batch: 8}
 hardware: {memory_gib: 26}
 search:
+  kernels: false
   space:
+    expandable_segments: false
     micro_batch: [1, 2, 4, 8]
     activation_checkpointing: [false, true]
     sync_each_micro_batch: [false, true]

@@ -2,7 +2,9 @@
 model: {preset: gpt2}
 training: {seq_len: 1024, global_batch: 32}
 search:
+  kernels: false
   space:
+    expandable_segments: false
     micro_batch: [4, 8, 16, 32]
     activation_checkpointing: [false, true]
     leaf_blocks: [false, true]

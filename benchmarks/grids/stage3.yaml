@@ -10,8 +10,10 @@ model:
     vocab_size: 32000
 training: {seq_len: 1024, global_batch: 16}
 search:
+  kernels: false
   engines: [deepspeed]
   space:
+    expandable_segments: false
     stage: 3
     micro_batch: [8, 16]
     leaf_blocks: [false, true]

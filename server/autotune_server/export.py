@@ -9,17 +9,17 @@ from urllib.parse import quote
 
 from fastapi import Response
 
-from autotune.knobs import KNOBS, NEWER_KNOBS
+from autotune.knobs import IMPLICIT_DEFAULTS, KNOBS
 from autotune.trial import Trial
 from autotune_server.terminal import readable
 
 _COLUMNS = (
     *("number", "state", "purpose", "fidelity", "tokens_per_s", "spread"),
     *("allocated_gib", "peak_memory_gib", "host_memory_gib", "seconds"),
-    *(knob for knob in KNOBS if knob not in NEWER_KNOBS),
+    *(knob for knob in KNOBS if knob not in IMPLICIT_DEFAULTS),
     *("worker", "reason", "emulated", "exposed_s", "best"),
-    # These come last, so that the released columns keep their places.
-    *NEWER_KNOBS,
+    # These come last, so that adding a knob moves none of the columns above.
+    *IMPLICIT_DEFAULTS,
 )
 _MEDIA_TYPES = {".json": "application/json", ".yaml": "application/yaml", ".csv": "text/csv", ".html": "text/html"}
 

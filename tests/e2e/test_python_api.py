@@ -8,7 +8,7 @@ import nbformat
 import pytest
 
 import autotune
-from autotune.spec import parse_job
+from autotune.jobs.parse import parse_job
 from benchmarks.service import ADMIN_TOKEN, ProtocolWorker, gpt2_job, wait_until
 from tests.support.api import drive
 from tests.support.commands import USER_ENV

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from benchmarks.service import wait_until
-from tests.support.api import ended
+from autotune.protocol import PROTOCOL
+from autotune.result import Result
 from tests.support.commands import autotune, read_result
 from tests.support.jobs import tiny_job, write_job
 from tests.support.released import RELEASES, Release
@@ -33,15 +33,28 @@ def test_a_released_folder_keeps_its_winner_and_the_user_s_edit(release, tmp_pat
     assert len(list(out.glob("*.yours-*"))) == 1
 
 
-def test_a_released_worker_runs_today_s_jobs_but_no_newer_knob(release, start_server):
+def test_a_folder_with_a_removed_setting_opens_but_is_not_resumed(tmp_path):
+    (code := tmp_path / "release").mkdir()
+    asft = JOB | {"training": JOB["training"] | {"task": "asft"}, "search": {"max_trials": 1, "engines": "fsdp"}}
+    job, out = write_job(tmp_path, asft), tmp_path / "out"
+    Release("63e8109", code).run("-m", "autotune", "run", job, "--out", out)
+    before = (out / "result.json").read_text()
+    assert Result.model_validate_json(before).best.state == "ok"
+
+    done = autotune("run", job, "--out", out)
+    assert (done.returncode, "`autotune run FILE`" in done.stderr) == (2, True), done.stderr
+    done = autotune("run", write_job(tmp_path, asft | {"training": JOB["training"]}), "--out", out)
+    assert (done.returncode, "differs in training.task" in done.stderr) == (2, True), done.stderr
+    assert (out / "result.json").read_text() == before
+
+
+def test_a_released_worker_exits_with_both_versions_and_the_fix(release, start_server):
     server = start_server()
-    newer = server.client.submit(JOB | {"search": {"space": {"expandable_segments": True}}}).id
-    plain = server.client.submit(JOB).id
     worker = release.start("-m", "autotune_worker", f"--server={server.url}", "--device=cpu")
     try:
-        assert ended(server, plain).best.fidelity == "measured"
-        assert "upgrade that worker" in wait_until(lambda: server.client.job(newer).waiting_for)
-        assert server.client.job(newer).state == "queued"
+        assert worker.wait(120) == 3
     finally:
         worker.kill()
-        worker.wait()
+    message = f"uses Autotune protocol 2, but the server uses protocol {PROTOCOL}; upgrade worker"
+    assert message in (release.options["cwd"] / "started.log").read_text()
+    assert not server.client.workers()

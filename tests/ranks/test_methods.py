@@ -1,6 +1,5 @@
 """Each method trains on two real ranks as it does in one plain process, and in the memory that was estimated."""
 
-import numpy as np
 import pytest
 
 from autotune.spec.model import Qat
@@ -28,8 +27,7 @@ from tests.support.ranks import in_ranks, probe
 SEES = {"config": QWEN_VL, **IMAGES}
 ALSO = {**LLAMA, "lora": {"rank": 4, "targets": r".*\.[qv]_proj", "train_also": ["embed_tokens", "lm_head"]}}
 IN_BF16 = {"precision": "bf16", "master_weights": "none"}
-AS_LLAMA_FACTORY = {"checkpoint_frozen": False, "reentrant_checkpointing": True}
-APOLLO = {"optimizer": "apollo", "optimizer_rank": 4}
+REENTRANT = {"reentrant_checkpointing": True}
 CASES = {
     "nf4-DDP": (NF4, {"reentrant_checkpointing": True}, "fsdp", 0, CHECKPOINT),
     "nf4-FSDP2": (NF4, {}, "fsdp", 3, {}),
@@ -46,8 +44,7 @@ CASES = {
     "dpo-lora-ZeRO-3": (LORA, DPO, "deepspeed", 3, CHECKPOINT),
     "qat-FSDP2": (QAT, {}, "fsdp", 3, CHECKPOINT),
     "oft-ZeRO-3": (OFT, {}, "deepspeed", 3, CHECKPOINT),
-    "some-blocks-ZeRO-3": (EVERY_OTHER_BLOCK, AS_LLAMA_FACTORY, "deepspeed", 3, CHECKPOINT),
-    "asft-FSDP2": (LLAMA, {"task": "asft"}, "fsdp", 3, {}),
+    "some-blocks-ZeRO-3": (EVERY_OTHER_BLOCK, REENTRANT, "deepspeed", 3, CHECKPOINT),
     "images-FSDP2": (SEES, {}, "fsdp", 3, {}),
     "frozen-tower-ZeRO-3": ({"config": LLAVA, **IMAGES, "freeze": ["vision_tower"]}, {}, "deepspeed", 3, {}),
     "text-only-DDP": ({"config": GEMMA}, {}, "fsdp", 0, {}),
@@ -66,16 +63,14 @@ ESTIMATED = {
         for each in ("nf4-DDP", "8-bit-DDP", "muon-DDP", "no-master-FSDP2", "dpo-FSDP2", "images-FSDP2")
     },
     "mxfp4-DDP": (LLAMA | {"qat": {"scheme": "mxfp4"}}, IN_BF16, "fsdp", 0, {}),
-    "some-blocks-DDP": (EVERY_OTHER_BLOCK, AS_LLAMA_FACTORY | {"precision": "bf16"}, "fsdp", 0, CHECKPOINT),
-    "asft-DDP": (LLAMA, {"task": "asft", "precision": "bf16"}, "fsdp", 0, {}),
-    "joined-pairs-FSDP2": (LORA, DPO | {"joined_pairs": True}, "fsdp", 3, {}),
+    "some-blocks-DDP": (EVERY_OTHER_BLOCK, REENTRANT | {"precision": "bf16"}, "fsdp", 0, CHECKPOINT),
+    "apollo-DDP": (LLAMA, {"optimizer": "apollo", "optimizer_rank": 4}, "fsdp", 0, {}),
     "adam-mini-DDP": (LLAMA, {"optimizer": "adam_mini"}, "fsdp", 0, {}),
 }
 
 
 def probe_case(rig, model, training):
-    search = {"launcher": "llamafactory"} if "checkpoint_frozen" in training else {}
-    candidates = probe(rig, model=model, training={"gradient_clipping": 1e-4, **training}, search=search)
+    candidates = probe(rig, model=model, training={"gradient_clipping": 1e-4, **training})
     need_package(candidates.job.optimizer.package)
     return candidates
 
@@ -112,19 +107,6 @@ def test_the_estimate_is_near_the_live_tensors_of_nvfp4(rig):
     candidates = rig.probe(job)
     config = choose(candidates, "fsdp", 0, 2)
     live = max(in_ranks(rig, "methods:peak_with_float4_product", (job, candidates.facts.model, config)))
-    assert candidates[config].memory.allocated_gib == pytest.approx(live, rel=0.1)
-
-
-def test_an_update_in_backward_is_an_ordinary_one_in_the_memory_estimated(rig):
-    need_package("apollo-torch")
-    training = APOLLO | {"update_in_backward": True, "global_batch": 1}
-    candidates = probe(
-        rig, model=LLAMA, training=training, hardware={"devices_per_node": 1}, search={"launcher": "llamafactory"}
-    )
-    config = choose(candidates, "fsdp", 0, 1)
-    argument = candidates.job, candidates.facts.model, config
-    [(live, weights, ordinary)] = in_ranks(rig, "methods:updated_in_backward", argument, 1)
-    np.testing.assert_equal(weights, ordinary)
     assert candidates[config].memory.allocated_gib == pytest.approx(live, rel=0.1)
 
 

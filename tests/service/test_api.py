@@ -11,6 +11,7 @@ from alembic.migration import MigrationContext
 from sqlalchemy.exc import IntegrityError
 
 from autotune.client import Client, Refused
+from autotune.knobs import Config
 from autotune.protocol import Finding, JobError
 from autotune.spec import Budget
 from autotune.trial import Outcome
@@ -49,7 +50,8 @@ def test_a_job_from_submission_to_download(server, card):
         assert name in download.headers["content-disposition"]
     assert call(server, "GET", f"/api/v1/jobs/{job_id}/trials/1/log").text == "log of trial 1"
     study = optuna.load_study(study_name=job_id, storage=server.study_url())
-    assert [(each.params, each.value) for each in study.trials] == [(t.config.knobs, t.speed) for t in result.trials]
+    recorded = [(Config(**each.params), each.value) for each in study.trials]
+    assert recorded == [(trial.config, trial.speed) for trial in result.trials]
 
     server.client.resume(job_id, Budget(max_trials=6))
     longer = drive(server, worker, job_id)

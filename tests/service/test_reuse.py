@@ -33,8 +33,7 @@ def test_a_job_draws_on_the_same_one_of_any_owner_unless_either_says_no(server, 
 
     alone = server.client.submit(gpt2_job(card, max_trials=1, reuse=False)).id
     assignment = worker.next_trial()
-    # A worker of the first release would refuse the field.
-    assert assignment.plan.origin == "opening" and assignment.job.search.reuse
+    assert assignment.plan.origin == "opening"
     server.client.cancel(alone)
 
 
@@ -63,8 +62,9 @@ def test_the_migration_keeps_the_jobs_of_the_schema_before_it(start_server, tmp_
         old.exec_driver_sql("ATTACH ? AS today", (str(server.folder / "autotune.db"),))
         command.upgrade(migration_config(old), "0002")
         for table in ("jobs", "trials"):
-            columns = ", ".join(row.name for row in old.exec_driver_sql(f"PRAGMA main.table_info({table})"))
-            old.exec_driver_sql(f"INSERT INTO main.{table} SELECT {columns} FROM today.{table}")
+            names = [row.name for row in old.exec_driver_sql(f"PRAGMA main.table_info({table})")]
+            columns = ", ".join(name for name in names if name != "first_release")
+            old.exec_driver_sql(f"INSERT INTO main.{table} ({columns}) SELECT {columns} FROM today.{table}")
         old.commit()
     server = start_server(folder=folder)
     worker = ProtocolWorker(server.client, "w", "x")
@@ -96,7 +96,7 @@ def test_a_cancelled_job_is_drawn_on_and_a_damaged_one_fails_nothing(start_serve
 def test_an_emulated_trial_has_a_range_and_a_known_card_its_curves(server, card):
     job = gpt2_job(card, max_trials=1)
     job["hardware"] |= {"gpu": f"H100 {card}", "devices_per_node": 8, "emulate": {}}
-    worker = ProtocolWorker(server.client, card, card, knobs=("compile",))
+    worker = ProtocolWorker(server.client, card, card)
     job_id = server.client.submit(job).id
     assignment = worker.next_trial()
     assert assignment.links.fitted.card == "H100 80GB"

@@ -7,13 +7,12 @@ import optuna
 import pytest
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState, create_trial
-from sqlalchemy import event, update
+from sqlalchemy import event
 
 from autotune.jobs.parse import parse_job
 from autotune_server import views
 from autotune_server.auth.access import FIRST_ADMIN
 from autotune_server.db.database import Database
-from autotune_server.db.tables import TrialRow
 from autotune_server.queue import fleet, jobs
 from autotune_server.settings import Settings
 from benchmarks.service import ProtocolWorker, gpt2_job
@@ -92,15 +91,11 @@ def test_more_knobs_take_no_more_statements(database):
 
 
 def test_more_jobs_in_a_list_take_no_more_statements(database, settings):
-    old, counts = ProtocolWorker(Mock(), "old", "A40").registration, []
+    registration, counts = ProtocolWorker(Mock(), "w", "A40").registration, []
     with database.write() as session:
-        fleet.register(session, settings, FIRST_ADMIN, "old", old)
-        rows = [jobs.submit(session, settings, "me", parse_job(gpt2_job("A40"), "cuda"), None) for _ in range(4)]
-        session.execute(update(TrialRow).values(state="ok"))
-        # Only a job's next trial decides, and it is the one with the lowest number.
-        for row, numbers in ((rows[1], (0, 1)), (rows[2], (1, 0))):
-            for number, config in zip(numbers, ({"expandable_segments": True}, {}), strict=True):
-                session.add(TrialRow(job=row, number=number, plan={"config": config}))
+        fleet.register(session, settings, FIRST_ADMIN, "w", registration)
+        cards = ("A40", "L4", "A40", "A40")
+        rows = [jobs.submit(session, settings, "me", parse_job(gpt2_job(card), "cuda"), None) for card in cards]
         session.flush()
         for listed in (rows[:1], rows):
             with statements_of(database.engine) as sent:

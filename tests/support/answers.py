@@ -4,7 +4,6 @@ import json
 from functools import cache
 
 from autotune.facts import Facts, Machine
-from autotune.knobs import NEWER_KNOBS
 from autotune.protocol import JobStatus
 from autotune.report.answer import build_result
 from autotune.result import Result
@@ -34,9 +33,8 @@ def recorded(name):
 def with_kernels(name):
     """The candidates of an example whose probe found kernels on the H100."""
     facts = Facts(**json.loads((DATA / f"switches-{name}.json").read_text())["facts"])
-    machine = facts.machine.model_copy(update={"knobs": tuple(NEWER_KNOBS)})
     job = switches.CASES[name].job.changed("search", max_trials=5)
-    return Candidates(job, facts.model_copy(update={"machine": machine}))
+    return Candidates(job, facts)
 
 
 @cache
@@ -52,6 +50,6 @@ def played(case):
         "ddp": {"engines": "fsdp", "space": {"stage": 0}},
         "infeasible": {"hardware": {"memory_gib": 1.4}},
     }
-    candidates = candidates_for(max_trials=3, **sections[case])
+    candidates = candidates_for(max_trials=3, kernels=False, **sections[case])
     usual, fast = world(candidates), world(candidates, lambda _: 6)
     return play(candidates, lambda plan: (fast if plan.purpose == "baseline" else usual)(plan))[0], candidates

@@ -7,11 +7,12 @@ import httpx
 
 from autotune.client import Client
 from autotune.processes import free_port
+from autotune.protocol import PROTOCOL, PROTOCOL_HEADER
 from benchmarks.service import ADMIN_TOKEN, wait_until
 from tests.support.commands import ROOT, USER_ENV, run, start
 from tests.support.needs import unavailable
 
-RELEASES = ["0988513"]
+RELEASES = ["0988513", "63e8109"]
 
 
 class Release:
@@ -25,9 +26,10 @@ class Release:
         self.options = {"cwd": folder, "env": USER_ENV | {"PYTHONPATH": path, "AUTOTUNE_TOKEN": ADMIN_TOKEN}}
         assert self.run("-c", "import autotune; print(autotune.__file__)").startswith(str(folder))
 
-    def start(self, *words):
+    def start(self, *words, **env):
+        options = self.options | {"env": self.options["env"] | env}
         with (self.options["cwd"] / "started.log").open("a") as log:
-            return start([sys.executable, *words], log, log, training="autotune_worker" in words, **self.options)
+            return start([sys.executable, *words], log, log, training="autotune_worker" in words, **options)
 
     def run(self, *words):
         done = run([sys.executable, *words], training="run" in words, **self.options)
@@ -35,11 +37,20 @@ class Release:
         return done.stdout
 
 
+class UngatedClient(Client):
+    """Today's client without its version gate, to put data into a released server."""
+
+    def _checked(self, response):
+        response.headers[PROTOCOL_HEADER] = str(PROTOCOL)
+        return super()._checked(response)
+
+
 class ReleasedServer:
-    def __init__(self, release, folder, database):
+    def __init__(self, release, folder, database, **env):
         self.url = f"http://127.0.0.1:{(port := free_port())}"
         flags = [f"--port={port}", f"--data-dir={folder}", *([f"--database={database}"] if database else [])]
-        self.process, self.client = release.start("-m", "autotune_server", *flags), Client(self.url, ADMIN_TOKEN)
+        self.process = release.start("-m", "autotune_server", *flags, **env)
+        self.client = UngatedClient(self.url, ADMIN_TOKEN)
 
     def _answers(self):
         assert self.process.poll() is None

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from autotune.knobs import NEWER_KNOBS, Config
+from autotune.knobs import IMPLICIT_DEFAULTS, Config
 from benchmarks.rig import choose
 from tests.support.jobs import SMALL
 from tests.support.ranks import in_ranks, once
@@ -19,7 +19,7 @@ LORA = {**LLAMA, "lora": {"rank": 4}}
 def with_switches(candidates, engine, stage, **knobs):
     """Returns a config with exactly these switches, whether or not the job would search them."""
     usual = choose(candidates, engine, stage, 2, activation_checkpointing=knobs.get("activation_checkpointing", False))
-    return Config(**usual.knobs | NEWER_KNOBS | knobs)
+    return Config(**usual.knobs | IMPLICIT_DEFAULTS | knobs)
 
 
 @once
@@ -30,7 +30,9 @@ def _train(rig, job, model, config):
 def assert_trains_the_same(rig, candidates, config):
     job, model = candidates.job, candidates.facts.model
     bare = {
-        name: value for name, value in config.knobs.items() if name not in (*NEWER_KNOBS, "activation_checkpointing")
+        name: value
+        for name, value in config.knobs.items()
+        if name not in (*IMPLICIT_DEFAULTS, "activation_checkpointing")
     }
     expected, found = _train(rig, job, model, Config(**bare)), _train(rig, job, model, config)
     assert bool(found["graphs"]) == bool(config.compile or (found["chunked"] and job.hardware.device == "cuda"))

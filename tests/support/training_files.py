@@ -5,7 +5,6 @@ import json
 import autotune
 from autotune.facts import Facts
 from autotune.jobs.parse import parse_job
-from autotune.knobs import NEWER_KNOBS
 from autotune.report.downloads import download_of
 from autotune.search.candidates import Candidates
 from autotune.trial import Outcome, Plan, Trial
@@ -71,7 +70,7 @@ def write_training_file(folder, text, model="org/model"):
 def candidates_of(folder, text, gpus=4, **machine):
     job = parse_job(autotune.job_of(write_training_file(folder, text), gpus))
     model = QWEN.model.model_copy(update={"chunked_head": job.has_own_loss})
-    worker = QWEN.machine.model_copy(update={"knobs": tuple(NEWER_KNOBS), **machine})
+    worker = QWEN.machine.model_copy(update=machine)
     return Candidates(job, Facts(model=model, machine=worker))
 
 

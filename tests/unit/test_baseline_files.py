@@ -255,7 +255,9 @@ def test_a_valid_deepspeed_file_comes_back_unchanged(text):
 @given(data=st.data())
 def test_revising_then_reading_gives_back_the_config(text, data):
     where = {"hardware": TWO_NODES["hardware"] | data.draw(st.sampled_from([{}, {"nvme_path": "/mnt/fast"}]))}
-    job = usable_job(text, search={"engines": ["deepspeed", "fsdp"]}, **TWO_NODES | where)
+    # Kernels and the allocator are set by the launch command, not by these files.
+    search = {"engines": ["deepspeed", "fsdp"], "kernels": False, "space": {"expandable_segments": False}}
+    job = usable_job(text, search=search, **TWO_NODES | where)
     space = Space(job, MODEL, MACHINE)
     family = data.draw(st.sampled_from(space.families))
     shape = data.draw(st.sampled_from(list(space.shapes(family))))

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from autotune.cards import exact_card, names_card
 from autotune.errors import BadInput
-from autotune.jobs.parse import SECTIONS, parse_job
+from autotune.jobs.fields import SECTIONS
+from autotune.jobs.parse import parse_job
 from autotune.spec.text import parse_text
 from autotune.trainers.reading import review
 from autotune_server.auth.access import Gate

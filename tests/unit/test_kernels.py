@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 from autotune.errors import BadInput
 from autotune.facts import Facts
-from autotune.knobs import NEWER_KNOBS, NO_KERNELS, Config
+from autotune.knobs import NO_KERNELS, Config
 from autotune.report.fit import review_for_job
 from autotune.report.suggestions import explain_infeasible
 from autotune.search.candidates import Candidates
-from autotune.spec.job import Listed
 from autotune.spec.model import Lora
+from autotune.spec.search import Listed
 from autotune.trainers.launch import launch_for
 from benchmarks import chosen, switches
 from benchmarks.rig import DATA
@@ -24,12 +24,12 @@ from tests.support.planning import play, searched, world
 CHECKPOINT = {"activation_checkpointing": True}
 
 
-def recorded(name, hardware=(), knobs=tuple(NEWER_KNOBS), **search):
+def recorded(name, hardware=(), **search):
     """Returns the candidates of an example, from the facts that its probe found on the H100."""
     facts = Facts(**json.loads((DATA / f"switches-{name}.json").read_text())["facts"])
     search["space"] = Listed(**search.get("space", {}))
     job = switches.CASES[name].job.changed("search", **{"edits": False} | search).changed("hardware", **dict(hardware))
-    return Candidates(job, facts.model_copy(update={"machine": facts.machine.model_copy(update={"knobs": knobs})}))
+    return Candidates(job, facts)
 
 
 def fsdp(**knobs):
@@ -85,9 +85,8 @@ def test_a_kernel_that_fails_costs_only_a_few_trials(qwen, broken, left):
     assert sum(trial.state == "crashed" for trial in result.trials) <= 2 + 2 * len(broken)
 
 
-@pytest.mark.parametrize("options", [{"kernels": False}, {"knobs": ()}], ids=["kernels-off", "first-release"])
-def test_without_kernels_every_trial_is_plain(options):
-    candidates = recorded("qwen3-0.6b", **options)
+def test_without_kernels_every_trial_is_plain():
+    candidates = recorded("qwen3-0.6b", kernels=False)
     result, _ = play(candidates, world(candidates))
     assert all(trial.config.plain for trial in result.trials)
     assert (result.best_plain, result.launch_plain) == (result.best, None)

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from autotune.facts import Facts
-from autotune.knobs import NEWER_KNOBS, Config
+from autotune.knobs import Config
 from autotune.search.candidates import Candidates
 from autotune.trainers.launch import launch_for
 from benchmarks.rig import choose
@@ -28,20 +28,18 @@ import json, sys
 import autotune.switches
 autotune.switches.__path__.append(sys.argv[1])
 from autotune.facts import Facts
-from autotune.knobs import NEWER_KNOBS
 from autotune.search.candidates import Candidates
 from autotune_server.dashboard.form.inputs import INPUTS
 from autotune_server.export import trials_csv
 from tests.support.planning import H100, candidates_for, play, world
 
-def with_new_worker(asked):
-    machine = H100.model_copy(update={"knobs": tuple(NEWER_KNOBS)})
-    return Candidates(asked.job, Facts(model=asked.facts.model, machine=machine))
+def on_h100(asked):
+    return Candidates(asked.job, Facts(model=asked.facts.model, machine=H100))
 
-candidates = with_new_worker(candidates_for(engines="fsdp", space={"knob0": ["none", "blocks", "model"]}))
+candidates = on_h100(candidates_for(engines="fsdp", space={"knob0": ["none", "blocks", "model"]}))
 result, study = play(candidates, world(candidates, lambda config: 1.5 if config.knob0 == "blocks" else 1))
 print(json.dumps({
-    "starts": len(with_new_worker(candidates_for()).starts),
+    "starts": len(on_h100(candidates_for()).starts),
     "tried": sorted({trial.config.settings["knob0"] for trial in result.trials}),
     "argument": result.launch.trainer_arguments["knob0_mode"],
     "study": study.best_trial.params["knob0"],
@@ -51,8 +49,8 @@ print(json.dumps({
 """
 
 
-def with_new_worker(asked, **settings):
-    machine = H100.model_copy(update={"knobs": tuple(NEWER_KNOBS), "settings": settings})
+def on_h100(asked, **settings):
+    machine = H100.model_copy(update={"settings": settings})
     return Candidates(asked.job, Facts(model=asked.facts.model, machine=machine))
 
 
@@ -60,7 +58,7 @@ def test_declared_knobs_with_named_values_reach_everything_and_do_not_multiply_t
     for name in (f"knob{number}" for number in range(8)):
         (tmp_path / f"{name}.py").write_text(DECLARATION.replace("NAME", name))
     assert json.loads(subprocess.check_output([sys.executable, "-c", PROGRAM, tmp_path], cwd=ROOT)) == {
-        "starts": len(with_new_worker(candidates_for()).starts),
+        "starts": len(on_h100(candidates_for()).starts),
         "tried": ["blocks", "model", "none"],
         "argument": "blocks",
         "study": "blocks",
@@ -75,14 +73,13 @@ def test_a_newer_knob_at_its_default_is_absent():
     assert "expandable_segments" not in Config(**shape).model_dump_json() + candidates_for().job.model_dump_json()
 
 
-@pytest.mark.parametrize(("knows", "helps"), [(True, True), (True, False), (False, True)])
-def test_expandable_segments_are_tried_only_after_a_narrow_failure_on_a_worker_that_knows_them(knows, helps):
-    roomy = with_new_worker(candidates_for(engines="fsdp"))
+@pytest.mark.parametrize("helps", [True, False])
+def test_expandable_segments_are_tried_only_after_a_narrow_failure(helps):
+    roomy = on_h100(candidates_for(engines="fsdp"))
     assert not any(trial.config.expandable_segments for trial in play(roomy, world(roomy))[0].trials)
     cap = 1.04 * roomy[choose(roomy, "fsdp", 2, 32)].memory.peak_memory_gib / 0.95
     pinned = {"stage": 2, "micro_batch": [1, 32], "activation_checkpointing": False, "offload_optimizer": False}
-    asked = candidates_for(hardware={"memory_gib": cap}, engines="fsdp", space=pinned, kernels=False)
-    tight = with_new_worker(asked) if knows else asked
+    tight = candidates_for(hardware={"memory_gib": cap}, engines="fsdp", space=pinned, kernels=False)
 
     def run(plan):
         fragmented = plan.config.micro_batch == 32 and not (plan.config.expandable_segments and helps)
@@ -91,20 +88,20 @@ def test_expandable_segments_are_tried_only_after_a_narrow_failure_on_a_worker_t
     result, _ = play(tight, run)
     first, *later = searched(result)
     assert (first.state, first.config.expandable_segments) == ("out_of_memory", None)
-    assert [each.config.micro_batch for each in later if each.origin == "rescue"] == [32] * knows
-    assert result.best.config.micro_batch == (32 if knows and helps else 1)
-    assert result.launch.command.startswith("PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True ") == (knows and helps)
+    assert [each.config.micro_batch for each in later if each.origin == "rescue"] == [32]
+    assert result.best.config.micro_batch == (32 if helps else 1)
+    assert result.launch.command.startswith("PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True ") == helps
 
 
 def test_both_listed_values_are_measured():
-    candidates = with_new_worker(candidates_for(engines="fsdp", space={"expandable_segments": [False, True]}))
+    candidates = on_h100(candidates_for(engines="fsdp", space={"expandable_segments": [False, True]}))
     result, _ = play(candidates, world(candidates))
     assert {trial.config.expandable_segments for trial in searched(result)} == {None, True}
 
 
 @pytest.mark.parametrize("variable", ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"])
 def test_the_user_s_other_allocator_settings_are_kept(variable):
-    candidates = with_new_worker(candidates_for(), **{variable: "max_split_size_mb:128"})
+    candidates = on_h100(candidates_for(), **{variable: "max_split_size_mb:128"})
     config = choose(candidates, "fsdp", 0, 4, expandable_segments=True)
     launch = launch_for(config, candidates.job, candidates.facts.machine)
     assert launch.env == {variable: "max_split_size_mb:128,expandable_segments:True"}

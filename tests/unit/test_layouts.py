@@ -16,7 +16,7 @@ from autotune.engines.deepspeed.command import job_of
 from autotune.errors import BadInput
 from autotune.facts import Facts
 from autotune.jobs.parse import parse_job
-from autotune.knobs import KNOBS, NEWER_KNOBS
+from autotune.knobs import KNOBS
 from autotune.parallel import Layout
 from autotune.report.fit import review_for_job
 from autotune.report.plan import Choices, plan_clusters
@@ -51,8 +51,7 @@ MODELS = {
     "sliding": LLAMA | {"model_type": "mistral", "sliding_window": 512},
     "experts": LLAMA | {"model_type": "mixtral", "num_local_experts": 4, "sliding_window": None},
 }
-MACHINE = H100.model_copy(update={"knobs": tuple(NEWER_KNOBS)})
-OLDER_TRL = MACHINE.model_copy(update={"packages": {"trl": "0.24.0"}})
+OLDER_TRL = H100.model_copy(update={"packages": {"trl": "0.24.0"}})
 
 
 @cache
@@ -61,7 +60,7 @@ def facts(model, length):
     return probe_model(job)
 
 
-def candidates_for(batch=16, model="llama", length=4096, hardware=(), baseline=None, machine=MACHINE, **search):
+def candidates_for(batch=16, model="llama", length=4096, hardware=(), baseline=None, machine=H100, **search):
     sections = {"hardware": {"devices_per_node": 8, **dict(hardware)}, "search": search, "baseline": baseline}
     training = {"seq_len": length, "global_batch": batch}
     job = parse_job({"model": {"config": MODELS[model]}, "training": training, **sections})
@@ -162,7 +161,6 @@ def test_every_config_keeps_the_global_batch_and_the_rules(model, cluster, batch
         ({"space": {"tensor_parallel": 2, "context_parallel": 2}, "edits": True}, "a context_parallel of 1"),
         ({"batch": 1, "model": "sliding"}, "8 ranks cannot share equally; use 8. Nor can they share its samples"),
         ({"batch": 2, "launcher": "axolotl"}, "8 ranks cannot share equally; use 8"),
-        ({"batch": 2, "machine": H100}, "a worker with a newer Autotune"),
         ({"batch": 50}, "use 48 or 56"),
         (
             {"baseline": {"config": {"engine": "fsdp", "stage": 0, "micro_batch": 1, "context_parallel": 2}}},
@@ -180,7 +178,7 @@ def test_what_cannot_run_is_refused_with_its_cause(options, words):
 def test_ring_attention_combines_with_hybrid_sharding_in_both_launch_lines():
     candidates = candidates_for(hardware={"nodes": 2}, space={"context_parallel": 2})
     job, config = candidates.job, choose(candidates, "fsdp", 3, 1, shard_group_size=8)
-    launch = launch_for(config, job, MACHINE, candidates.facts.model)
+    launch = launch_for(config, job, H100, candidates.facts.model)
     block = yaml.safe_load(downloads(config, job, candidates.facts.model)["accelerate_fsdp.yaml"])["parallelism_config"]
     sizes = {
         f"parallelism_config_{name}_size": size for name, size in (("dp_replicate", 2), ("dp_shard", 4), ("cp", 2))
@@ -239,7 +237,7 @@ def test_a_shorter_length_is_suggested_only_with_a_layout_that_it_would_get():
     found = explain_infeasible(candidates_for(8, length=2**17, hardware=hardware, space={"offload_optimizer": False}))
     [length] = [each.figures["seq_len"] for each in found if each.kind == "shorten"]
     shorter = candidates_for(8, length=length, hardware=hardware, space={"offload_optimizer": False})
-    assert any(fits(each.memory, shorter.job, MACHINE) for each in shorter.starts)
+    assert any(fits(each.memory, shorter.job, H100) for each in shorter.starts)
 
 
 @given(st.integers(0, 3000), st.sampled_from([2, 4, 8]), st.integers(1, 5), st.floats(1, 64))
@@ -266,7 +264,7 @@ def trl_file(folder, more=""):
     text = f"model_name_or_path: org/model\nmax_length: {2**17}\nper_device_train_batch_size: 1\n{more}"
     job = parse_job(autotune.job_of(write_training_file(folder, text), 8)).changed("hardware", memory_gib=24)
     model = facts("llama", 2**17).model_copy(update={"chunked_head": True})
-    return Candidates(job, Facts(model=model, machine=MACHINE))
+    return Candidates(job, Facts(model=model, machine=H100))
 
 
 @pytest.mark.parametrize(("more", "multiple"), [("", 128), ("pad_to_multiple_of: 3", 3)])
@@ -290,7 +288,7 @@ def test_a_trl_file_that_would_train_otherwise_keeps_its_sequences_whole(tmp_pat
 
 
 def test_a_trainer_whose_accelerate_has_no_mesh_gets_neither_hybrid_sharding_nor_context_parallelism():
-    older, nodes = MACHINE.model_copy(update={"packages": {"accelerate": "1.11.0"}}), {"nodes": 2}
+    older, nodes = H100.model_copy(update={"packages": {"accelerate": "1.11.0"}}), {"nodes": 2}
     groups = [
         {each.config.shard_group_size for each in candidates_for(hardware=nodes, **options).starts} - {None}
         for options in ({}, {"machine": older}, {"machine": older, "launcher": "torch"})

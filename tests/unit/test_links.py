@@ -14,7 +14,6 @@ from autotune.cards.clusters import cluster_links
 from autotune.errors import BadInput
 from autotune.jobs.parse import parse_job
 from autotune.links import MEASURED_KINDS, Curve, LinkProfile, Links, Span
-from autotune.protocol import Registration
 from autotune.report.scaling import resized
 from autotune.trial import emulated_range
 from benchmarks.rig import DATA
@@ -111,19 +110,11 @@ def test_what_a_job_gives_wins_over_the_card_and_the_fabric():
     assert links_of(card={"memory_gib": 80, "link_gb_per_s": 33}).summary == "33 GB/s within a node (assumed)"
 
 
-def test_a_measured_all_to_all_is_used_and_kept_where_the_first_release_does_not_look():
+def test_a_measured_all_to_all_is_used_and_kept_apart():
     slow = CURVES[0].model_copy(update={"kind": "all_to_all", "seconds": (1, 2, 3)})
     links = Links(nodes=1, devices_per_node=4, profile=PROFILE.model_copy(update={"exchanges": (slow,)}))
     assert links.seconds("all_to_all", 10**6, links.world) == 2
     assert "exchanges" not in PROFILE.model_dump()
-
-
-def test_a_worker_of_the_first_release_gets_no_job_that_rests_on_curves():
-    job = cluster()
-    old = Registration(name="w", machine=described_machine(job).model_copy(update={"knobs": ()}), engines=job.engines)
-    assert old.mismatch(job).field == "hardware.emulate"
-    assert old.mismatch(cluster(nodes=2, intra_node_gb_per_s=1, fabric="efa")).field == "hardware.emulate.fabric"
-    assert old.mismatch(cluster(intra_node_gb_per_s=1)) is None
 
 
 def test_a_large_collective_runs_at_the_bus_bandwidth():

@@ -33,7 +33,7 @@ def test_the_file_gives_the_job_with_that_trainer_s_defaults():
     job = job_of(FILE + QLORA)
     lora, baseline = job.model.lora, baseline_config(job, QWEN.model)
     assert (job.model.quantization, lora.rank, lora.targets, lora.dropout) == ("nf4", 4, ("q_proj",), 0.05)
-    assert (job.precision, job.training.global_batch, job.search.headroom) == ("bf16", 64, 0.35)
+    assert (job.precision, job.training.global_batch, job.search.headroom) == ("bf16", 64, 0.05)
     assert (baseline.engine, baseline.stage, baseline.micro_batch, baseline.grad_accum) == ("fsdp", 3, 2, 8)
     assert baseline.activation_checkpointing and baseline.sync_each_micro_batch
 
@@ -59,7 +59,6 @@ def test_kernels_that_trials_lack_are_named():
         "model_class: cls",
         "cp_size: 2",
         "pref_beta: 0.2",
-        "train_dataset: dpo_pairs.jsonl",
     ],
 )
 def test_what_no_trial_can_run_is_refused_by_its_key(added):
@@ -90,11 +89,8 @@ def test_every_download_reads_back_as_its_config(tmp_path, gpus):
         assert {knob: ({"shard_group_size": gpus} | found).get(knob) for knob in wanted} == wanted
 
 
-def test_dpo_has_each_pair_in_one_row_and_its_own_command(tmp_path):
-    candidates = candidates_of(tmp_path, FILE + "peft_config: {name: lora}\npref_beta: 0.2\n")
-    job = candidates.job
-    assert (job.training.task, job.sample_tokens(False), job.has_reference_model) == ("dpo", 512, False)
-    assert "llamafactory-cli dpo train.yml" in download(candidates, candidates.starts[0].config).launch.command
+def test_the_task_is_not_guessed_from_a_name():
+    assert job_of(FILE.replace("rows.jsonl", "dpo_pairs.jsonl") + "output_dir: dpo\n").training.task == "sft"
 
 
 def test_a_deepspeed_download_names_the_file_beside_it(tmp_path):

@@ -4,12 +4,13 @@ import pytest
 import yaml
 
 import autotune
+from autotune.engines.registry import ENGINES
 from autotune.jobs.parse import parse_job
 from autotune.jobs.training_file import job_of_training_file
-from autotune.knobs import NEWER_KNOBS
 from autotune.protocol import Registration
 from autotune.search.space import families
 from autotune.trainers.launch import launch_for
+from autotune.trainers.reading import review
 from tests.support.training_files import QWEN, candidates_of, download
 
 AXOLOTL = "base_model: org/model\nbf16: true\n"
@@ -17,7 +18,7 @@ QAT = AXOLOTL + "qat: {activation_dtype: int8, weight_dtype: int4}\n"
 LIGER = "plugins: [axolotl.integrations.liger.LigerPlugin]\nliger_fused_linear_cross_entropy: true\n"
 FACTORY = "model_name_or_path: org/model\nstage: sft\nbf16: true\nper_device_train_batch_size: 2\n"
 FULL, FREEZE, OFT = (f"{FACTORY}finetuning_type: {kind}\n" for kind in ("full", "freeze", "oft"))
-LAYERWISE = FULL + "use_apollo: true\napollo_layerwise: true\n"
+APOLLO = FULL + "use_apollo: true\n"
 
 
 def job_of(text, gpus=None):
@@ -46,19 +47,14 @@ def plain_job(model=None, training=None, **sections):
             {"train_only": {"blocks": 3, "at": "start", "modules": ["mlp"], "train_also": ["norm"]}},
         ),
         (FREEZE + "use_llama_pro: true", "model", {"train_only": {"blocks": 2, "at": "intervals"}}),
-        (FREEZE, "training", {"checkpoint_frozen": False}),
-        (FULL + "use_asft_loss: true", "training", {"task": "asft"}),
         (FULL + "use_adam_mini: true", "training", {"optimizer": "adam_mini"}),
-        (LAYERWISE + "apollo_rank: 8", "training", {"optimizer_rank": 8, "update_in_backward": True}),
+        (APOLLO + "apollo_rank: 8", "training", {"optimizer_rank": 8}),
     ],
 )
-def test_a_file_gives_its_method_which_an_earlier_worker_is_spared(text, section, expected):
+def test_a_file_gives_its_method(text, section, expected):
     job = job_of(text)
     assert job.model_dump(mode="json")[section].items() >= expected.items()
     assert not expected.keys() - {"optimizer"} & plain_job().model_dump(mode="json")[section].keys()
-    own = {"model": {}, "training": {}} | {section: expected}
-    if "update_in_backward" not in expected:
-        assert plain_job(**own, search={"launcher": "llamafactory"}).changed("search", launcher="trainer").newer_field
 
 
 @pytest.mark.parametrize(
@@ -70,10 +66,10 @@ def test_a_file_gives_its_method_which_an_earlier_worker_is_spared(text, section
         (OFT + "oft_rank: 4", "oft_rank"),
         (OFT.replace("sft", "dpo"), "finetuning_type"),
         (FREEZE + "freeze_vision_tower: false", "freeze_vision_tower"),
-        (FULL + "use_asft_loss: true\nenable_liger_kernel: true", "use_asft_loss"),
+        (FULL + "use_asft_loss: true", "use_asft_loss"),
         (FACTORY + "use_asft_loss: true", "use_asft_loss"),
-        (LAYERWISE + "apollo_proj: svd", "apollo_proj"),
-        (LAYERWISE + "gradient_accumulation_steps: 2", "training.update_in_backward"),
+        (APOLLO + "apollo_proj: svd", "apollo_proj"),
+        (APOLLO + "apollo_layerwise: true", "apollo_layerwise"),
     ],
 )
 def test_what_no_trial_can_run_is_refused_by_its_key(text, field):
@@ -90,9 +86,6 @@ def test_what_no_trial_can_run_is_refused_by_its_key(text, field):
         ({"model": {"qat": {"scheme": "nvfp4"}}, "hardware": {"gpu": "H100"}}, "model.qat.scheme"),
         ({"model": {"oft": {}, "lora": {}}}, "model.oft"),
         ({"model": {"oft": {}, "train_only": {}}}, "model.train_only"),
-        ({"training": {"checkpoint_frozen": False}}, "training.checkpoint_frozen"),
-        ({"training": {"joined_pairs": True}}, "training.joined_pairs"),
-        ({"training": {"task": "asft", "chunked_loss": True}}, "training.task"),
         ({"training": {"optimizer": "adam_mini"}, "hardware": {"nodes": 2}}, "training.optimizer"),
         ({"training": {"optimizer": "apollo"}, "search": {"engines": ["deepspeed"]}}, "search.space"),
     ],
@@ -113,7 +106,7 @@ def test_mxfp4_runs_under_ddp_only_without_master_weights():
     [({}, "B200", "model.qat"), ({"torchao": "1"}, "H100", "model.qat.scheme"), ({"torchao": "1"}, "B200", None)],
 )
 def test_a_worker_needs_the_package_and_the_card(packages, card, field):
-    machine = QWEN.machine.model_copy(update={"knobs": tuple(NEWER_KNOBS), "packages": packages, "name": card})
+    machine = QWEN.machine.model_copy(update={"packages": packages, "name": card})
     worker = Registration(name="one", machine=machine, engines=("deepspeed", "fsdp"))
     mismatch = worker.mismatch(plain_job({"qat": {"scheme": "nvfp4"}}))
     assert (mismatch and mismatch.field) == field
@@ -133,8 +126,33 @@ def test_a_script_is_told_to_round_its_layers(tmp_path):
     assert call in launch.calls and call in launch.python
 
 
-def test_an_update_in_backward_keeps_the_batch_whole_and_starts_no_torchrun(tmp_path):
-    candidates = candidates_of(tmp_path, LAYERWISE, 1)
-    assert {(each.config.family, each.config.grad_accum) for each in candidates.starts} == {(("fsdp", 0), 1)}
-    launch, files = download(candidates, candidates.starts[0].config)
-    assert "TORCHRUN" not in launch.command and yaml.safe_load(files["train.yml"])["optim"] == "adamw_torch"
+def test_an_apollo_file_names_the_optimizer_that_llama_factory_needs(tmp_path):
+    candidates = candidates_of(tmp_path, APOLLO, 1)
+    _, files = download(candidates, candidates.starts[0].config)
+    assert yaml.safe_load(files["train.yml"])["optim"] == "adamw_torch"
+
+
+def test_a_freeze_file_is_told_how_trials_differ():
+    assert any(each.key == "finetuning_type" for each in review(FREEZE, "a.yaml").findings)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("task", "asft"),
+        ("joined_pairs", True),
+        ("joined_pairs", False),
+        ("checkpoint_frozen", False),
+        ("update_in_backward", True),
+    ],
+)
+def test_a_removed_setting_is_refused_with_the_upgrade_step(name, value):
+    with pytest.raises(autotune.BadInput, match=r"no longer supported; .*`autotune run FILE`") as refused:
+        plain_job(training={name: value})
+    assert refused.value.field == f"training.{name}"
+
+
+def test_gemini_refuses_a_method_but_not_the_run_s_length():
+    gemini = ENGINES["colossalai"]
+    assert gemini.obstacle(plain_job(training={"tokens": 10**9}, hardware={"price_per_gpu_hour": 2})) is None
+    assert "does not run with training.task" in gemini.obstacle(plain_job(training={"task": "dpo"}))

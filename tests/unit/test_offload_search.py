@@ -94,7 +94,9 @@ def test_trials_correct_the_estimate_of_host_memory():
 
 def test_threads_and_binding_are_tuned_and_reach_the_launch():
     node = {"devices_per_node": 8}
-    asked = candidates_for(hardware=node, engines="deepspeed", space={"stage": 2, "offload_optimizer": True})
+    asked = candidates_for(
+        hardware=node, engines="deepspeed", kernels=False, space={"stage": 2, "offload_optimizer": True}
+    )
     candidates = with_machine(asked, numa_nodes=2)
     run = world(candidates, lambda config: 1 + 0.2 * (config.cpu_threads == 4) + 0.2 * (not config.bind_cores))
     result, _ = play(candidates, run)

@@ -77,7 +77,7 @@ def test_the_baseline_runs_first_and_again_with_the_finalists():
 )
 def test_a_dear_baseline_is_rerun_only_if_that_could_matter(stage, micro_batch, fidelity, runs):
     own = {"config": SLOW["config"] | {"stage": stage, "micro_batch": micro_batch}}
-    candidates = candidates_for(baseline=own, space={"stage": [1, 2]}, max_trials=3)
+    candidates = candidates_for(baseline=own, space={"stage": [1, 2]}, max_trials=3, kernels=False)
     quick, dear = world(candidates), world(candidates, seconds=60, fidelity=fidelity)
     result, _ = play(candidates, lambda plan: (dear if plan.purpose == "baseline" else quick)(plan))
     assert sum(trial.purpose == "baseline" for trial in result.trials) == runs

@@ -12,7 +12,6 @@ from autotune.configs.paths import get, put
 from autotune.cost.memory import fits
 from autotune.facts import Facts, Machine, ModelFacts
 from autotune.jobs.parse import parse_job
-from autotune.knobs import NEWER_KNOBS
 from autotune.report.fit import review_for_job
 from autotune.report.suggestions import explain_infeasible
 from autotune.search.candidates import Candidates
@@ -48,9 +47,7 @@ def job_data(memory_gib, host_gib, ranks=4, **search):
 
 def facts_for(job, model, device="cuda"):
     sizes = dict.fromkeys(("memory_gib", "free_gib", "host_memory_gib"), 1e6)
-    machine = Machine(
-        device=device, name="H100", devices=8, cores=64, precisions=("bf16",), knobs=tuple(NEWER_KNOBS), **sizes
-    )
+    machine = Machine(device=device, name="H100", devices=8, cores=64, precisions=("bf16",), **sizes)
     return Facts(model=shortened(model, job.training.seq_len / LENGTH), machine=machine)
 
 

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from autotune.facts import Splits
 from autotune.jobs.parse import parse_job
-from autotune.knobs import NEWER_KNOBS
 from autotune.report.summary import Summary
 from autotune.search.candidates import Candidates
 from autotune.search.feasibility import Feasibility
@@ -30,7 +29,7 @@ def after(record, candidates, run=None, **options):
 
 @pytest.fixture(scope="module")
 def usual():
-    return candidates_for()
+    return candidates_for(kernels=False)
 
 
 @pytest.fixture(scope="module")
@@ -55,8 +54,7 @@ def test_the_same_job_runs_three_configs_and_its_winner_is_its_own(usual, first)
 
 
 def test_a_job_with_kernels_runs_its_best_plain_config_first(usual):
-    machine = usual.facts.machine.model_copy(update={"knobs": tuple(NEWER_KNOBS)})
-    candidates = Candidates(usual.job, usual.facts.model_copy(update={"machine": machine}))
+    candidates = Candidates(usual.job.changed("search", kernels=True), usual.facts)
     run = world(candidates, lambda config: 1.5 if config.compile else 1)
     result = after(recorded(candidates, run), candidates, run)
     assert [trial.config.plain for trial in searched(result)] == [True, False, False]
@@ -65,12 +63,7 @@ def test_a_job_with_kernels_runs_its_best_plain_config_first(usual):
 
 def test_a_job_that_divides_its_sequences_runs_the_same_layout_again(usual):
     splits = Splits(ways=("context", "ulysses"), attention="sdpa", heads=12, kv_heads=12, head_size=64, width=768)
-    facts = usual.facts.model_copy(
-        update={
-            "machine": usual.facts.machine.model_copy(update={"knobs": tuple(NEWER_KNOBS)}),
-            "model": usual.facts.model.model_copy(update={"splits": splits}),
-        }
-    )
+    facts = usual.facts.model_copy(update={"model": usual.facts.model.model_copy(update={"splits": splits})})
     job = usual.job.changed("hardware", devices_per_node=4).changed("training", global_batch=2)
     candidates = Candidates(job.changed("search", kernels=False, max_trials=5), facts)
     result = after(recorded(candidates, world(candidates)), candidates, world(candidates))
@@ -101,7 +94,7 @@ def test_a_larger_budget_goes_on_without_repeating_a_trial():
 
 
 def test_a_lower_limit_leaves_out_what_no_longer_fits(first):
-    capped = candidates_for(hardware={"memory_gib": 12})
+    capped = candidates_for(hardware={"memory_gib": 12}, kernels=False)
     result = after(first, capped)
     assert result.best.config.family == ("deepspeed", 2)
     assert not {trial.config for trial in result.trials} & {trial.config for trial in first.trials}

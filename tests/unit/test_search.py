@@ -178,7 +178,7 @@ def test_running_out_of_time_with_no_winner_is_a_failure():
 
 def test_raising_the_timeout_tries_timed_out_configs_again():
     pinned = {"engines": "deepspeed", "space": {"stage": 0, "micro_batch": 8, "activation_checkpointing": False}}
-    short, long = (candidates_for(trial_timeout_s=seconds, **pinned) for seconds in (2, 20))
+    short, long = (candidates_for(trial_timeout_s=seconds, kernels=False, **pinned) for seconds in (2, 20))
     failed, _ = play(short, world(short))
     assert [trial.state for trial in failed.trials] == ["timeout"]
     assert play(long, world(long), failed.trials)[0].best.config == failed.trials[0].config

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from autotune.errors import BadInput
 from autotune.jobs.loading import load_job
 from autotune.jobs.parse import parse_job
-from autotune.spec import Job, read_document
+from autotune.spec import Job
+from autotune.spec.text import read_document
 from tests.support.commands import ROOT
 from tests.support.jobs import tiny_job
 

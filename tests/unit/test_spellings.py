@@ -19,7 +19,7 @@ from autotune.jobs.spellings import respell
 from autotune.spec import Job
 from autotune.spec.aliases import optimizer_name
 from autotune.spec.floats import decode_floats
-from autotune.spec.job import Section
+from autotune.spec.section import Section
 from autotune.spec.text import parse_text
 from autotune.values import Count, Share, omitted
 

@@ -7,7 +7,9 @@ from autotune.configs.settings import UserFile
 from autotune.engines.deepspeed import file as meaning
 from autotune.engines.deepspeed.keys import MICRO, ZERO
 from autotune.spec.batch import accumulations
-from autotune.spec.job import BatchRange, Job, Listed
+from autotune.spec.job import Job
+from autotune.spec.search import Listed
+from autotune.spec.training import BatchRange
 
 _MOST_LISTED = 64
 

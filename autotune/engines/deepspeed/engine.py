@@ -84,8 +84,7 @@ class DeepSpeed(Engine):
     def forced(self, job: Job, *, checkpointing: bool) -> Choices:
         # A leaf's hook fires too early when its input needs no gradient. Checkpointing makes it need one.
         frozen_input = job.model.adapters or job.model.train_only
-        safe = checkpointing and job.training.checkpoint_frozen
-        return {"leaf_blocks": (False,)} if frozen_input and not safe else {}
+        return {"leaf_blocks": (False,)} if frozen_input and not checkpointing else {}
 
     def micro_batches_from_one(self, config: Config) -> int:
         # Under Ulysses, the ranks of a group train on each other's batches in turn.

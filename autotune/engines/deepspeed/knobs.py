@@ -8,16 +8,16 @@ from autotune.engines.shared_knobs import (
     HOST_KNOBS,
     PIN_MEMORY,
     REDUCE_BUCKET_SIZE,
+    explicit_knob,
     on_cuda,
-    released,
     sizes,
     spans_nodes,
 )
 from autotune.values import Count, Share, Whole
 
-_sharded = partial(released, acts=lambda shape: shape.stage > 0)
-_stage_3 = partial(released, acts=lambda shape: shape.stage == 3)
-_offloaded = partial(released, acts=lambda shape: shape.stage == 3 and shape.offload_optimizer)
+_sharded = partial(explicit_knob, acts=lambda shape: shape.stage > 0)
+_stage_3 = partial(explicit_knob, acts=lambda shape: shape.stage == 3)
+_offloaded = partial(explicit_knob, acts=lambda shape: shape.stage == 3 and shape.offload_optimizer)
 
 
 def _buckets(context: Context) -> tuple[int, ...]:
@@ -166,7 +166,7 @@ KNOBS = (
         lowered="Optimizer state fits in host memory",
         values=_with_drive,
     ),
-    released(
+    explicit_knob(
         "nvme_param",
         bool,
         "Keep the offloaded parameters there. DeepSpeed stage 3.",

@@ -17,7 +17,8 @@ from autotune.engines.mesh import mesh_variables
 from autotune.facts import Architecture, ModelFacts, Splits
 from autotune.knobs import Config
 from autotune.parallel import Layout
-from autotune.spec.job import PLAIN_LAUNCHERS, Job
+from autotune.spec.job import Job
+from autotune.spec.search import PLAIN_LAUNCHERS
 
 
 class Fsdp(Engine):

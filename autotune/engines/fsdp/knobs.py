@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from autotune.declarations import Context, EngineDeclaration, mesh_obstacle
-from autotune.engines.shared_knobs import HOST_KNOBS, REDUCE_BUCKET_SIZE, released, spans_nodes
+from autotune.engines.shared_knobs import HOST_KNOBS, REDUCE_BUCKET_SIZE, explicit_knob, spans_nodes
 from autotune.values import Count, Whole
 
 ELEMENTS_PER_MIB = 2**20 // 4
@@ -35,7 +35,7 @@ KNOBS = (
         default=25 * ELEMENTS_PER_MIB,
         setting="ddp_bucket_cap_mb",
     ),
-    released(
+    explicit_knob(
         "prefetch_blocks",
         Whole,
         "Blocks gathered ahead explicitly; 0 leaves it to FSDP2. Needs `launcher: torch`, or `search.edits`.",
@@ -49,7 +49,7 @@ KNOBS = (
         offload_effect=0.03,
         setting="prefetch_blocks",
     ),
-    released(
+    explicit_knob(
         "shard_group_size",
         Count,
         "Shard over this many ranks, and replicate across such groups (hybrid sharding). FSDP2, several nodes.",
@@ -63,7 +63,7 @@ KNOBS = (
         keys=("parallelism_config",),
         label=lambda size: f"sharded over {size}",
     ),
-    released(
+    explicit_knob(
         "sync_each_micro_batch",
         bool,
         "Reduce gradients after every micro-batch, so they stay sharded. FSDP2 with accumulation.",
@@ -80,7 +80,7 @@ KNOBS = (
             else {}
         ),
     ),
-    released(
+    explicit_knob(
         "reshard_after_backward",
         bool,
         "Free gathered parameters between micro-batches. FSDP2 with accumulation. Needs `launcher: torch`.",

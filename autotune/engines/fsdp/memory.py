@@ -37,10 +37,6 @@ def ddp_footprint(config: Config, job: Job, model: ModelFacts) -> Footprint:
     }
     largest = job.master_bytes * max(group.elements for group in model.tensors if group.trainable)
     updating: Terms = {"gradients": gradients, "temporaries": job.optimizer.temporaries * largest}
-    if job.training.update_in_backward:
-        # There is no DDP, and each gradient goes as it comes.
-        in_backward: Terms = {"gradients": (1 + job.optimizer.temporaries) * largest}
-        return Footprint(state | {"buckets": 0}, lambda moment: in_backward if moment.gradients else {}, ())
     return Footprint(state, during, (updating,))
 
 
@@ -49,12 +45,8 @@ def _gathered_reference(config: Config, job: Job, model: ModelFacts, moment: Mom
     whole = job.compute_bytes * model.parameters
     if config.stage == 2:
         return whole
-    if job.training.task == "asft":
-        # It runs before the model that trains.
-        later: float = (moment.sample_bytes + moment.logit_bytes) * config.micro_batch
-    else:
-        # Stage 3 frees it before a loss on whole logits makes their two copies in fp32.
-        later = 0 if model.chunked_head else _LOSS_COPIES * moment.logit_bytes * config.micro_batch
+    # Stage 3 frees it before a loss on whole logits makes their two copies in fp32.
+    later = 0 if model.chunked_head else _LOSS_COPIES * moment.logit_bytes * config.micro_batch
     return max(whole * (1 + staged) - later, 0) if moment.phase == "forward" else 0
 
 

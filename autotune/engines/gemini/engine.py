@@ -13,6 +13,7 @@ from autotune.errors import BadInput
 from autotune.facts import Architecture, ModelFacts
 from autotune.knobs import Config
 from autotune.spec.job import Job
+from autotune.spec.search import PLAIN_LAUNCHERS
 
 _STATIC = ("shard_param_frac", "offload_optim_frac", "offload_param_frac")
 _AUTO = ("warmup_non_model_data_ratio", "gpu_margin_mem_ratio")
@@ -31,6 +32,33 @@ def offload_of(knobs: Knobs) -> Offload:
 def acting_only(knobs: Knobs) -> Knobs:
     idle = _STATIC if knobs["placement_policy"] == "auto" else _AUTO
     return {knob: value for knob, value in knobs.items() if knob not in idle}
+
+
+def _unsupported_field(job: Job) -> str | None:
+    """Return the first field of the job that Gemini cannot run."""
+    model, training, lora = job.model, job.training, job.model.lora
+    used = {
+        "model.quantization": model.quantization,
+        "model.freeze": model.freeze,
+        "model.images": model.images,
+        "model.qat": model.qat,
+        "model.oft": model.oft,
+        "model.train_only": model.train_only,
+        "model.extend_context": model.extend_context,
+        "model.lora.dropout": lora and lora.dropout,
+        "model.lora.train_also": lora and lora.train_also,
+        "model.lora.target_parameters": lora and lora.target_parameters,
+        "training.master_weights": training.master_weights != "fp32",
+        "training.task": training.task != "sft",
+        "training.packing": training.packing,
+        "training.reentrant_checkpointing": training.reentrant_checkpointing,
+        "training.allow_float8": training.allow_float8,
+        "training.chunked_loss": training.chunked_loss,
+        "training.global_batch": not job.has_samples_for_all,
+        "search.launcher": job.search.launcher not in PLAIN_LAUNCHERS,
+        "search.prove": "loading" in job.search.prove,
+    }
+    return next((field for field, is_used in used.items() if is_used), None)
 
 
 class Gemini(Engine):
@@ -87,13 +115,13 @@ class Gemini(Engine):
         return gemini_footprint(config, job, model)
 
     def obstacle(self, job: Job) -> str | None:
-        optimizer = job.training.optimizer
+        optimizer, unsupported = job.training.optimizer, _unsupported_field(job)
         needs = {
             f"runs only on GPUs, and hardware.device is cpu; {INSTALL.hint}, and use cuda": job.hardware.device
             == "cpu",
             "has no fp32; set training.precision to bf16 or fp16": job.precision == "fp32",
             f"has no {optimizer}; set training.optimizer to adamw or adam": not job.optimizer.offloads,
-            f"does not run with {job.newer_field}; remove that": job.newer_field,
+            f"does not run with {unsupported}; remove that": unsupported,
             "cannot be set in a script; use model.factory in place of model.command": job.model.command,
         }
         return next((f"Gemini {words}" for words, holds in needs.items() if holds), None)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from autotune.declarations import Context, EngineDeclaration, SeparateInstall
 from autotune.engines.gemini.chunks import Chunks
-from autotune.engines.shared_knobs import HOST_KNOBS, PIN_MEMORY, released
+from autotune.engines.shared_knobs import HOST_KNOBS, PIN_MEMORY, explicit_knob
 from autotune.values import Share, Whole
 
 INSTALL = SeparateInstall(
@@ -27,7 +27,7 @@ def _optimizer_fractions(context: Context) -> tuple[float, ...]:
 
 
 PLUGIN_KNOBS = (
-    released(
+    explicit_knob(
         "placement_policy",
         Literal["static", "auto"],
         "`static` places chunks by the three fractions; `auto` by the memory that its first step leaves free. Gemini.",
@@ -37,7 +37,7 @@ PLUGIN_KNOBS = (
         default="static",
         offload_effect=0.1,
     ),
-    released(
+    explicit_knob(
         "shard_param_frac",
         Share,
         "0 keeps chunks gathered from forward to backward, and 1 releases each after use. Gemini, static.",
@@ -47,7 +47,7 @@ PLUGIN_KNOBS = (
         leaner="larger",
         default=1.0,
     ),
-    released(
+    explicit_knob(
         "offload_optim_frac",
         Share,
         "How much optimizer state lies on the host. Far less than 1 already moves all of it. Gemini, static.",
@@ -57,7 +57,7 @@ PLUGIN_KNOBS = (
         leaner="larger",
         default=0.0,
     ),
-    released(
+    explicit_knob(
         "offload_param_frac",
         Share,
         "Above 0, the model is built on the host; at 1, weights return there after use. Needs the other two at 1.",
@@ -68,7 +68,7 @@ PLUGIN_KNOBS = (
         leaner="larger",
         default=0.0,
     ),
-    released(
+    explicit_knob(
         "warmup_non_model_data_ratio",
         Share,
         "The share of the device that the first step keeps free for activations. Gemini, auto.",
@@ -77,7 +77,7 @@ PLUGIN_KNOBS = (
         values=lambda _: (0.8, 0.6),
         default=0.8,
     ),
-    released(
+    explicit_knob(
         "gpu_margin_mem_ratio",
         Share,
         "The share of what is then free that takes optimizer state. Gemini, auto; 0 with accumulation.",
@@ -87,7 +87,7 @@ PLUGIN_KNOBS = (
         default=0.0,
         offload_effect=0.1,
     ),
-    released(
+    explicit_knob(
         "max_prefetch",
         Whole,
         "Chunks gathered ahead of use. Gemini.",

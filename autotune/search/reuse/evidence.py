@@ -84,10 +84,10 @@ def _observation(trial: Trial, job: Job, facts: Facts) -> Observation:
     )
 
 
-def _choices(job: Job, facts: Facts) -> object:
+def _choices(job: Job) -> object:
     search, hardware = job.search, job.hardware
     limits = search.headroom, hardware.memory_gib, hardware.host_memory_gib
-    return set(search.engines), search.space, search.kernels, search.edits, limits, set(facts.machine.knobs)
+    return set(search.engines), search.space, search.kernels, search.edits, limits
 
 
 def _same_space(record: Record, candidates: Candidates) -> bool:
@@ -95,7 +95,7 @@ def _same_space(record: Record, candidates: Candidates) -> bool:
     # What other programs leave free differs from day to day, which matters only if some config comes near the limit.
     binding = any(each.memory.peak_memory_gib > min(limits) for each in candidates.starts)
     same_limit = not binding or math.isclose(*limits, rel_tol=_SAME_LIMIT)
-    return same_limit and _choices(record.job, record.facts) == _choices(candidates.job, candidates.facts)
+    return same_limit and _choices(record.job) == _choices(candidates.job)
 
 
 def source_of(record: Record, candidates: Candidates, keys: Keys, owner: str) -> Source:

@@ -58,10 +58,8 @@ def keys_of(job: Job, facts: Facts, owner: str) -> Keys:
     kind = traced.config.get("model_type"), traced.kind, traced.block_classes, code
     method = job.precision, training.optimizer, training.master_weights, bool(model.lora), model.quantization
     # Those that are not used are left out, so that stored digests stay equal.
-    newer = [
-        each for each in (model.qat and model.qat.scheme, model.oft and "oft", training.update_in_backward) if each
-    ]
-    family = _digest(machine.pool, machine.packages, job.hardware.emulated or job.screened, kind, (*method, *newer))
+    optional = [name for name in (model.qat and model.qat.scheme, model.oft and "oft") if name]
+    family = _digest(machine.pool, machine.packages, job.hardware.emulated or job.screened, kind, (*method, *optional))
     same_model = _digest(family, traced.parameters, traced.trainable_parameters, traced.blocks, training.task)
     passes = _digest(
         same_model,

@@ -20,6 +20,7 @@ _REFUSED = {
     "use_kt": "experts on the host, by KTransformers",
     "use_unsloth": "Unsloth's own model",
     "use_dora": "DoRA",
+    "use_asft_loss": "ASFT",
     "mixture_of_depths": "a mixture of depths",
     "ref_model": "a reference model other than the one that trains",
     "do_predict": "generation",
@@ -55,8 +56,6 @@ class LlamaFactory(Framework):
             file.set("training.task", "dpo")
             if (loss := file.take("pref_loss", str)) in ("orpo", "simpo"):
                 file.note("pref_loss", f"is {loss}, which needs no reference model, but trials run one")
-        if stage == "sft" and file.take("use_asft_loss", bool):
-            self._read_anchoring(file)
         self._read_switches(file, stage)
         self._read_weights(file)
         file.gpus = file.take("ray_num_workers", int)
@@ -81,17 +80,7 @@ class LlamaFactory(Framework):
                 file.refused.append((key, f"{value}, where APOLLO's state is known only for {usual}"))
         file.raw("apollo_update_interval", "apollo_scale", "apollo_scale_type", "apollo_scale_front")
         file.set("training.optimizer_rank", file.count("apollo_rank", 16))
-        if file.take("apollo_layerwise", bool):
-            file.set("training.update_in_backward", True)
-            file.gpus = 1
-
-    def _read_anchoring(self, file: Reading) -> None:
-        file.set("training.task", "asft")
-        if file.raw("finetuning_type") not in ("full", "freeze"):
-            file.refused.append(("use_asft_loss", "ASFT with adapters, whose reference model is not the one of trials"))
-        if file.raw("enable_liger_kernel") or file.knobs.get("fused_loss") == "liger":
-            file.refused.append(("use_asft_loss", "ASFT beside Liger's loss, which leaves it no logits"))
-        file.refuse(dict.fromkeys(("use_dft_loss", "use_eaft_loss"), "another loss beside ASFT's"))
+        file.refuse({"apollo_layerwise": "layerwise APOLLO"})
 
     def _read_switches(self, file: Reading, stage: str) -> None:
         by_trainer = file.knobs["activation_checkpointing"]
@@ -135,7 +124,7 @@ class LlamaFactory(Framework):
         file.set("model.train_only.train_also", file.names(f"{prefix}freeze_extra_modules", ","))
 
     def _read_frozen_rest(self, file: Reading) -> None:
-        file.set("training.checkpoint_frozen", False)
+        file.note("finetuning_type", "is freeze; synthetic trials checkpoint frozen blocks, unlike LLaMA-Factory")
         for key in ("freeze_vision_tower", "freeze_multi_modal_projector"):
             if not file.take(key, bool, True):
                 file.refused.append((key, "parts of a tower that train beside some blocks"))
@@ -186,9 +175,6 @@ class LlamaFactory(Framework):
     def command(self, name: str, tuned: Tuned) -> tuple[dict[str, str], list[str]]:
         hardware = tuned.job.hardware
         env = {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": str(hardware.devices_per_node)}
-        if tuned.job.training.update_in_backward:
-            # It refuses this under torchrun, which it starts by itself if it sees several cards.
-            env = {"CUDA_VISIBLE_DEVICES": "0"} if hardware.device == "cuda" else {}
         if hardware.nodes > 1:
             env |= {"NNODES": str(hardware.nodes), "NODE_RANK": NODE_RANK, "MASTER_ADDR": FIRST_NODE}
             env["MASTER_PORT"] = "29500"

@@ -22,9 +22,6 @@ _ONLY: dict[str, tuple[KnobValue, ...]] = {
     "fused_layers": (False,),
     "float8": (False,),
 }
-# Its SFT takes the model's loss and then its own, and so holds 18 bytes for each logit where a trial holds 12. Even if
-# logits were all of a trial's memory, half as much again would fit beside this.
-_HEADROOM = 0.35
 
 
 class LlamaFactoryV1(LlamaFactory):
@@ -54,31 +51,16 @@ class LlamaFactoryV1(LlamaFactory):
         # These say where the weights are first loaded, and how a chat samples.
         file.raw("init_config", "sample_backend")
         file.only |= _ONLY
-        if get(file.job, "training.joined_pairs"):
-            if file.fsdp:
-                file.note("model", "means the v1 trainer, which reduces gradients in fp32, unlike trials")
-            return
-        file.set("search.headroom", _HEADROOM)
-        loop = "whose loss holds half as much again of the logits as trials do"
-        loop += ", and which reduces gradients in fp32" * bool(file.fsdp)
-        file.note("train_dataset", f"means the v1 trainer, {loop}; so search.headroom is {_HEADROOM} by default")
+        file.note("train_dataset", "means the v1 trainer, whose loss holds 1.5 times the logits of a synthetic trial")
+        if file.fsdp:
+            file.note("model", "means the v1 trainer, which reduces gradients in fp32, unlike trials")
 
     def _read_task(self, file: Reading) -> None:
         if (kind := file.take("model_class", str, "llm")) != "llm":
             file.refused.append(("model_class", f"{kind}, which has no language-model head"))
-        # Only the command says which trainer a file is for.
-        signs = [key for key in _DPO_KEYS if file.raw(key) is not None]
-        signs += [key for key in ("train_dataset", "output_dir") if "dpo" in str(file.raw(key)).lower()]
-        if not signs:
-            return
-        file.set("training.task", "dpo")
-        file.set("training.joined_pairs", True)
-        file.note(signs[0], "is taken to mean DPO, with each pair in one row of cutoff_len")
-        if file.raw("peft_config.name") != "lora":
-            file.refused.append((signs[0], "the v1 trainer's DPO without LoRA, which copies a model that is sharded"))
-        if (loss := file.take("pref_loss", str, "sigmoid")) != "sigmoid":
-            file.refused.append(("pref_loss", f"{loss}, which runs no reference model"))
-        file.raw(*_DPO_KEYS)
+        dpo_keys = [key for key in _DPO_KEYS if file.raw(key) is not None]
+        if dpo_keys:
+            file.refused.append((dpo_keys[0], "the v1 trainer's DPO"))
 
     def _read_batch(self, file: Reading) -> None:
         file.knobs["micro_batch"] = file.count("micro_batch_size", 1)

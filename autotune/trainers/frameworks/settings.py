@@ -48,5 +48,4 @@ def training_settings(data: Data, linked: Settings | None) -> Settings:
         findings=(*file.findings, *both, *refusals, *engine.findings),
         caveats=tuple(each.message for each in file.findings if each.level == "warning"),
         only=file.only,
-        headroom=get(file.job, "search.headroom"),
     )

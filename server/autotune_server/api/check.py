@@ -7,7 +7,8 @@ from pydantic import Field
 
 from autotune.configs.findings import Review
 from autotune.report.fit import review_for_job
-from autotune.spec.job import MAX_BASELINE_CHARS, Section
+from autotune.spec.job import MAX_BASELINE_CHARS
+from autotune.spec.section import Section
 from autotune.trainers.reading import review
 from autotune.values import Label
 from autotune_server.api import examples

@@ -6,7 +6,10 @@ from fastapi import HTTPException
 from prometheus_client import Histogram
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from autotune.protocol import PROTOCOL, PROTOCOL_HEADER
 from autotune.spec.text import MAX_BYTES
+
+_HEADERS = ((b"x-content-type-options", b"nosniff"), (PROTOCOL_HEADER.lower().encode(), str(PROTOCOL).encode()))
 
 
 class Guard:
@@ -29,7 +32,7 @@ class Guard:
 
         async def counted(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (b"x-content-type-options", b"nosniff")]
+                message["headers"] = [*message["headers"], *_HEADERS]
                 route = getattr(scope.get("route"), "name", "unknown")
                 self.requests.labels(route, message["status"]).observe(time.perf_counter() - started)
             await send(message)

@@ -9,7 +9,7 @@ import jinja2
 from fastapi import Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 
-from autotune.knobs import KNOBS, NEWER_KNOBS
+from autotune.knobs import IMPLICIT_DEFAULTS, KNOBS
 from autotune.trial import TrialState
 from autotune_server.dashboard import formats
 from autotune_server.dashboard.assets import plotly_script
@@ -39,7 +39,9 @@ templates = jinja2.Environment(
 )
 templates.filters.update(formats.FILTERS)
 templates.globals.update(
-    trial_states=get_args(TrialState), knob_defaults=dict.fromkeys(KNOBS) | NEWER_KNOBS, plotly_script=plotly_script
+    trial_states=get_args(TrialState),
+    knob_defaults=dict.fromkeys(KNOBS) | IMPLICIT_DEFAULTS,
+    plotly_script=plotly_script,
 )
 
 

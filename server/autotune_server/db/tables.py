@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from sqlalchemy import JSON, Double, ForeignKey, Index, MetaData, String, Text, UniqueConstraint, false
+from sqlalchemy import JSON, Double, ForeignKey, Index, MetaData, String, Text, UniqueConstraint
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 from sqlalchemy.orm.attributes import flag_modified
 
@@ -49,7 +49,7 @@ class JobRow(Base):
     spec: Mapped[str] = mapped_column(Text)
     """This is the job as JSON, with its defaults filled in, so that a later release's defaults cannot change it."""
     written: Mapped[Document | None] = mapped_column(deferred=True)
-    """These are the fields that its owner gave, which the form copies. Earlier releases did not keep them."""
+    """These are the fields that its owner gave, which the form copies. A stored job may have none."""
     assumed: Mapped[Document] = mapped_column(deferred=True)
     idempotency_key: Mapped[str | None]
     request_digest: Mapped[str]
@@ -64,8 +64,6 @@ class JobRow(Base):
     error: Mapped[Document | None]
     result: Mapped[str | None] = mapped_column(Text, deferred=True)
     """An ended job's result and files are kept as JSON, so that no later release can change them."""
-    first_release: Mapped[bool] = mapped_column(default=False, server_default=false())
-    """The first release stored it, so it is searched with that release's knobs alone."""
     earlier: Mapped[str | None] = mapped_column(Text, deferred=True)
     """This is what it draws on, as JSON. It is stored with the first trials, and never changes."""
     family: Mapped[str | None] = mapped_column(index=True)

@@ -79,8 +79,7 @@ class Planning:
         plans: list[Plan] = []
         done, fresh = None, False
         if candidates:
-            # A job that began before there was reuse goes on without it.
-            if fresh := seen.state == "running" and not (trials or seen.first_release):
+            if fresh := seen.state == "running" and not trials:
                 drawn = self.reuse.gather(status, candidates).model_dump_json()
             record(study, trials, candidates, self.database.studies.recorded_numbers(job_id))
             if seen.state == "running":

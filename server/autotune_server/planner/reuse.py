@@ -52,7 +52,9 @@ class Reuse:
         keys, sources = keys_of(candidates.job, candidates.facts, status.owner), []
         try:
             records, problems = self._nearest(keys)
-            sources = [source_of(record, candidates, keys, status.owner) for record in records]
+            # No estimate models a removed setting, so such trials cannot correct one.
+            usable = [record for record in records if not record.job.training.removed_error]
+            sources = [source_of(record, candidates, keys, status.owner) for record in usable]
         except (ValueError, ArithmeticError, LookupError):
             # The error may quote another owner's job, so only the log has it.
             log.exception("an earlier job could not be used", extra={"job": status.id})

@@ -102,14 +102,14 @@ class ClaimBatch:
                 self.jobs.remove(waiting)
                 continue
             job, limit_gib = parse_spec(trial.job.spec), trial.job.limit_gib
-            if obstacle(worker, job, limit_gib, trial):
+            if obstacle(worker, job, limit_gib):
                 continue
             if _emulated(trial):
                 return self._lease_emulated(worker, waiting, trial)
             members, nodes = [worker], job.hardware.needed[0]
             if nodes > 1:
                 pool = live_workers(self.session, self.settings, worker.pool)
-                peers = [each for each in pool if each is not worker and not obstacle(each, job, limit_gib, trial)]
+                peers = [each for each in pool if each is not worker and not obstacle(each, job, limit_gib)]
                 if len(peers) < nodes - 1:
                     continue
                 if len(members := [worker, *self._idle(peers)][:nodes]) < nodes:
@@ -124,7 +124,7 @@ class ClaimBatch:
         job, attempt = parse_spec(first.job.spec), secrets.token_hex(8)
         self._take(waiting, first, [worker], attempt)
         for _ in range(registration_of(worker).machine.emulations(job.hardware.devices_per_node) - 1):
-            if not ((trial := self._next_trial(waiting)) and _emulated(trial)) or obstacle(worker, job, 0, trial):
+            if not ((trial := self._next_trial(waiting)) and _emulated(trial)):
                 break
             self._take(waiting, trial, [worker], attempt)
         return self.leases[worker.id]
@@ -174,8 +174,7 @@ def _lease(
 
 def _assignment(lease: LeaseRow) -> Assignment:
     trial = lease.trial
-    # Only the planner reads these, and a worker of the first release would refuse them.
-    job = parse_spec(trial.job.spec).changed("search", kernels=True, edits=False, reuse=True)
+    job = parse_spec(trial.job.spec)
     meeting = {"attempt": lease.attempt, "node_rank": lease.node_rank, "rendezvous": lease.rendezvous}
     probe = Assignment(lease=lease.token, job_id=trial.job_id, job=job, **meeting)
     if not (trial.plan and (facts := facts_of(trial.job))):

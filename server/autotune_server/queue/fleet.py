@@ -3,19 +3,19 @@
 import time
 from collections.abc import Sequence
 
-from sqlalchemy import bindparam, func, select, update
+from sqlalchemy import bindparam, select, update
 from sqlalchemy.orm import Session, aliased
 
 from autotune.cards import names_card
-from autotune.knobs import NEWER_KNOBS, SEPARATE_INSTALLS
-from autotune.protocol import Heartbeat, Pulse, Registration, WorkerStatus
+from autotune.knobs import SEPARATE_INSTALLS
+from autotune.protocol import PROTOCOL, Heartbeat, Pulse, Registration, WorkerStatus, protocol_mismatch
 from autotune.spec import Job
 from autotune_server.auth.access import Caller
 from autotune_server.db.records import parse_spec, registration_of
 from autotune_server.db.tables import PROBE, JobRow, LeaseRow, TrialRow, WorkerRow
 from autotune_server.queue import leases
 from autotune_server.queue.jobs import ACTIVE
-from autotune_server.refusals import Forbidden, NotFound
+from autotune_server.refusals import Conflict, Forbidden, NotFound
 from autotune_server.settings import Settings
 
 _UNKNOWN = "this worker is not registered under this token; register it again"
@@ -29,16 +29,15 @@ _RENEW = (
     .returning(LeaseRow.must_stop)
 )
 _SEEN = update(WorkerRow).filter_by(id=bindparam("worker"), token_id=bindparam("caller"))
-_QUEUED = aliased(TrialRow)
-_NEXT_NUMBER = select(func.min(_QUEUED.number)).where(_QUEUED.job_id == JobRow.id, _QUEUED.state == "queued")
-_NEXT_TRIALS = (
-    select(TrialRow)
-    .join(JobRow)
-    .where(JobRow.id.in_(bindparam("jobs")), TrialRow.number == _NEXT_NUMBER.scalar_subquery())
-)
+
+
+def _protocol_problem(registration: Registration) -> str | None:
+    return protocol_mismatch(f"worker {registration.name}", registration.protocol, PROTOCOL)
 
 
 def register(session: Session, settings: Settings, caller: Caller, worker_id: str, given: Registration) -> None:
+    if problem := _protocol_problem(given):
+        raise Conflict(problem)
     row = session.get(WorkerRow, worker_id)
     if row and row.token_id != caller.token_id and row.last_seen_at > time.time() - settings.lease_s:
         raise Forbidden(f"a live worker already has the id {worker_id}, under another token")
@@ -66,6 +65,9 @@ def find_worker(session: Session, caller: Caller, worker_id: str) -> WorkerRow:
     row = session.get(WorkerRow, worker_id)
     if not row or row.token_id != caller.token_id:
         raise NotFound(_UNKNOWN)
+    # The worker may have registered before the server was upgraded.
+    if problem := _protocol_problem(registration_of(row)):
+        raise Conflict(problem)
     return row
 
 
@@ -89,13 +91,13 @@ def live_workers(session: Session, settings: Settings, pool: str | None = None) 
     return session.scalars(query.filter_by(pool=pool) if pool else query).all()
 
 
-def obstacle(worker: WorkerRow, job: Job, limit_gib: float, trial: TrialRow | None) -> str | None:
-    """Return why this worker cannot take this trial of the job now, its pool aside."""
+def obstacle(worker: WorkerRow, job: Job, limit_gib: float) -> str | None:
+    """Return why this worker cannot take a trial of the job now, its pool aside."""
     registration = registration_of(worker)
+    if problem := _protocol_problem(registration):
+        return problem
     if mismatch := registration.mismatch(job):
         return mismatch.message
-    if knob := trial and trial.plan and registration.unknown_knob(trial.plan["config"]):
-        return f"{registration.name} would ignore {knob}, which the next trial sets; upgrade that worker"
     if job.hardware.needed[0] > 1 and not registration.rendezvous:
         return f"{registration.name} has no rendezvous address"
     if worker.set_aside_until > time.time():
@@ -112,18 +114,15 @@ def waiting_for(session: Session, settings: Settings, rows: Sequence[JobRow]) ->
     if not (active := [row for row in rows if row.state in ACTIVE]):
         return {}
     workers = live_workers(session, settings)
-    outdated = any(registration_of(worker).unknown_knob(NEWER_KNOBS) for worker in workers)
-    queued = session.scalars(_NEXT_TRIALS, {"jobs": [row.id for row in active]}) if outdated else ()
-    trials = {trial.job_id: trial for trial in queued}
-    return {row.id: _lack(row, trials.get(row.id), workers) for row in active}
+    return {row.id: _lack(row, workers) for row in active}
 
 
-def _lack(row: JobRow, trial: TrialRow | None, workers: Sequence[WorkerRow]) -> str | None:
+def _lack(row: JobRow, workers: Sequence[WorkerRow]) -> str | None:
     job = parse_spec(row.spec)
     hardware, (nodes, count) = job.hardware, job.hardware.needed
     reasons, able = dict[WorkerRow, str](), dict[str, int]()
     for worker in workers:
-        reason = obstacle(worker, job, row.limit_gib, trial)
+        reason = obstacle(worker, job, row.limit_gib)
         if not reason and row.pool not in (None, worker.pool):
             reason = f"{registration_of(worker).name} differs in card, versions or settings from the job's first worker"
         if reason:

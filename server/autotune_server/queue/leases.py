@@ -64,8 +64,6 @@ def _report_one(session: Session, settings: Settings, message: Report, worker: W
         machine = registration_of(worker).machine
         machine = machine.model_copy(update={"free_gib": min(worker.free_gib or machine.free_gib, machine.free_gib)})
         job = lease.trial.job
-        if job.first_release:
-            machine = machine.model_copy(update={"knobs": ()})
         job.facts = Facts(model=finding.model, machine=machine, links=finding.links).model_dump_json()
         job.pool, job.probe_seconds = worker.pool, finding.seconds
         job.limit_gib = limit_gib(parse_spec(job.spec), machine)

@@ -14,15 +14,6 @@ def built_in_parts(rank, argument):
     return tied, training._step(runner, setup, 0)
 
 
-def updated_in_backward(rank, argument):
-    """The peak of a second step, the weights after it, and those after two ordinary steps."""
-    job, model, _ = argument
-    training._use_large_rate()
-    peak, runner = training._second_step(rank, argument)
-    ordinary = job.changed("training", gradient_clipping=float("inf"))
-    return peak, training._weights(runner.model), training.train_alone(rank, (ordinary, model, 2))[2]
-
-
 def peak_with_float4_product(rank, argument):
     """The peak of a step, in which zeros of the right shape stand for the product that only Blackwell has."""
     torch._scaled_mm = lambda left, right, *_, out_dtype, **__: torch.zeros(len(left), right.shape[1], dtype=out_dtype)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from autotune.protocol import PROBE_TIMEOUT_S, Assignment
-from autotune.spec.job import Hardware
+from autotune.spec.hardware import Hardware
 from autotune_worker.launch.launcher import Launcher
 from autotune_worker.launch.spec import LaunchResult, LaunchSpec, LinkTest
 

@@ -11,7 +11,6 @@ import pynvml
 from autotune.engines.registry import ENGINES
 from autotune.errors import BadInput
 from autotune.facts import Machine
-from autotune.knobs import NEWER_KNOBS
 from autotune.protocol import Registration
 from autotune.spec.optimizers import OPTIMIZERS
 from autotune.switches.float8 import TORCHAO
@@ -92,7 +91,6 @@ def describe(device: Device, ranks_per_device: int = 1) -> Machine:
         versions={"python": ".".join(platform.python_version_tuple()[:2])}
         | _versions(_LIBRARIES)
         | (installed_versions() if device == "cuda" else {}),
-        knobs=tuple(NEWER_KNOBS),
         renumbered=device == "cuda"
         and not ",".join(map(str, range(count))).startswith(os.environ.get("CUDA_VISIBLE_DEVICES", "")),
         packages=_versions(_PACKAGES),

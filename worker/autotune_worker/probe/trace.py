@@ -123,7 +123,7 @@ def trace_step(model: Any, job: Job, architecture: Architecture, kernels: Target
     kernels.attention_flops, kernels.note_operands = 0, ledger.fusion.note_operands
     with ledger:
         with kernels.active():
-            loss = Objective(job, model, autocast=bool(kernels.autocast_dtype))(model, inputs)
+            loss = Objective(job, model)(model, inputs)
         eager = ledger.live[_SAMPLE]
         kept = {"eager": eager, "fused": min(ledger.fusion.kept_bytes(), eager), "block_inputs": sum(block_inputs)}
         ledger.backward = True

@@ -20,7 +20,7 @@ from autotune_worker.runners.vocabulary import stand_in_for_dtensor_shards
 from autotune_worker.switches import compile as compiling
 from autotune_worker.switches.materialise import materialise
 from autotune_worker.training.data import Batch
-from autotune_worker.training.models import DTYPES, make_optimizer, update_in_backward
+from autotune_worker.training.models import DTYPES, make_optimizer
 from autotune_worker.training.objective import Objective
 from autotune_worker.training.recipe import build_model, build_reference
 from autotune_worker.training.runner import Runner, Setup
@@ -53,11 +53,9 @@ class FsdpRunner(Runner):
         self._passing = ExitStack()
         self._autocast = config.stage == 0 and job.precision != "fp32"
         reference = _reference(setup) if job.has_reference_model else None
-        self.objective = Objective(job, self.model, reference, autocast=self._autocast)
+        self.objective = Objective(job, self.model, reference)
         # Sharding replaces the parameters, so the optimizer comes after it.
         self.optimizer = make_optimizer(job, self.model)
-        if job.training.update_in_backward:
-            update_in_backward(self.optimizer)
         self.trained = self.wrapped, self.optimizer
         self.scaler = torch.amp.GradScaler(setup.device.type, enabled=job.precision == "fp16")
 
@@ -84,8 +82,6 @@ class FsdpRunner(Runner):
             self.scaler.scale(loss / self.setup.config.grad_accum).backward()
 
     def step(self) -> tuple[bool, torch.Tensor | float | None]:
-        if self.setup.job.training.update_in_backward:
-            return True, None
         self.scaler.unscale_(self.optimizer)
         # Trainer takes the norm even when it does not clip.
         limit = self.setup.job.training.gradient_clipping or float("inf")
@@ -117,9 +113,6 @@ def _replicate(model: Any, setup: Setup) -> Any:
     if setup.config.compile == "model" and setup.job.precision != "fp32":
         # accelerate widens the outputs inside the compiled code, which then has to write the logits in fp32.
         model.forward = convert_outputs_to_fp32(model.forward)
-    if setup.job.training.update_in_backward:
-        # DDP's buckets would hold every gradient after all.
-        return model
     return DistributedDataParallel(model, bucket_cap_mb=bucket_cap_mb(setup.config))
 
 

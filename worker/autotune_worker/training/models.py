@@ -3,7 +3,6 @@
 import pkgutil
 from collections import defaultdict
 from contextlib import nullcontext
-from functools import partial
 from typing import Any, cast
 
 import torch
@@ -81,17 +80,3 @@ def make_optimizer(job: Job, model: nn.Module) -> torch.optim.Optimizer:
         for embedding in (each for each in model.modules() if isinstance(each, nn.Embedding)):
             made.mng.register_module_override(embedding, "weight", {"optim_bits": 32})
     return cast(torch.optim.Optimizer, made)
-
-
-def update_in_backward(optimizer: torch.optim.Optimizer) -> None:
-    """Update each weight, and drop its gradient, as soon as backward has made that."""
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            own = cast(Any, type(optimizer))([group | {"params": [parameter]}])
-            own.state = optimizer.state
-            parameter.register_post_accumulate_grad_hook(partial(_update, own))
-
-
-def _update(optimizer: torch.optim.Optimizer, _: torch.Tensor) -> None:
-    optimizer.step()
-    optimizer.zero_grad()

@@ -33,7 +33,7 @@ def _without_defaults(job: Job, assumed: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _without_implied(job: Job, values: dict[str, str]) -> dict[str, str]:
-    """An earlier release kept no record of what was written, so a value goes if the job is the same without it."""
+    """Drop each value without which the job is the same, for a job with no record of what was written."""
     for path in [path for path in values if path.startswith(_IMPLIED) and (job.baseline or job.model.command)]:
         fewer = {name: text for name, text in values.items() if name != path}
         with suppress(Mistakes):

@@ -9,8 +9,9 @@ from pydantic.fields import FieldInfo
 
 from autotune.jobs.fields import forms
 from autotune.knobs import Config, show
-from autotune.spec.job import Job, Section
+from autotune.spec.job import Job
 from autotune.spec.presets import PRESETS
+from autotune.spec.section import Section
 
 Kind = Literal["text", "document", "words", "command", "value", "values", "mapping"]
 """This says how its text is read: as it is, on one line or many; a list of names; shell words; or YAML."""

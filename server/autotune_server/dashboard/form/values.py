@@ -97,7 +97,8 @@ def _first_default(section: str) -> list[tuple[str, str]]:
 
 
 def to_values(data: Mapping[str, Any]) -> dict[str, str]:
-    return {path: write(INPUTS[path], value) for path, value in _leaves(data)}
+    # A stored job may hold a removed field, which has no input.
+    return {path: write(INPUTS[path], value) for path, value in _leaves(data) if path in INPUTS}
 
 
 def as_yaml(job: Job) -> str:
