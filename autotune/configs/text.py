@@ -1,5 +1,6 @@
 """Turns a config file's text into plain data, as its own loaders would, noting where they disagree."""
 
+import datetime
 import json
 import math
 import re
@@ -22,6 +23,8 @@ LINK = "\n--- # deepspeed_config_file\n"
 
 BYTE_ORDER_MARK = "\ufeff"
 
+_MODEL_KEYS = {"model_name_or_path", "base_model", "model"}
+_ENGINE_BLOCKS = ("deepspeed", "fsdp", "dist_config")
 _YAML_KEYS = "distributed_type|compute_environment|(deepspeed|fsdp)_config|base_model|model_name_or_path|fsdp"
 _YAML_KEY = re.compile(rf"^[ \t]*['\"]?({_YAML_KEYS})['\"]? *:", re.M)
 
@@ -57,7 +60,7 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         self.repeated += _repeats([key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
-        return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
+        return super().construct_mapping(node, deep)
 
 
 def _repeats(keys: list[str]) -> list[str]:
@@ -66,7 +69,7 @@ def _repeats(keys: list[str]) -> list[str]:
 
 def parse(text: str, source: str) -> Document:
     """A syntax error is a finding. What is no config file at all is bad input."""
-    text = text.removeprefix(BYTE_ORDER_MARK)
+    whole, text = text, text.removeprefix(BYTE_ORDER_MARK)
     if len(text) > MAX_BASELINE_CHARS:
         raise BadInput("file", f"{source} is longer than {MAX_BASELINE_CHARS:,} characters, the limit for a config")
     if not text.strip():
@@ -91,7 +94,10 @@ def parse(text: str, source: str) -> Document:
         raise BadInput("file", f"{source} holds no keys; give a DeepSpeed JSON or accelerate YAML file")
     if odd:
         return _broken(text, "must be a finite number, valid text, true, false, null, a list or a mapping", odd[0])
-    return Document(text, data, syntax, tuple(findings))
+    if path := next(_misread_settings(data), None):
+        return _broken(text, "is read by YAML as a number, a boolean or a date, not as text; put it in quotes", path)
+    # YAML's readers skip a byte order mark, so it can be written back.
+    return Document(whole if syntax == "yaml" else text, data, syntax, tuple(findings))
 
 
 def mark_findings(text: str, document: Document, *, has_other_loader: bool, key: str = "") -> list[Finding]:
@@ -152,8 +158,22 @@ def _values(data: Any) -> Iterator[tuple[str, Any]]:
             waiting += [(f"{path}.{key}".lstrip("."), item, depth + 1) for key, item in items]
 
 
+def _misread_settings(data: Data) -> Iterator[str]:
+    """Yield the dates, and the keys that are not text, that stand where only a trainer's own options may have them."""
+    yield from (str(key) for key in data if not isinstance(key, str))
+    is_training = bool(data.keys() & _MODEL_KEYS)
+    for path, value in _values(data):
+        if not is_training or path.startswith(_ENGINE_BLOCKS):
+            if isinstance(value, datetime.date):
+                yield path
+            elif isinstance(value, dict):
+                yield from (f"{path}.{key}" for key in value if not isinstance(key, str))
+
+
 def _is_plain(path: str, value: Any) -> bool:
     text = path + (value if isinstance(value, str) else "")
     if isinstance(value, int | float):
         return abs(value) < 1e300 and math.isfinite(value) and _is_plain(path, None)
-    return isinstance(value, dict | list | str | None) and text.encode(errors="replace").decode() == text
+    return (
+        isinstance(value, dict | list | str | datetime.date | None) and text.encode(errors="replace").decode() == text
+    )
