@@ -14,13 +14,14 @@ from autotune.client import Client
 from autotune.configs.findings import Review
 from autotune.cost.memory import fits
 from autotune.errors import BadInput, Failure
-from autotune.jobs.loading import JobSource, load_for_estimate, load_job, load_without_baseline, read_user_file
+from autotune.jobs.loading import JobSource, load_for_estimate, load_inputs, load_without_baseline, read_user_file
 from autotune.jobs.parse import parse_job
 from autotune.jobs.training_file import job_of_training_file
-from autotune.local.outputs import OutputFolder, fetch_result, output_names
+from autotune.local.outputs import OutputFolder, fetch_result, output_names, user_file_mode
 from autotune.local.probe import probe_facts
 from autotune.local.progress import follow
 from autotune.local.run import prepare, run_to_folder, serving
+from autotune.masking import mask
 from autotune.report.findings import explanation
 from autotune.report.fit import review_for_job
 from autotune.report.plan import checked_choices, plan_clusters
@@ -66,7 +67,7 @@ def tune(
     else:
         local = prepare(job, ranks_per_device)
         with nullcontext(out) if out else scratch_folder() as root:
-            folder = OutputFolder(Path(root))
+            folder = OutputFolder(Path(root), local.secrets, local.mode)
             with serving(local, folder, output_names(local.parsed(local.data)), fresh) as service:
                 result = run_to_folder(service, local, local.data, folder)
     if raise_on_error and (error := result.error):
@@ -80,13 +81,17 @@ def tune(
 def _on_server(
     client: Client, job: JobSource, out: Path | None, key: str | None, on_submit: Callable[[str], object]
 ) -> Result:
-    data = load_job(job)
+    data, inputs = load_inputs(job, implied=False)
+    data, secrets = mask(data)
+    mode = user_file_mode(data, inputs)
     if taken := [out / name for name in output_names(parse_job(data)) if out and (out / name).exists()]:
         raise BadInput("--out", f"{taken[0]} would be overwritten; use another --out")
     on_submit(job_id := client.submit(data, key).id)
     client.patience_s = _WAIT_PATIENCE_S
     follow(client, job_id)
-    return OutputFolder(out).write_result(client, job_id) if out else fetch_result(client, job_id)
+    if not out:
+        return fetch_result(client, job_id)
+    return OutputFolder(out, secrets, mode).write_result(client, job_id)
 
 
 def job_of(path: PathLike, gpus: int | None = None) -> dict[str, Any]:
@@ -138,7 +143,7 @@ def _entry(candidate: Candidate, fit: bool) -> CandidateEstimate:
 def check(path: PathLike, job: JobSource | None = None) -> Review:
     """Review a DeepSpeed, accelerate or FSDP config file. With a job, also check its batch and whether it fits."""
     # The text keeps its byte order mark, at which some loaders stop.
-    text, name = read_user_file(Path(path), encoding="utf-8")[0], Path(path).name
+    text, name = mask(read_user_file(Path(path), encoding="utf-8")[0])[0], Path(path).name
     if job is None:
         return review(text, name)
     data, outside = load_without_baseline(job)

@@ -10,6 +10,7 @@ import httpx
 from pydantic import BaseModel
 
 from autotune.errors import BadInput, Failure
+from autotune.masking import mask
 from autotune.protocol import (
     API,
     MAX_PAGE,
@@ -96,8 +97,9 @@ class Client:
         return self.request(method, f"{_job_path(job_id)}{path}", body, **options)
 
     def submit(self, job: dict[str, Any], idempotency_key: str | None = None) -> JobStatus:
+        """Submit a job, with placeholders for its secrets."""
         headers = {"Idempotency-Key": quote(idempotency_key or uuid.uuid4().hex)}
-        return JobStatus.model_validate(self.request("POST", "/jobs", job, headers=headers).json())
+        return JobStatus.model_validate(self.request("POST", "/jobs", mask(job)[0], headers=headers).json())
 
     def jobs(self, limit: int = 20) -> list[JobStatus]:
         return [JobStatus.model_validate(each) for each in self.request("GET", "/jobs", params={"limit": limit}).json()]

@@ -4,14 +4,19 @@ import fcntl
 import os
 import shutil
 import time
+from functools import partial
 from pathlib import Path
 from typing import TextIO
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str, mode: int | None = None) -> None:
+    """With a `mode`, the file has it before it holds any text, whatever the umask."""
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
-        with draft.open("w", encoding="utf-8") as file:
+        opener = partial(os.open, mode=0o666 if mode is None else mode)
+        with open(draft, "w", encoding="utf-8", opener=opener) as file:
+            if mode is not None:
+                os.fchmod(file.fileno(), mode)
             file.write(text)
             file.flush()
             os.fsync(file.fileno())

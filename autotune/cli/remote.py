@@ -17,7 +17,7 @@ from autotune.client import DEFAULT_SERVER, Refused
 from autotune.errors import BadInput
 from autotune.files import write_atomically
 from autotune.jobs.loading import load_job
-from autotune.report.instructions import is_empty
+from autotune.report.instructions import fill_in_note, is_empty
 from autotune.spec import Budget
 
 JobId = Annotated[str, typer.Argument(metavar="ID")]
@@ -87,6 +87,8 @@ def best(
         if name == engine or (not engine and launch == result.launch):
             lead = "This config needs no file, so" if is_empty(text) else f"As {launch.file},"
             display.say(f"{lead} launch with: {launch.command}", error=True)
+            if note := fill_in_note(text, launch.command):
+                display.say(note, "yellow", error=True)
     if result.recommended != result.best:
         display.say("This is the search's best, and it did not beat your own config. Keep yours.", error=True)
     if result.environment and result.environment.emulated and result.environment.links:

@@ -48,7 +48,7 @@ def scale(
         SUMMARY,
         *(f"{size}-devices/{name}" for size in sizes for name in output_names(local.parsed(local.data))),
     ]
-    with serving(local, folder := OutputFolder(out), outputs, fresh) as service:
+    with serving(local, folder := OutputFolder(out, local.secrets, local.mode), outputs, fresh) as service:
         for size, data in jobs.items():
             display.say(f"{size} device{'s' * (size > 1)}", "bold", error=True)
             result = run_to_folder(service, local, data, folder, f"{size}-devices/")

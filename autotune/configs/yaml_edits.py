@@ -76,9 +76,10 @@ class _Editor(yaml.SafeLoader):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         """Give each alias a node of its own, which has the alias's position and not the anchor's."""
-        event = self.peek_event()
+        event: Any = self.peek_event()  # type: ignore[no-untyped-call]
+        is_alias = isinstance(event, yaml.AliasEvent)
         node = super().compose_node(parent, index)
-        if not isinstance(event, yaml.AliasEvent):
+        if not is_alias:
             return node
         alias = yaml.ScalarNode(_ALIAS, event.anchor, event.start_mark, event.end_mark)
         self.aliases[alias] = node

@@ -5,16 +5,21 @@ import itertools
 import json
 import re
 import shutil
+import stat
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from autotune.client import Client
+from autotune.configs.paths import get
 from autotune.engines.registry import ENGINES
 from autotune.errors import BadInput
 from autotune.files import try_lock, write_atomically
 from autotune.local.disks import raise_if_full, require_room
 from autotune.local.progress import say
+from autotune.masking import PLACEHOLDER, Secrets, is_distinctive, mask, scrub, unmasked, unmasked_command
+from autotune.report.instructions import SCRIPT_FILE, instructions
 from autotune.result import PLAIN_FOLDER, Result
 from autotune.spec import Job
 from autotune.trainers.exports import file_names
@@ -35,7 +40,8 @@ def output_names(job: Job) -> tuple[str, ...]:
     """Return every file that this job's result may have."""
     own = filter(None, (training_file_name(job, suffix) for suffix in ("", *(f"_{engine}" for engine in ENGINES))))
     names = [*(name + ending for name in own for ending in ("", ".diff")), *[SBATCH_FILE] * (job.hardware.nodes > 1)]
-    return *FILE_NAMES, *(folder + name for folder in ("", PLAIN_FOLDER) for name in names)
+    script = [SCRIPT_FILE] if PLACEHOLDER.search(str(job.model.command)) else []
+    return *FILE_NAMES, *script, *(folder + name for folder in ("", PLAIN_FOLDER) for name in names)
 
 
 def fetch_result(client: Client, job_id: str) -> Result:
@@ -45,6 +51,12 @@ def fetch_result(client: Client, job_id: str) -> Result:
     return result.model_copy(update={"files": files})
 
 
+def user_file_mode(job: dict[str, Any], inputs: Sequence[Path]) -> int | None:
+    """Return the permissions of the config file that a job was given, which is one of its inputs."""
+    name = get(job, "model.file.name") or get(job, "baseline.file")
+    return next((stat.S_IMODE(path.stat().st_mode) & 0o777 for path in inputs if path.name == name), None)
+
+
 def _digest(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
@@ -52,7 +64,9 @@ def _digest(path: Path) -> str:
 class OutputFolder:
     """The folder remembers a digest of each file that was written to it, so that it can tell the user's own."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, secrets: Secrets | None = None, mode: int | None = None) -> None:
+        """Config files get these secrets back, and the `mode` of the user's own."""
+        self.secrets, self.mode = secrets or {}, mode
         self.root, self.data = root, root / STATE_FOLDER / "data"
         self._record = root / STATE_FOLDER / "written.json"
 
@@ -64,14 +78,14 @@ class OutputFolder:
         # A stored folder may have no digests, and then only the reports are known to be ours.
         return path.is_file() and (digest == _digest(path) if digest else path.name in _REPORTS)
 
-    def write(self, name: str, text: str) -> None:
+    def write(self, name: str, text: str, mode: int | None = None) -> None:
         path = self.root / name
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists() and not self._is_ours(name) and path.read_bytes() != text.encode():
             copies = (path.with_name(f"{path.stem}.yours-{number}{path.suffix}") for number in itertools.count(1))
             copy = path.rename(next(each for each in copies if not each.exists()))
             say(f"{path} is not as Autotune left it, so it is kept as {copy}.", "yellow", error=True)
-        write_atomically(path, text)
+        write_atomically(path, text, mode)
         if self._record.parent.is_dir():
             write_atomically(self._record, json.dumps(self._written() | {name: _digest(path)}))
 
@@ -83,11 +97,51 @@ class OutputFolder:
                 f"{self.root / name} is not as Autotune left it, so it stays. It is no part of this result.", error=True
             )
 
+    def _exports(self, result: Result, folder: Path) -> dict[str, tuple[str, int | None]]:
+        """Return the text and the mode of each file to train with. No other file holds secrets."""
+        files: dict[str, tuple[str, int | None]] = {}
+        has_training_file = any(name.endswith(".diff") for name in result.files)
+        for name, masked in result.files.items():
+            text = masked if name.endswith((".diff", SBATCH_FILE)) else unmasked(masked, self.secrets)
+            # The secrets of a linked DeepSpeed file, or of a job given as data, come from a file of unknown mode.
+            unknown = self.mode is None or (has_training_file and name.endswith(".json"))
+            files[name] = text, 0o600 if text != masked and unknown else self.mode
+        steps = instructions(result.launch, result.files, folder) if result.launch else None
+        if steps and not steps.own_loop and PLACEHOLDER.search(steps.command):
+            files[SCRIPT_FILE] = f'#!/bin/sh\n{unmasked_command(steps.command, self.secrets)} "$@"\n', 0o700
+        return files
+
+    def _mask_earlier_outputs(self) -> None:
+        """Mask what an earlier release left here, since this run may end before it replaces those files."""
+        secrets = set(self.secrets.values())
+        for path in self._own_files("result.json"):
+            with suppress(ValueError):
+                result = json.loads(path.read_bytes())
+                found = mask(result)[1]
+                secrets |= set(found.values())
+                if found:
+                    self.write(str(path.relative_to(self.root)), json.dumps(scrub(result, secrets), indent=2) + "\n")
+                    # A report holds its downloads in base64, so it is removed, and written again with the result.
+                    self.remove(str(path.with_name("report.html").relative_to(self.root)))
+        for path in self._own_files("report.html"):
+            if any(secret in path.read_text(errors="replace") for secret in secrets if is_distinctive(secret)):
+                path.unlink()
+        for path in (*self._own_files(".diff"), *self.data.glob("*.log")):
+            text = path.read_text(errors="replace")
+            if (clean := scrub(text, secrets)) != text:
+                path.unlink()
+                self.write(str(path.relative_to(self.root)), clean, self.mode)
+
+    def _own_files(self, ending: str) -> list[Path]:
+        names = dict.fromkeys((*_REPORTS, *self._written()))
+        return [self.root / name for name in names if name.endswith(ending) and self._is_ours(name)]
+
     def write_result(self, client: Client, job_id: str, prefix: str = "") -> Result:
         """Write the job's files under this prefix, and remove those of an earlier result."""
         result = fetch_result(client, job_id)
+        files = self._exports(result, self.root / prefix)
         # It follows the files that it names. The report comes after it, being large enough to fill a disk.
-        files = result.files | {"result.json": result.model_dump_json(indent=2) + "\n"}
+        files["result.json"] = result.model_dump_json(indent=2) + "\n", None
         earlier = [
             each for each in self._written() if not prefix and each.rpartition("/")[0] in ("", PLAIN_FOLDER[:-1])
         ]
@@ -98,8 +152,8 @@ class OutputFolder:
             self.remove(prefix + "report.html")
         then = f"; job {job_id} has lost nothing"
         try:
-            for name, text in files.items():
-                self.write(prefix + name, text)
+            for name, (text, mode) in files.items():
+                self.write(prefix + name, text, mode)
             then = "; result.json and the config files are written, and only report.html is missing"
             self.write(prefix + "report.html", client.of_job("GET", job_id, "/report").text)
         except OSError as error:
@@ -134,4 +188,5 @@ class OutputFolder:
                     self.remove(name)
             require_room([self.root])
             self.data.mkdir(exist_ok=True)
+            self._mask_earlier_outputs()
             yield

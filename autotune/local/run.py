@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,11 @@ from autotune.errors import BadInput, Failure
 from autotune.files import is_writable_folder
 from autotune.jobs.loading import JobSource, load_inputs
 from autotune.jobs.parse import parse_job
-from autotune.local.outputs import OutputFolder
+from autotune.local.outputs import OutputFolder, user_file_mode
 from autotune.local.probe import local_workers
 from autotune.local.progress import follow, say
 from autotune.local.service import LocalService, local_service
+from autotune.masking import Secrets, mask
 from autotune.protocol import MAX_PAGE, JobStatus, Registration
 from autotune.result import Result
 from autotune.spec import Budget, Job
@@ -27,12 +28,15 @@ _REFUSING_S, _STALLED_S = 10, 120
 
 @dataclass(frozen=True)
 class LocalJob:
-    """This job has been loaded, and this machine can run it."""
+    """A loaded job that this machine can run, with placeholders for its secrets."""
 
     data: dict[str, Any]
     inputs: tuple[Path, ...]
     default_device: Device
     ranks_per_device: int
+    secrets: Secrets = field(default_factory=dict, repr=False)
+    mode: int | None = None
+    """Permissions of the user's own config file."""
 
     def parsed(self, data: dict[str, Any]) -> Job:
         return parse_job(data, self.default_device).on_default_device(self.default_device)
@@ -43,7 +47,8 @@ def prepare(source: JobSource, ranks_per_device: int, *, any_size: bool = False)
     default_device = next(iter(workers.values())).machine.device
     gpus = workers["cuda"].machine.devices // ranks_per_device if default_device == "cuda" else 1
     data, inputs = load_inputs(source, default_device, gpus)
-    local = LocalJob(data, tuple(inputs), default_device, ranks_per_device)
+    data, secrets = mask(data)
+    local = LocalJob(data, tuple(inputs), default_device, ranks_per_device, secrets, user_file_mode(data, inputs))
     job = local.parsed(local.data)
     if cause := workers[default_device].machine.unusable_gpus:
         device = job.hardware.device
@@ -57,9 +62,10 @@ def prepare(source: JobSource, ranks_per_device: int, *, any_size: bool = False)
 @contextmanager
 def serving(local: LocalJob, folder: OutputFolder, outputs: Sequence[str], fresh: bool) -> Iterator[LocalService]:
     """Yield a service whose database lies in the folder. `outputs` names the files that will be written there."""
+    job = local.parsed(local.data)
     with (
         folder.claim(outputs, local.inputs, fresh=fresh),
-        local_service(folder.data, local.parsed(local.data), local.default_device, local.ranks_per_device) as service,
+        local_service(folder.data, job, local.default_device, local.ranks_per_device, local.secrets) as service,
     ):
         yield service
 

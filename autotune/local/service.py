@@ -1,7 +1,6 @@
 """Starts a real server and a real worker as children of this process."""
 
 import os
-import secrets
 import socket
 import subprocess
 import sys
@@ -11,11 +10,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from secrets import token_urlsafe
 
 from autotune.client import Client, Unreachable
 from autotune.errors import Failure
 from autotune.knobs import SEPARATE_INSTALLS
 from autotune.local.disks import require_room
+from autotune.masking import PLACEHOLDER, Secrets
 from autotune.processes import die_with_parent
 from autotune.search.reuse.store import user_folder
 from autotune.spec import Job
@@ -63,8 +64,10 @@ class LocalService:
 
 
 @contextmanager
-def local_service(folder: Path, job: Job, default_device: Device, ranks_per_device: int) -> Iterator[LocalService]:
-    token = secrets.token_urlsafe(32)
+def local_service(
+    folder: Path, job: Job, default_device: Device, ranks_per_device: int, secrets: Secrets
+) -> Iterator[LocalService]:
+    token = token_urlsafe(32)
     env = {name: value for name, value in os.environ.items() if not name.startswith("AUTOTUNE_")}
     env |= {"AUTOTUNE_TOKEN": token, "AUTOTUNE_DEFAULT_DEVICE": default_device}
     # On a cluster the folder is often on a network file system.
@@ -79,6 +82,10 @@ def local_service(folder: Path, job: Job, default_device: Device, ranks_per_devi
             env[install.variable] = ""
         elif install.variable in os.environ:
             env[install.variable] = os.environ[install.variable]
+    # A job may also hold placeholders that the user has set as variables.
+    worker_env = (
+        env | {name: value for name, value in os.environ.items() if PLACEHOLDER.fullmatch(name)} | dict(secrets)
+    )
     with ExitStack() as stack:
         # Bound here, so that nobody can take the port and early requests wait for the server.
         with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -95,7 +102,7 @@ def local_service(folder: Path, job: Job, default_device: Device, ranks_per_devi
                 service.children[name] = subprocess.Popen(
                     [sys.executable, "-P", "-m", f"autotune_{name}", *(f"--{k}={v}" for k, v in flags.items())]
                     + allowed * (name == "worker"),
-                    env=env,
+                    env=worker_env if name == "worker" else env,
                     stdin=subprocess.DEVNULL,
                     stdout=stack.enter_context((folder / f"{name}.log").open("ab")),
                     stderr=subprocess.STDOUT,

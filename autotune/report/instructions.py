@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from autotune.masking import PLACEHOLDER
 from autotune.result import Launch
 from autotune.trainers.launchers import FIRST_NODE, NODE_RANK, SBATCH_FILE
 
+SCRIPT_FILE = "train.sh"
 _EMPTY_FILE = "{}"
 _APPLY = 'autotune.apply(model, "tuned"'
 
@@ -31,6 +33,12 @@ class Instructions:
 def is_empty(text: str) -> bool:
     """Return whether a download says nothing. DDP's does, and is only kept for programs that expect a file."""
     return text.strip() == _EMPTY_FILE
+
+
+def fill_in_note(*texts: str) -> str:
+    """Return a sentence that asks the user to fill in the placeholders in these texts, if there are any."""
+    names = ", ".join(dict.fromkeys(PLACEHOLDER.findall(" ".join(texts))))
+    return f"Secrets are not stored, so replace {names} with your own before you train." if names else ""
 
 
 def _names(word: str, name: str) -> bool:
@@ -76,5 +84,10 @@ def instructions(launch: Launch, texts: Mapping[str, str], folder: Path | None =
         calls = tuple(edited)
     elif any(_APPLY in each for each in (command, *calls)):
         notes.append('"tuned" stands for a folder that holds this job\'s result.json.')
+    if folder and PLACEHOLDER.search(command):
+        notes.append(f"Secrets are masked here, so run {folder / SCRIPT_FILE}, which is this command with them.")
+    unfilled = [texts.get(SBATCH_FILE, "")] if folder else [command, *(texts.get(name, "") for name in offered)]
+    if note := fill_in_note(*unfilled):
+        notes.append(f"In {SBATCH_FILE}: {note}" if folder else note)
     others = tuple(name for name in offered if name not in files)
     return Instructions(tuple(files), others, lead, calls, command, own_loop, " ".join(notes))

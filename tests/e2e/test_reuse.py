@@ -17,5 +17,7 @@ def test_a_fresh_run_draws_on_the_store_and_names_a_damaged_file(tmp_path):
     second = read_result(out)
     assert [(each["id"], each["relation"]) for each in second["drew_on"]["jobs"]] == [(first["id"], "same_job")]
     assert second["trials"][0]["origin"] == "earlier best" and second["best"] in second["trials"]
-    assert first["id"] in done.stdout and "cut.json cannot be read" in " ".join(second["warnings"])
+    assert first["id"] not in done.stdout + (out / "report.html").read_text() and "cut.json cannot be read" in " ".join(
+        second["warnings"]
+    )
     assert {path.stem for path in store.glob("*/*")} == {first["id"], second["id"], "cut"}

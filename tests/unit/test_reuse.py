@@ -47,9 +47,7 @@ def test_the_same_job_runs_three_configs_and_its_winner_is_its_own(usual, first)
     assert [(each.id, each.relation, each.trials) for each in result.drew_on.jobs] == [
         ("first", "same_job", len(first.trials))
     ]
-    assert (
-        f"drew on {len(first.trials)} earlier trials of team's first (first, the same job)" in Summary(result).hardware
-    )
+    assert f"drew on {len(first.trials)} earlier trials of one other job" in Summary(result).hardware
     assert "without them" not in result.explanation
 
 

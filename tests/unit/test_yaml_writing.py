@@ -122,8 +122,8 @@ def test_a_date_or_a_number_as_a_key_is_reviewed_wherever_it_stands(head, odd):
         "fsdp_config",
         "deepspeed",
         "deepspeed_config",
-        "max_length",
-        "optim",
+        "run_name",
+        "run_name_kwargs",
         "zero_optimization",
     ):
         try:

@@ -3,12 +3,15 @@
 Each job is one file that is written whole, so runs at the same time need no lock, and a damaged file harms no other.
 """
 
+import json
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from autotune.files import write_atomically
+from autotune.masking import mask, scrub
 from autotune.search.reuse.kinship import Keys, nearest
 from autotune.search.reuse.records import Record
 
@@ -33,6 +36,22 @@ def _cause(error: OSError | ValidationError) -> str:
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        # Reading and writing report a store that cannot be used.
+        with suppress(OSError):
+            self._mask_new_records()
+
+    def _mask_new_records(self) -> None:
+        """Mask the records written since the last look, which an earlier release may have left with secrets."""
+        marker = self.folder / ".masked"
+        checked_at = marker.stat().st_mtime if marker.exists() else 0
+        for path in self.folder.glob("*/*.json"):
+            with suppress(FileNotFoundError, ValueError, LookupError, TypeError):
+                if path.stat().st_ctime >= checked_at:
+                    record = json.loads(path.read_bytes())
+                    job, secrets = mask(record["job"])
+                    if (clean := scrub(record, secrets.values()) | {"job": job}) != record:
+                        write_atomically(path, json.dumps(clean))
+        marker.touch()
 
     def _read(self, family: str) -> tuple[dict[Path, Record], list[str]]:
         records, problems = {}, []

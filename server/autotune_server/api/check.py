@@ -6,6 +6,7 @@ from fastapi import APIRouter
 from pydantic import Field
 
 from autotune.configs.findings import Review
+from autotune.masking import mask
 from autotune.report.fit import review_for_job
 from autotune.spec.job import MAX_BASELINE_CHARS
 from autotune.spec.section import Section
@@ -30,11 +31,12 @@ class CheckRequest(Section):
 @router.post("/check")
 def check(server: Server, _: User, request: Annotated[CheckRequest, examples.CHECK]) -> Review:
     """A file with errors is still a 200; 422 means that it is no config file at all."""
+    text = mask(request.text)[0]
     if not request.job_id:
-        return review(request.text, request.file)
+        return review(text, request.file)
     with server.database.read() as session:
         row = find_job(session, request.job_id)
         job, facts = parse_spec(row.spec), facts_of(row)
     # The stored facts hold only at the precision in which they were probed.
     job = job.changed("training", precision=job.precision)
-    return review_for_job(request.text, request.file, job, job.baseline.config if job.baseline else {}, lambda _: facts)
+    return review_for_job(text, request.file, job, job.baseline.config if job.baseline else {}, lambda _: facts)

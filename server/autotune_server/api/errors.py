@@ -14,6 +14,7 @@ from sqlalchemy import exc
 
 from autotune.errors import BadInput
 from autotune.files import describe_disk
+from autotune.masking import without_known_shapes
 from autotune.protocol import JobError
 from autotune_server.dashboard.context import recognise
 from autotune_server.dashboard.rendering import error_page, own_path
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def _printable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
+    return without_known_shapes(text).encode(errors="backslashreplace").decode()
 
 
 def _reply(request: Request, body: dict[str, Any], status: int, headers: dict[str, str] | None = None) -> Response:

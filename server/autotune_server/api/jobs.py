@@ -6,7 +6,8 @@ from fastapi import APIRouter, Depends, Header, Query, Request
 from sqlalchemy import select
 
 from autotune.errors import BadInput
-from autotune.jobs.parse import as_written, parse_job
+from autotune.jobs.parse import as_written, parse_job, tidy
+from autotune.masking import mask
 from autotune.protocol import JobDetail, JobState, JobStatus
 from autotune.spec import Budget
 from autotune.spec.text import parse_text
@@ -40,7 +41,7 @@ def submit(
     text: Annotated[str, Depends(_text)],
     idempotency_key: Annotated[Label | None, Header()] = None,
 ) -> JobStatus:
-    data = parse_text(text, "the request's body", is_json=True)
+    data = mask(tidy(parse_text(text, "the request's body", is_json=True))[0])[0]
     job, written = parse_job(data, server.settings.default_device), as_written(data)
     with server.database.write() as session:
         row = jobs.submit(session, server.settings, caller.name, job, idempotency_key)

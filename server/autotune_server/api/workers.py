@@ -5,6 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Path
 from sqlalchemy import select
 
+from autotune.masking import scrubbed
 from autotune.protocol import WORKER_ID, Assignment, Heartbeat, Pulse, Registration, Report, WorkerStatus
 from autotune_server.context import Page, Server, User, Worker
 from autotune_server.db.tables import WorkerRow
@@ -59,5 +60,5 @@ async def claim(server: Server, caller: Worker, worker_id: WorkerId) -> Assignme
 @router.post("/{worker_id}/report", status_code=204)
 async def report(server: Server, caller: Worker, worker_id: WorkerId, message: Report) -> None:
     """Store what came of the work. This is safe to repeat, and answers 409 if the lease is stale."""
-    await server.dispatcher.reports.ask((WorkerIdentity(caller, worker_id), message))
+    await server.dispatcher.reports.ask((WorkerIdentity(caller, worker_id), scrubbed(message)))
     server.scheduler.wake()

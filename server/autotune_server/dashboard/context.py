@@ -6,8 +6,10 @@ from typing import Annotated
 from urllib.parse import parse_qsl
 
 from fastapi import APIRouter, Depends, Request
+from fastapi.concurrency import run_in_threadpool
 
 from autotune.errors import BadInput
+from autotune.masking import mask
 from autotune_server.auth.access import Caller, Gate
 from autotune_server.auth.sessions import Viewer, read_pass, viewer_of
 from autotune_server.context import Bearer, Server
@@ -71,7 +73,10 @@ async def _fields(request: Request) -> dict[str, str]:
     except ValueError:
         raise BadInput("form", f"a form must be URL-encoded UTF-8, with {MAX_FORM_FIELDS} fields at most") from None
     # Browsers send every line break as CRLF.
-    request.state.fields = fields = {name: value.replace("\r\n", "\n") for name, value in pairs}
+    fields = {name: value.replace("\r\n", "\n") for name, value in pairs}
+    # Pages show a form's fields again, so only the login's own token is left as it came.
+    fields |= (await run_in_threadpool(mask, {name: value for name, value in fields.items() if name != "token"}))[0]
+    request.state.fields = fields
     return fields
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import os
 import shutil
 import signal
 import threading
@@ -12,6 +13,7 @@ from typing import Any
 
 from autotune.client import Client, Refused, Unreachable
 from autotune.errors import BadInput, Failure
+from autotune.masking import scrubbed, secret_variables
 from autotune.protocol import Assignment, Finding, Heartbeat, JobError, Pulse, Registration, Report
 from autotune.trial import Outcome
 from autotune_worker.agent import work
@@ -142,6 +144,7 @@ class Agent:
         findings = work.perform_all(
             self.launcher, assignments, lambda: self.stopped_lease == lease or time.monotonic() >= self.leave_at
         )
+        findings = [scrubbed(finding, secret_variables(os.environ)) for finding in findings]
         if self.stopped_lease == lease and first.plan:
             stopped = Finding(outcome=Outcome(state="cancelled", reason="the server stopped it"))
             findings = [stopped if finding.handed_back else finding for finding in findings]

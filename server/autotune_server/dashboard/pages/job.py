@@ -61,9 +61,11 @@ def download_report(server: Server, _: Person, job_id: str) -> Response:
 
 
 @router.get("/result.json")
-def download_result(server: Server, _: Person, job_id: str) -> Response:
+def download_result(server: Server, viewer: Person, job_id: str) -> Response:
     with server.database.read() as session:
         result = views.result(session, server.settings, find_job(session, job_id))
+    if viewer.only_job:
+        result = result.model_copy(update={"drew_on": None})
     return attachment(f"result-{job_id}.json", result.model_dump_json(indent=2) + "\n")
 
 
