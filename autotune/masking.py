@@ -21,6 +21,7 @@ Message = TypeVar("Message", bound=BaseModel)
 
 _SECRET_NAME = re.compile(
     r"(secrets?|passwords?|passwd|passphrase|_pwd|credentials?|authorization|connection_string|webhook(_url)?"
+    r"|(hub|hf|api|access|auth|bearer|session|refresh)_?token"
     r"|(api|access|secret|private|account|auth|license|subscription|wandb|openai|hf)_?keys?(_id)?)$"
 )
 _VOCABULARY_TOKEN = re.compile(
@@ -35,8 +36,8 @@ _NOT_SECRET = re.compile(
 _CREDENTIAL = re.compile(r"(?![0-9.]{1,7}$)(Bearer )?[\w.~+/=:@$%&*!?^-][!-~]*", re.ASCII)
 _SHAPES = re.compile(
     r"(?<![A-Za-z0-9])(hf_(?:(?=[a-z0-9]*[A-Z])[A-Za-z0-9]{12,}|[a-z0-9]{30,})\b"
-    r"|(?:gh[pousr]_|github_pat_|glpat-|xox[abprs]-|wandb_v1_|AIza)[\w-]{20,}|sk-(?=[a-z-]*[A-Z0-9])[\w-]{32,}"
-    r"|A[KS]IA[A-Z0-9]{16,}|eyJ[\w-]{8,2000}\.eyJ[\w-]+\.[\w-]+)"
+    r"|(?:gh[pousr]_|github_pat_|glpat-|xox[abprs]-|wandb_v1_|AIza)[\w-]{20,}|sk-(?=[a-z-]{0,40}[A-Z0-9])[\w-]{32,}"
+    r"|A[KS]IA[A-Z0-9]{16,}|eyJ[\w-]{8,500}+\.eyJ[\w-]+\.[\w-]+)"
     r"|://[^\s/:@\"']*:([^\s/\"']+)@|://([\w-]{20,})@|\bBearer ([\w.~+/=-]{16,})"
     r"|[?&](?:sig|Signature|X-Amz-Signature)=([\w%+/=-]+)"
     r"|(-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]+-----END [A-Z ]*PRIVATE KEY-----)"
@@ -52,7 +53,8 @@ _VALUE = re.compile(
 )
 _SCALAR = re.compile(r"""(?:[&!]\S*\s+)*(?:"(.*)"|'(.*)'|[|>][^\n]*\s*(.*\S)\s*|(.*))""", re.S)
 _ASSIGNMENT = re.compile(r"([\w.+-]+)=(.*)", re.S)
-_MAX_PARSED_CHARS = 200_000
+# These bound the time that any text can take.
+_MAX_PARSED_CHARS, _MAX_SECRET_CHARS, _MAX_TRACKED = 200_000, 4000, 200
 
 
 @lru_cache(4096)
@@ -86,9 +88,13 @@ def _text_spans(text: str, name: str) -> Iterator[Span]:
     if _is_secret(name, text):
         yield 0, len(text)
     yield from map(_group_span, _SHAPES.finditer(text))
+    secret_end = 0
     for found in _NAME.finditer(text):
-        value = _VALUE.match(text, found.end()) if _kind(found[0]) else None
+        if found.start() < secret_end or not _kind(found[0]):
+            continue
+        value = _VALUE.match(text, found.end(), found.end() + _MAX_SECRET_CHARS)
         if value and _is_secret(found[0], value[value.lastindex or 0]):
+            secret_end = value.end()
             yield _group_span(value)
 
 
@@ -136,10 +142,10 @@ def _item_name(outer: str, before: Any, item: Any) -> str:
 
 
 def _replaced(text: str, spans: Iterable[Span], replacement: Callable[[str], str]) -> str:
-    taken = [found.span() for found in PLACEHOLDER.finditer(text)]
+    taken = {index for found in PLACEHOLDER.finditer(text) for index in range(*found.span())}
     merged: list[Span] = []
     for start, end in sorted(spans):
-        if any(start < stop and first < end for first, stop in taken):
+        if not taken.isdisjoint(range(start, end)):
             continue
         if merged and start < merged[-1][1]:
             start, end = merged[-1][0], max(end, merged.pop()[1])
@@ -185,8 +191,10 @@ def mask(data: Data) -> tuple[Data, Secrets]:
 
     def change(text: str, name: str) -> str:
         spans = [*_yaml_spans(text), *_text_spans(text, name)]
-        known = filter(is_distinctive, {*placeholders, *(text[start:end] for start, end in spans)})
-        return _replaced(text, [*spans, *_occurrences(text, known)], placeholder)
+        known = dict.fromkeys(
+            [*itertools.islice(placeholders, _MAX_TRACKED), *(text[a:b] for a, b in spans[:_MAX_TRACKED])]
+        )
+        return _replaced(text, [*spans, *_occurrences(text, filter(is_distinctive, known))], placeholder)
 
     # A secret that is found late may also stand, unnamed, in a text that was visited earlier.
     while (masked := _map_texts(data, change)) and placeholders and repr(masked) != repr(data):

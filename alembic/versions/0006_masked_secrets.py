@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
 from alembic import op
 
 from autotune.masking import mask, scrub
+from autotune_server.db.postgres import OPTUNA_SCHEMA
 
 revision = "0006"
 down_revision = "0005"
@@ -21,7 +23,7 @@ _JOBS = sa.table(
 _TRIALS = sa.table("trials", *map(sa.column, ("id", "job_id", "log")), sa.column("outcome", _JSON))
 _LEASES = sa.table("leases", sa.column("token"), sa.column("finding"))
 _WORKERS = sa.table("workers", sa.column("id"), sa.column("last_fault"))
-_JSON_TEXTS = ("spec", "facts", "result", "earlier", "finding")
+_JSON_TEXTS = ("spec", "facts", "result", "earlier", "finding", "value_json")
 _EXPORTS = ("files", "launch", "launch_by_engine", "launch_plain")
 
 
@@ -34,7 +36,12 @@ def upgrade() -> None:
     _scrub_rows(connection, _LEASES, _LEASES.c.finding.is_not(None), every_secret)
     _scrub_rows(connection, _WORKERS, _WORKERS.c.last_fault.is_not(None), every_secret)
     if connection.dialect.name == "sqlite":
-        _erase_old_pages(connection.connection.driver_connection)
+        _scrub_sqlite_studies(Path(connection.engine.url.database or "").parent / "optuna.db", every_secret)
+        sqlite = connection.connection.driver_connection
+        _erase_old_pages(sqlite)
+        sqlite.execute("BEGIN IMMEDIATE")
+    else:
+        _scrub_studies(connection, OPTUNA_SCHEMA, every_secret)
 
 
 def _decoded(row: sa.RowMapping) -> dict[str, Any]:
@@ -87,9 +94,25 @@ def _scrub_rows(connection: sa.Connection, table: sa.TableClause, chosen: Any, s
             connection.execute(sa.update(table).where(key == row[key.name]).values(columns))
 
 
+def _scrub_studies(connection: sa.Connection, schema: str | None, secrets: set[str]) -> None:
+    """Optuna's trials hold a copy of each failure's reason."""
+    columns = map(sa.column, ("trial_user_attribute_id", "value_json"))
+    table = sa.table("trial_user_attributes", *columns, schema=schema)
+    if sa.inspect(connection).has_table(table.name, schema):
+        # Only a text can hold a secret.
+        _scrub_rows(connection, table, table.c.value_json.contains('"'), secrets)
+
+
+def _scrub_sqlite_studies(path: Path, secrets: set[str]) -> None:
+    if path.exists():
+        with sa.create_engine(sa.URL.create("sqlite", database=str(path)), poolclass=sa.NullPool).begin() as studies:
+            _scrub_studies(studies, None, secrets)
+            _erase_old_pages(studies.connection.driver_connection)
+
+
 def _erase_old_pages(sqlite: Any) -> None:
     """Rewrite the file and empty its log, since both keep earlier versions of rows, and deleted jobs."""
     # VACUUM cannot run in a transaction. If the server stops here, this migration is safe to run again.
     sqlite.commit()
-    for statement in ("VACUUM", "PRAGMA wal_checkpoint(TRUNCATE)", "BEGIN IMMEDIATE"):
-        sqlite.execute(statement).fetchall()
+    sqlite.execute("VACUUM")
+    sqlite.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()

@@ -23,7 +23,7 @@ LINK = "\n--- # deepspeed_config_file\n"
 
 BYTE_ORDER_MARK = "\ufeff"
 
-_MODEL_KEYS = {"model_name_or_path", "base_model", "model"}
+_TRAINING_KEYS = {"model_name_or_path", "base_model", "model", "output_dir", "per_device_train_batch_size"}
 _ENGINE_BLOCKS = ("deepspeed", "fsdp", "dist_config")
 _YAML_KEYS = "distributed_type|compute_environment|(deepspeed|fsdp)_config|base_model|model_name_or_path|fsdp"
 _YAML_KEY = re.compile(rf"^[ \t]*['\"]?({_YAML_KEYS})['\"]? *:", re.M)
@@ -161,7 +161,7 @@ def _values(data: Any) -> Iterator[tuple[str, Any]]:
 def _misread_settings(data: Data) -> Iterator[str]:
     """Yield the dates, and the keys that are not text, that stand where only a trainer's own options may have them."""
     yield from (str(key) for key in data if not isinstance(key, str))
-    is_training = bool(data.keys() & _MODEL_KEYS)
+    is_training = bool(data.keys() & _TRAINING_KEYS)
     for path, value in _values(data):
         if not is_training or path.startswith(_ENGINE_BLOCKS):
             if isinstance(value, datetime.date):

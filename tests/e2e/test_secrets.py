@@ -6,6 +6,7 @@ from autotune.local.outputs import OutputFolder
 from autotune.search.reuse.store import FOLDER_VARIABLE, Store
 from tests.support.checkpoints import save_checkpoint
 from tests.support.commands import USER_ENV, autotune, read_result
+from tests.support.jobs import tiny_job, write_job
 from tests.support.leaks import FILE, MARK, leaking_files
 from tests.support.released import Release
 
@@ -38,6 +39,16 @@ def test_only_the_tuned_file_holds_the_secrets(tmp_path):
     record.write_text(json.dumps(stored))
     Store(store)
     assert not leaking_files(store) and "AUTOTUNE_SECRET_1" in record.read_text()
+
+
+def test_the_worker_gets_the_secrets_and_reports_none(tmp_path):
+    script = "import os\nsecrets = os.environ['AUTOTUNE_SECRET_1'], os.environ['MY_API_KEY']\nprint(*secrets)\n"
+    (tmp_path / "train.py").write_text(f"{script}raise ValueError(f'refused {{secrets}}')\n")
+    job = tiny_job(model={"command": ["train.py", "--hub_token", f"{MARK}a"]}, hardware={"devices_per_node": 1})
+    env = USER_ENV | {"MY_API_KEY": f"{MARK}b"}
+    done = autotune("run", write_job(tmp_path, job), "--out", out := tmp_path / "out", env=env)
+    assert "refused ('***', '***')" in read_result(out)["error"]["message"]
+    assert not leaking_files(out) and MARK not in done.stdout + done.stderr
 
 
 def test_a_folder_that_a_release_wrote_is_masked_when_it_is_run_again(tmp_path):

@@ -34,7 +34,7 @@ def post(client, job, key="key"):
 
 
 def finish(server, worker, job_id, printed):
-    outcome = Outcome(state="error", reason=f"refused {printed}", log_tail=printed)
+    outcome = Outcome(state="crashed", reason=f"refused {printed}", log_tail=printed)
     worker.report(worker.next_trial(), Finding(outcome=outcome, log=f"logging in with {printed}"))
     return drive(server, worker, job_id)
 
@@ -66,7 +66,8 @@ def test_no_route_page_or_table_holds_a_secret(server, card):
     server.client.cancel(post(server.client, gpt2_job("none") | {"model": {"command": COMMAND, "folder": "/"}}, "own"))
     finish(server, ProtocolWorker(server.client, card, card), job_id, f"hf_{MARK}alice")
     user, csrf = logged_in(server)
-    form = csrf | SMALLEST | {"hardware.gpu": "none", "baseline.text": json.dumps({"comet": {"api_key": MARK}})}
+    own = json.dumps({"zero_optimization": {"stage": 2}, "train_batch_size": 32, "comet": {"api_key": MARK}})
+    form = csrf | SMALLEST | {"hardware.gpu": "none", "baseline.text": own, "baseline.config": "{micro_batch: 4}"}
     assert user.post("/jobs/new", data=form).status_code == 303
     replies = [
         user.post("/jobs/new", data=csrf | {"job": FILE, "action": "fill"}),
@@ -119,7 +120,11 @@ def test_what_a_release_stored_is_masked(release, new_database, start_server, tm
     folder, database, job = tmp_path / "data", new_database(), file_job("x")
     own = gpt2_job("none") | {"model": {"command": COMMAND, "folder": "/"}}
     with ReleasedServer(release, folder, database) as old:
-        worker = ProtocolWorker(old.client, "w", "x", knobs=("compile",))
+        worker = ProtocolWorker(old.client, "w", "x")
+        # That release gives a training file only to a worker that lists its knobs.
+        registration = worker.registration.model_dump(mode="json")
+        registration["machine"]["knobs"] = ["compile"]
+        old.client.request("PUT", worker.path, registration)
         first = drive(old, worker, post(old.client, job | {"name": "moonshot"}, "first"))
         before = finish(old, worker, job_id := post(old.client, job), f"{MARK}wandb")
         old.client.cancel(resumed := post(old.client, own, "own"))
