@@ -92,21 +92,56 @@ class TensorGroup(Frozen):
     trainable: bool
 
 
+class Workload(Frozen):
+    """The user's training, as its live trainer has it."""
+
+    trainer: str
+    ranks: Count
+    micro_batch: Count | None = None
+    grad_accum: Count | None = None
+    global_batch: Count | None = None
+    precision: Precision
+    optimizer: str | None = None
+    gradient_clipping: float | None = None
+    """Largest gradient norm: 0 for no clipping, and null if it could not be seen."""
+    schedule: str | None = None
+    seq_len: Count
+    """Tokens in the longest sample, or 1 for samples without tokens."""
+    notes: tuple[str, ...] = ()
+    inputs: dict[str, str] = Field(default_factory=dict)
+    """A stamp of each file that the run read, by its path."""
+
+
 class Script(Frozen):
-    """This says how the user's script trains."""
+    """How the user's command trains."""
 
     trainer: bool
-    """It trains with Hugging Face Trainer."""
+    """Whether it trains with Hugging Face Trainer."""
     reads_arguments: bool
-    """It takes TrainingArguments from its command line."""
-    loop: Literal["accelerate", "lightning"] | None = omitted()
-    """This runs its loop. With neither this nor `trainer`, it calls deepspeed.initialize."""
+    """Whether it takes TrainingArguments from its command line."""
+    loop: Literal["accelerate", "lightning", "torch"] | None = omitted()
+    """What runs its loop. With neither this nor `trainer`, it calls deepspeed.initialize."""
     arguments: dict[str, Any] = omitted({})
-    """This is what it does today, as Trainer's arguments would say it."""
+    """Its settings today, as Trainer's arguments would state them."""
     training: dict[str, Any] = omitted({})
-    """These are the job's other training fields that it shows."""
+    """Further fields of the job that it shows."""
     flags: dict[str, str] = omitted({})
-    """These flags of its own set the micro-batch and the accumulation."""
+    """Its own flags for the micro-batch and the accumulation."""
+    nodes: Count = omitted(1)
+    ranks: Count | None = omitted()
+    """Ranks that it starts on each node. Null if it leaves that to Autotune."""
+    grouped: bool = omitted(False)
+    """Whether its ranks form a process group."""
+    engine_by_launcher: bool = omitted(False)
+    """Whether `accelerate launch` turns DeepSpeed or FSDP on."""
+    compiles_blocks: bool = omitted(False)
+    needs_weights: bool = omitted(False)
+    """Whether it fails unless its checkpoint's weights are loaded."""
+    workload: Workload | None = omitted()
+
+    @property
+    def uses_engine(self) -> bool:
+        return self.engine_by_launcher or bool(self.arguments.get("deepspeed") or self.arguments.get("fsdp"))
 
     @property
     def by_trl(self) -> bool:
@@ -177,6 +212,8 @@ class ModelFacts(Architecture):
     packed_away: Whole = omitted(0)
     """Every other count takes a quantised weight at its stored size. The model has this many parameters more."""
     trainable_embedding_parameters: Whole = omitted(0)
+    synthetic_cause: str | None = omitted()
+    """Why a training file's own framework was not run, and what would allow that."""
     projected_parameters: Whole = omitted(0)
     """The optimizer projects the gradients of these elements to a low rank."""
     projected_state: Whole = omitted(0)

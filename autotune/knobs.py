@@ -165,6 +165,11 @@ class Config(_Fields):
         return IMPLICIT_DEFAULTS | self.knobs
 
     @property
+    def uses_engine(self) -> bool:
+        """Return whether it is more than plain PyTorch, which is one process or DDP."""
+        return self.family != ("fsdp", 0)
+
+    @property
     def plain(self) -> bool:
         """Return whether it uses no compilation and no fused kernel."""
         return all(self.__dict__[name] is None for name in NO_KERNELS)

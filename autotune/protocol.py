@@ -143,6 +143,11 @@ class Assignment(Frozen):
     architecture: Architecture | None = None
     engine_file: dict[str, Any] | None = None
     """This is the file to train from, exactly as it would be downloaded."""
+    command: str | None = None
+    """A launch trial runs this, exactly as it would be printed."""
+    files: dict[str, str] = Field(default_factory=dict)
+    in_code: dict[str, Any] = Field(default_factory=dict)
+    """TrainingArguments that the answer would tell the user to put into their script."""
     attempt: str = ""
     """The nodes of one attempt share this."""
     node_rank: int = 0
@@ -181,6 +186,8 @@ class Finding(Frozen):
     seconds: Number = 0
     elsewhere: bool = omitted(False)
     """The fault lies outside the worker's machine, as a hub's outage does, and does not count against it."""
+    job: Job | None = omitted()
+    """Comes with `model` for a command: the job as its live trainer completes it."""
     links: LinkProfile | None = None
     """These come with `model`, for a real job of several ranks."""
 

@@ -1,11 +1,11 @@
 """Defines a job's answer, as result.json and the REST API give it."""
 
 import pkgutil
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, computed_field
 
-from autotune.facts import Machine
+from autotune.facts import Machine, Workload
 from autotune.knobs import Config
 from autotune.links import Links
 from autotune.protocol import JobError, JobState
@@ -51,6 +51,8 @@ class Launch(Frozen):
     """The download needs these packages, and ran with these versions."""
     changes: tuple[Change, ...] = ()
     """These are the differences from the baseline."""
+    in_code: dict[str, Any] = omitted({})
+    """The TrainingArguments that `calls` set in a script of the user's."""
     launcher: str = omitted("trainer")
     """This is the job's `search.launcher`, which decides among `command`, `accelerate_command` and `python`."""
 
@@ -114,6 +116,9 @@ class Result(Frozen):
     id: str
     name: str
     state: JobState
+    trial_kind: Literal["launch", "synthetic"] | None = None
+    """`launch` trials run the user's own trainer and data, and `synthetic` ones Autotune's loop on random tokens."""
+    workload: Workload | None = omitted()
     best: Trial | None = None
     best_by_engine: dict[EngineName, Trial] = Field(default_factory=dict)
     best_plain: Trial | None = None

@@ -105,6 +105,7 @@ class Outcome(Frozen):
     """Each timed step took this long on its slowest rank."""
     spread: Number | None = None
     """This is the timed steps' standard deviation over their median."""
+    samples_per_s: Positive | None = omitted()
     split: Split | None = None
     collectives: Annotated[tuple[Collective, ...], Field(max_length=100)] = ()
     exposed_s: Number | None = None
@@ -139,6 +140,8 @@ class Outcome(Frozen):
     """torch.compile took this long, which is not part of `seconds`."""
     least_step_s: Positive | None = omitted()
     """A baseline that was cut off had shown by then that a whole step takes at least this long."""
+    rejected: bool = omitted(False)
+    """The launcher or the framework refused the config before it loaded a model, so no trial was spent."""
     driver: Label | None = None
     """This is the GPU driver of the worker that ran it."""
     log_tail: Annotated[str, Field(max_length=4000)] | None = None

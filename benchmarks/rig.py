@@ -13,6 +13,7 @@ from autotune.protocol import Assignment
 from autotune.search.candidates import Candidates
 from autotune.spec import Job
 from autotune.trainers.exports import trial_file
+from autotune.trainers.rendering import launch_fields
 from autotune.trial import Outcome, Plan
 from autotune.values import Device
 from autotune_worker.agent import work
@@ -52,19 +53,21 @@ class Rig:
         finding = work.perform(self.launcher, Assignment(lease="", job_id="", job=job))
         if not finding.model:
             raise RuntimeError(f"the probe failed: {finding}")
-        return Candidates(job, Facts(model=finding.model, machine=self.machine, links=finding.links))
+        return Candidates(finding.job or job, Facts(model=finding.model, machine=self.machine, links=finding.links))
 
     def assignment(self, candidates: Candidates, config: Config, **plan: Any) -> Assignment:
         job, model = candidates.job, candidates.facts.model
         usual = {"limit_gib": candidates.limit_gib, "timeout_s": 120, "emulated": job.hardware.emulated}
+        baseline = plan.get("purpose") == "baseline"
         return Assignment(
+            **launch_fields(config, job, candidates.facts, baseline=baseline),
             lease="",
             job_id="",
             job=job,
             plan=Plan(config=config, **usual | plan),
             links=candidates.links,
             architecture=model,
-            engine_file=trial_file(config, job, model, baseline=plan.get("purpose") == "baseline"),
+            engine_file=trial_file(config, job, model, baseline=baseline),
         )
 
     def run(self, candidates: Candidates, config: Config, **plan: Any) -> Outcome:

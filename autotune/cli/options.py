@@ -1,7 +1,7 @@
 """Declares the arguments and options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -12,6 +12,13 @@ JobFile = Annotated[
     Path, typer.Argument(metavar="JOB", help="A job, or a TRL, Axolotl or LLaMA-Factory training file.")
 ]
 Gpus = Annotated[int | None, typer.Option(min=1, max=8192, help="For a training file: how many GPUs it runs on.")]
+Task = Annotated[
+    Literal["sft", "dpo", "kto", "reward"] | None, typer.Option(help="The trainer of a TRL file that several accept.")
+]
+Synthetic = Annotated[
+    bool, typer.Option("--synthetic", help="For a training file: run Autotune's own loop, and not your framework.")
+]
+Emulate = Annotated[bool, typer.Option("--emulate", help="Let one device play one rank of the cluster.")]
 MaxTrials = Annotated[int | None, typer.Option(min=1, help="The search runs at most this many trials.")]
 MaxMinutes = Annotated[float | None, typer.Option(min=0.01, help="Trials take at most this long.")]
 Out = Annotated[Path, typer.Option(help="The folder for the result. Run again with it to resume.")]
@@ -23,12 +30,15 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Server = Annotated[str, typer.Option(envvar="AUTOTUNE_SERVER", help="The token comes from AUTOTUNE_TOKEN.")]
 
 
-def on_gpus(file: Path, gpus: int | None, **budget: float | None) -> JobSource:
+def on_gpus(
+    file: Path, gpus: int | None, task: str | None = None, emulate: bool = False, **search: float | None
+) -> JobSource:
     """Return the job of a file, with the options that a training file has no keys for."""
-    budget = {name: value for name, value in budget.items() if value}
-    if not (gpus or budget):
+    search = {name: value for name, value in search.items() if value}
+    given = [name for name, value in {"gpus": gpus, "task": task, "emulate": emulate, **search}.items() if value]
+    if not given:
         return file
     if not is_training_file(file):
-        flag = "--" + ("gpus" if gpus else next(iter(budget))).replace("_", "-")
+        flag = "--" + given[0].replace("_", "-")
         raise BadInput(flag, f"{flag} is for a training file, and {file} is none; set it in the job")
-    return AmendedFile(file, gpus, budget)
+    return AmendedFile(file, gpus, search, task, emulate)

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from autotune.api import connect, tune
 from autotune.cli import display
 from autotune.cli.answer import show_result, show_trials
-from autotune.cli.options import AsJson, Details, Gpus, JobFile, Server, on_gpus
+from autotune.cli.options import AsJson, Details, Emulate, Gpus, JobFile, Server, Synthetic, Task, on_gpus
 from autotune.cli.run import finish
 from autotune.client import DEFAULT_SERVER, Refused
 from autotune.errors import BadInput
@@ -29,11 +29,14 @@ def submit(
     out: Annotated[Path | None, typer.Option(help="Wait, then write the result's files to this folder.")] = None,
     key: Annotated[str | None, typer.Option(help="Submitting again with the same key gives the same job.")] = None,
     gpus: Gpus = None,
+    task: Task = None,
+    synthetic: Synthetic = False,
+    emulate: Emulate = False,
     details: Details = False,
     server: Server = DEFAULT_SERVER,
 ) -> None:
     """Submit a job to a server, and print its id."""
-    source = on_gpus(job_file, gpus)
+    source = on_gpus(job_file, gpus, task, emulate, synthetic=synthetic)
     if wait or out:
         announce = partial(print, flush=True)
         finish(tune(source, out, server, key=key, on_submit=announce, raise_on_error=False), out, details)

@@ -8,7 +8,19 @@ import typer
 from autotune import api
 from autotune.cli import display
 from autotune.cli.answer import show_result
-from autotune.cli.options import Details, Fresh, Gpus, JobFile, MaxMinutes, MaxTrials, Out, on_gpus
+from autotune.cli.options import (
+    Details,
+    Emulate,
+    Fresh,
+    Gpus,
+    JobFile,
+    MaxMinutes,
+    MaxTrials,
+    Out,
+    Synthetic,
+    Task,
+    on_gpus,
+)
 from autotune.report.instructions import is_empty
 from autotune.result import Result
 
@@ -18,6 +30,9 @@ def run(
     out: Out = Path("out"),
     fresh: Fresh = False,
     gpus: Gpus = None,
+    task: Task = None,
+    synthetic: Synthetic = False,
+    emulate: Emulate = False,
     max_trials: MaxTrials = None,
     max_minutes: MaxMinutes = None,
     ranks_per_device: Annotated[
@@ -26,7 +41,7 @@ def run(
     details: Details = False,
 ) -> None:
     """Run a job on this machine, and write its result and config files."""
-    job = on_gpus(job_file, gpus, max_trials=max_trials, max_minutes=max_minutes)
+    job = on_gpus(job_file, gpus, task, emulate, synthetic=synthetic, max_trials=max_trials, max_minutes=max_minutes)
     finish(api.tune(job, out, fresh=fresh, ranks_per_device=ranks_per_device, raise_on_error=False), out, details)
 
 

@@ -7,11 +7,10 @@ from typing import Annotated
 import typer
 
 from autotune import api
-from autotune.cli.options import Details, Fresh, MaxMinutes, MaxTrials, Out
+from autotune.cli.options import Details, Emulate, Fresh, MaxMinutes, MaxTrials, Out
 from autotune.cli.run import finish
-from autotune.jobs.typed_command import take_apart
-from autotune.local.script import script_job
-from autotune.spec import Budget
+from autotune.jobs.loading import TypedCommand
+from autotune.trainers.commands import take_apart
 
 
 def script(
@@ -19,12 +18,11 @@ def script(
         list[str], typer.Argument(metavar="[LAUNCHER] SCRIPT [ARGUMENTS]...", help="As you run it today.")
     ],
     seq_len: Annotated[
-        int | None, typer.Option(help="Tokens in the longest sample. Default: TRL's max_length.")
+        int | None, typer.Option(min=1, help="Tokens in the longest sample. Default: as in your data.")
     ] = None,
-    devices: Annotated[
-        int | None, typer.Option(min=1, help="Ranks on this machine. Default: the launcher's, or 1.")
-    ] = None,
+    devices: Annotated[int | None, typer.Option(min=1, help="Ranks on this machine. Default: the command's.")] = None,
     global_batch: Annotated[int | None, typer.Option(help="Default: the file's limits, else today's.")] = None,
+    emulate: Emulate = False,
     max_trials: MaxTrials = None,
     max_minutes: MaxMinutes = None,
     trial_timeout: Annotated[float | None, typer.Option(min=1, help="Seconds after which a trial is stopped.")] = None,
@@ -32,10 +30,17 @@ def script(
     fresh: Fresh = False,
     details: Details = False,
 ) -> None:
-    """Tune a script for Trainer, TRL, accelerate, Lightning or DeepSpeed. Autotune's options go before the command."""
+    """Tune the command that you train with. Autotune's options go before it."""
     typed = take_apart(command)
-    os.environ.update(typed.env)
-    job = script_job(typed, seq_len, devices, global_batch, trial_timeout or Budget().trial_timeout_s)
-    budget = {"max_trials": max_trials, "max_minutes": max_minutes, "trial_timeout_s": trial_timeout}
-    job["search"] = job.get("search", {}) | {name: value for name, value in budget.items() if value}
-    finish(api.tune(job, out, fresh=fresh, raise_on_error=False), out, details)
+    # The worker must choose its GPUs, and load its libraries, under the same variables as the command would.
+    os.environ.update(typed.env | ({"CUDA_VISIBLE_DEVICES": typed.gpus} if typed.gpus else {}))
+    fields = {
+        "training.seq_len": seq_len,
+        "training.global_batch": global_batch,
+        "hardware.devices_per_node": devices,
+        "search.max_trials": max_trials,
+        "search.max_minutes": max_minutes,
+        "search.trial_timeout_s": trial_timeout,
+    }
+    source = TypedCommand(tuple(command), {path: value for path, value in fields.items() if value}, emulate)
+    finish(api.tune(source, out, fresh=fresh, raise_on_error=False), out, details)

@@ -8,8 +8,9 @@ from autotune.engines.registry import ENGINES
 from autotune.errors import BadInput, suggest
 from autotune.spec.command import CHECKPOINTING_FLAGS, PLACEHOLDERS, flag_value, is_on, placeholders
 from autotune.spec.job import Job
+from autotune.trainers.commands import take_apart
+from autotune.trainers.reading import training_file_of
 
-_LAUNCHERS = ("torchrun", "deepspeed", "accelerate", "srun", "bash", "sh")
 _FIELD = "model.command"
 
 
@@ -17,13 +18,17 @@ def adopt_command(job: Job) -> Job:
     """Check the command, and take from it the defaults that it settles."""
     if not (words := job.model.command):
         return job
-    if re.fullmatch(r"(.*/)?python[0-9.]*", words[0]) and len(words) > 1:
-        return adopt_command(job.changed("model", command=words[1:]))
-    if words[0] in _LAUNCHERS or words[0].endswith(".sh") or (words[0].startswith("-") and words[:-1][:1] != ("-m",)):
-        raise BadInput(_FIELD, f"{_FIELD} starts with {words[0]}, but Autotune starts the ranks; begin with the script")
+    try:
+        first = take_apart(words).program[:1]
+    except BadInput as error:
+        raise BadInput(_FIELD, error.message) from None
+    if not first or (first[0].startswith("-") and first != ("-m",) and not take_apart(words).launcher):
+        raise BadInput(_FIELD, f"{_FIELD} names no script; begin with the script, or with its launcher")
     if unknown := sorted(placeholders(job) - set(PLACEHOLDERS)):
         name, fix = f"{{{unknown[0]}}}", suggest(unknown[0], PLACEHOLDERS).rstrip("?")
         raise BadInput(_FIELD, f"{_FIELD} holds {name}, which is no placeholder; {fix}, or {{{name}}} for that text")
+    if job.comes_from_run("baseline") or training_file_of(job):
+        return job
     return _adopt_todays_knobs(_adopt_training(_adopt_engine(job, words), words), words)
 
 

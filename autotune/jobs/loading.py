@@ -1,7 +1,10 @@
 """Loads a job with every file that it names, so that the server needs none of them."""
 
 import dataclasses
+import importlib.util
+import json
 import os
+import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -13,11 +16,16 @@ from autotune.jobs.code import with_code_folder
 from autotune.jobs.hub import fetch_config, read_config
 from autotune.jobs.parse import MAX_DEPTH, as_written, parse_job, tidy
 from autotune.jobs.spellings import blank_warnings
-from autotune.jobs.training_file import is_training_text, job_of_training_file
+from autotune.jobs.training_file import NODE_GPUS, NotModelled, is_training_text, job_of_training_file, launch_job_of
 from autotune.spec import Job
+from autotune.spec.command import CHECKPOINTING_FLAGS, escaped, flag_value
 from autotune.spec.job import MAX_BASELINE_CHARS
 from autotune.spec.text import read_document
-from autotune.trainers.reading import linked_path
+from autotune.trainers.commands import take_apart
+from autotune.trainers.frameworks.arguments import ACCUMULATION, MICRO_BATCH
+from autotune.trainers.frameworks.registry import FRAMEWORKS
+from autotune.trainers.reading import linked_path, training_file_of
+from autotune.trainers.reading import read as read_config_file
 from autotune.values import Device
 
 
@@ -28,10 +36,53 @@ class AmendedFile:
     path: Path
     gpus: int | None = None
     search: dict[str, Any] = dataclasses.field(default_factory=dict)
+    task: str | None = None
+    emulate: bool = False
+    launch_only: bool = False
+    """Leave all of the file to its framework, since synthetic trials cannot run it."""
 
 
-JobSource = str | os.PathLike[str] | dict[str, Any] | Job | AmendedFile
+@dataclasses.dataclass(frozen=True)
+class TypedCommand:
+    """A training command, with the fields of its job that were given beside it."""
+
+    words: tuple[str, ...]
+    fields: dict[str, Any] = dataclasses.field(default_factory=dict)
+    emulate: bool = False
+
+
+JobSource = str | os.PathLike[str] | dict[str, Any] | Job | AmendedFile | TypedCommand
 """A job is given as the path of its file, as plain data, or already typed."""
+# A command that overrules one of these keys is tuned by its flags, and not by its file.
+_TUNED_FLAGS = (MICRO_BATCH, ACCUMULATION, *CHECKPOINTING_FLAGS, "deepspeed", "fsdp", "torch_compile")
+
+
+def _emulate(job: dict[str, Any]) -> None:
+    put(job, "hardware.emulate", {"fabric": "infiniband_400"} if get(job, "hardware.nodes", 1) > 1 else {})
+
+
+def _job_of_command(source: TypedCommand) -> tuple[dict[str, Any], list[Path]]:
+    command, job, read = take_apart(source.words), dict[str, Any](), list[Path]()
+    framework = FRAMEWORKS.get(command.kind or "")
+    if framework and (name := framework.file_in(command)):
+        overruled = command.kind == "trl" and any(flag_value(command.program, flag) for flag in _TUNED_FLAGS)
+        if not overruled:
+            text, read = read_user_file(Path(name), "command")
+            job = launch_job_of(text, Path(name).name, task=command.launcher[1] if command.kind == "trl" else None)
+            del job["hardware"]["devices_per_node"]
+            job["hardware"].pop("nodes", None)
+    if command.kind is None and "hardware.devices_per_node" not in source.fields:
+        command = command._replace(launcher=("python",))
+    job["model"] = {"command": escaped(command.words), "folder": str(Path.cwd())}
+    put(job, "search.engines", get(job, "search.engines", ["deepspeed", "fsdp"]))
+    if command.nodes > 1:
+        put(job, "hardware.nodes", command.nodes)
+        put(job, "hardware.devices_per_node", command.ranks or NODE_GPUS)
+    for path, value in source.fields.items():
+        put(job, path, value)
+    if source.emulate or command.nodes > 1:
+        _emulate(job)
+    return job, read
 
 
 def _document(source: JobSource, found_gpus: int = 1) -> tuple[Any, Path, list[Path]]:
@@ -44,9 +95,15 @@ def _document(source: JobSource, found_gpus: int = 1) -> tuple[Any, Path, list[P
         source = AmendedFile(path)
     if isinstance(source, AmendedFile):
         text, read = read_user_file(source.path, "job")
-        job = job_of_training_file(text, source.path.name, source.gpus, found_gpus)
+        make = launch_job_of if source.launch_only else job_of_training_file
+        job = make(text, source.path.name, source.gpus, found_gpus, source.task)
         job["search"] |= source.search
+        if source.emulate:
+            _emulate(job)
         return _tidied(job), source.path.parent, read
+    if isinstance(source, TypedCommand):
+        job, read = _job_of_command(source)
+        return job, Path(), read
     return _tidied(_plain(source)), Path(), []
 
 
@@ -88,11 +145,28 @@ def load_inputs(
     A training file runs on all the GPUs that it finds, which are `found_gpus`. With `implied`, the job also holds
     what its baseline or its command settles.
     """
-    document, beside, read = _document(source, found_gpus)
-    if isinstance(document, dict):
-        read += _inline_baseline(document, beside) + _inline_profile(document, beside)
-    data, more = resolve_job(document, beside, default_device, implied=implied)
+    try:
+        document, beside, read = _document(source, found_gpus)
+        if isinstance(document, dict):
+            read += _inline_baseline(document, beside) + _inline_profile(document, beside)
+        data, more = resolve_job(document, beside, default_device, implied=implied)
+    except BadInput as error:
+        if not (file := _left_to_framework(source, error, runs_here=implied)):
+            raise
+        return load_inputs(file, default_device, found_gpus, implied=implied)
     return data, read + more
+
+
+def _left_to_framework(source: JobSource, error: BadInput, *, runs_here: bool) -> AmendedFile | None:
+    """Return a training file that only launch trials can run. An installed framework has the last word."""
+    if isinstance(source, str | os.PathLike) and is_training_file(Path(source)):
+        source = AmendedFile(Path(source))
+    if not isinstance(source, AmendedFile) or source.launch_only or source.search.get("synthetic"):
+        return None
+    framework = read_config_file(read_user_file(source.path)[0], source.path.name).settings.launcher
+    beyond_synthetic = isinstance(error, NotModelled) or error.field == "model.config.quantization_config"
+    can_launch = importlib.util.find_spec(framework) if runs_here and framework else beyond_synthetic
+    return dataclasses.replace(source, launch_only=True) if can_launch else None
 
 
 def load_for_estimate(source: JobSource) -> dict[str, Any]:
@@ -129,7 +203,15 @@ def resolve_job(
             raise BadInput("model.hf", f"model.hf is {name}, which does not exist; name a folder with a config.json")
         data["name"], data["model"]["config"] = job.title, read_config(read[0]) if read else fetch_config(name)
         data["model"]["config"] = parse_job(data, default_device, for_review=for_review).model.config
+    if (own := training_file_of(job)) and not job.model.folder:
+        data["model"]["folder"] = str(_working_folder(own.data, beside).resolve())
     return with_code_folder(data, beside), read
+
+
+def _working_folder(file: dict[str, Any], beside: Path) -> Path:
+    """A file is run from the current folder, unless more of its paths are found beside it."""
+    names = re.findall(r'"([^"]{1,200})"', json.dumps(file, default=str))
+    return max((Path(), beside), key=lambda base: sum(os.path.exists(base / name) for name in names))  # noqa: PTH110
 
 
 def _find(name: str, beside: Path) -> Path | None:

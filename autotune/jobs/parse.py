@@ -62,7 +62,11 @@ def examine(
 
 def as_written(data: Any) -> dict[str, Any]:
     """Return a valid job's own fields in their usual spelling, without what its baseline or its command implies."""
-    return Job.model_validate(tidy(data)[0]).model_dump(mode="json", exclude_unset=True)
+    job = Job.model_validate(tidy(data)[0])
+    written = job.model_dump(mode="json", exclude_unset=True, exclude={"from_run"})
+    for field in job.from_run.fields if job.from_run else ():
+        _leave_out(written, field)
+    return written
 
 
 def tidy(data: Any) -> tuple[dict[str, Any], list[BadInput]]:

@@ -16,6 +16,7 @@ from autotune.spec.presets import PRESETS
 from autotune.spec.quantization import DEQUANTISED, stored_quantization
 from autotune.spec.search import PLAIN_LAUNCHERS
 from autotune.spec.training import MAX_SEQ_LEN
+from autotune.trainers.reading import training_file_of
 
 MAX_LAYERS = 512
 MAX_PARAMETERS = 2 * 10**12
@@ -55,9 +56,11 @@ def _check_model(job: Job) -> None:
     }
     decided |= {"training.target_seq_len": job.training.target_seq_len} if model.factory else {}
     decided |= {"training.typical_seq_len": job.training.typical_seq_len} if model.command else {}
+    if job.comes_from_run("baseline") or job.comes_from_run("training.precision"):
+        del decided["model.quantization"]
     if model.own_code and (field := next((name for name, value in decided.items() if value), None)):
         raise BadInput(field, f"{field} is given, but the code in {model.own_code} decides that; remove it")
-    if model.folder and not model.own_code:
+    if model.folder and not (model.own_code or training_file_of(job)):
         raise BadInput(
             "model.folder", "model.folder is only for factory and command; name a model's folder in model.hf"
         )
@@ -115,6 +118,8 @@ def _check_lengths(job: Job, allowed: int, key: str) -> None:
 
 def _check_training(job: Job) -> None:
     training, ranks = job.training, job.dims().data_parallel
+    if training.seq_len < 2 and not job.model.command:
+        raise BadInput("training.seq_len", "training.seq_len is 1, but it must be at least 2")
     if (training.typical_seq_len or 0) > training.seq_len:
         raise BadInput(
             "training.typical_seq_len",
@@ -146,7 +151,7 @@ def _check_method(job: Job) -> None:
     if model.train_only and model.adapters:
         problem = f"model.train_only trains whole blocks, which {model.adapters_field} freezes"
         raise BadInput("model.train_only", f"{problem}; remove one")
-    if model.quantization and not model.adapters:
+    if model.quantization and not (model.adapters or model.command):
         raise BadInput("model.lora", f"model.lora is missing, and a {model.quantization} base cannot train; add lora")
     for field, texts in (
         ("model.freeze", model.freeze),
@@ -175,6 +180,8 @@ def _check_task(job: Job) -> None:
 
 def _check_optimizer(job: Job) -> None:
     training, launcher, field = job.training, job.search.launcher, "training.optimizer"
+    if training.optimizer == "other" and not job.model.command:
+        raise BadInput(field, f"{field} is other, which stands for a command's own optimizer; name one, such as adamw")
     if job.optimizer.package and (job.model.own_code or launcher in ("trl", "axolotl")):
         problem = f"{field} is {training.optimizer}, which Autotune cannot set up in {job.model.own_code or launcher}"
         raise BadInput(field, f"{problem}; use adamw, or a transformers model under trainer or llamafactory")

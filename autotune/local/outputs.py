@@ -53,7 +53,7 @@ def fetch_result(client: Client, job_id: str) -> Result:
 
 def user_file_mode(job: dict[str, Any], inputs: Sequence[Path]) -> int | None:
     """Return the permissions of the config file that a job was given, which is one of its inputs."""
-    name = get(job, "model.file.name") or get(job, "baseline.file")
+    name = get(job, "baseline.file")
     return next((stat.S_IMODE(path.stat().st_mode) & 0o777 for path in inputs if path.name == name), None)
 
 

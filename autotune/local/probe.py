@@ -9,14 +9,14 @@ from autotune.cards.assumed import described_machine
 from autotune.errors import BadInput, Failure
 from autotune.facts import Facts, Machine, ModelFacts
 from autotune.processes import die_with_parent
-from autotune.protocol import Registration, probe_timeout_s
+from autotune.protocol import Registration
 from autotune.spec import Job
 
 
-def ask_worker(question: str, argument: Any, timeout_s: float | None = None) -> Any:
+def ask_worker(question: str, argument: Any) -> Any:
     """Ask in a child process, since only the worker's package knows torch and the cards."""
     child = subprocess.run(
-        [sys.executable, "-P", "-m", "autotune_worker.query", question, *([str(timeout_s)] if timeout_s else [])],
+        [sys.executable, "-P", "-m", "autotune_worker.query", question],
         input=json.dumps(argument),
         capture_output=True,
         text=True,
@@ -36,8 +36,11 @@ def local_workers(ranks_per_device: int = 1) -> dict[str, Registration]:
 
 
 def probe_facts(job: Job) -> Facts:
+    if open_fields := [name for name in ("seq_len", "global_batch") if job.comes_from_run(f"training.{name}")]:
+        field = f"training.{open_fields[0]}"
+        raise BadInput(field, f"{field} is missing, and an estimate runs no trial that could learn it; add it")
     machine, data = assumed_machine(job), job.model_dump(mode="json", exclude_unset=True, exclude={"baseline"})
-    return Facts(model=ModelFacts.model_validate(ask_worker("model", data, probe_timeout_s(job))), machine=machine)
+    return Facts(model=ModelFacts.model_validate(ask_worker("model", data)), machine=machine)
 
 
 def assumed_machine(job: Job) -> Machine:

@@ -12,7 +12,8 @@ from rich.text import Text
 from autotune.client import Client
 from autotune.command import plain
 from autotune.protocol import ENDED, JobStatus
-from autotune.report.words import batch_legend
+from autotune.report.words import batch_legend, workload_in_words
+from autotune.result import Result
 from autotune.trial import PENDING, Trial
 
 _POLL_S = 0.5
@@ -36,6 +37,13 @@ def _trial_line(trial: Trial) -> str:
     if trial.state == "ok":
         return f"{name} {trial.speed:>11,.0f} tokens/s {origin(trial)}, {trial.peak_memory_gib:.1f} GiB"
     return f"{name} {trial.state}{' (emulated)' * trial.emulated}: {trial.reason}"
+
+
+def _introduction(result: Result) -> list[str]:
+    """Return what the probe has found out about the user's run."""
+    if result.workload:
+        return [workload_in_words(result.workload)]
+    return [finding.text for finding in result.findings if finding.kind == "synthetic_trials"]
 
 
 @contextmanager
@@ -64,11 +72,15 @@ def follow(client: Client, job_id: str, check: Callable[[JobStatus], None] | Non
     A caller that has started the job's worker itself gives a `check`, which raises if that worker will never run the
     job. Until then the worker is only starting, and nobody is told that one is missing.
     """
-    console, shown, waiting = Console(stderr=True), 0, None
+    console, shown, waiting, introduced = Console(stderr=True), 0, None, False
     with status_line() as (show_status, tell):
         while True:
             status = client.job(job_id)
             fresh = client.trials(job_id, offset=shown)
+            if fresh and not introduced:
+                introduced = True
+                for line in _introduction(client.result(job_id)):
+                    tell(line)
             while fresh and fresh[0].state not in PENDING:
                 if not shown:
                     tell(batch_legend(fresh[0].config))

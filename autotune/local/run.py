@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from autotune.client import Client
-from autotune.configs.paths import leaves
 from autotune.errors import BadInput, Failure
 from autotune.files import is_writable_folder
 from autotune.jobs.loading import JobSource, load_inputs
@@ -16,11 +14,12 @@ from autotune.jobs.parse import parse_job
 from autotune.local.outputs import OutputFolder, user_file_mode
 from autotune.local.probe import local_workers
 from autotune.local.progress import follow, say
+from autotune.local.resuming import submit_or_resume
 from autotune.local.service import LocalService, local_service
 from autotune.masking import Secrets, mask
-from autotune.protocol import MAX_PAGE, JobStatus, Registration
+from autotune.protocol import JobStatus, Registration
 from autotune.result import Result
-from autotune.spec import Budget, Job
+from autotune.spec import Job
 from autotune.values import Device
 
 _REFUSING_S, _STALLED_S = 10, 120
@@ -75,7 +74,7 @@ def _check_machine(job: Job, here: Registration) -> None:
         raise BadInput(
             "hardware.nodes",
             f"hardware.nodes is {job.hardware.nodes}, but `autotune run` has one; "
-            "add hardware.emulate, or submit it to a server",
+            "add --emulate or hardware.emulate, or submit it to a server",
         )
     if (path := job.hardware.nvme_path) and not is_writable_folder(Path(path)):
         raise BadInput(
@@ -113,7 +112,7 @@ def run_to_folder(
 ) -> Result:
     """Run the job and write its files. With a prefix it is one of several jobs, which their names tell apart."""
     client, out = service.client, folder.root / prefix
-    job_id = _submit_or_resume(client, data, local.parsed(data), out, data["name"] if prefix else None)
+    job_id = submit_or_resume(client, data, local.parsed(data), out, data["name"] if prefix else None, folder.data)
     say(f"Watch it live: {service.watch_link(job_id)}", error=True)
     try:
         follow(client, job_id, _StallCheck(service, out))
@@ -123,24 +122,3 @@ def run_to_folder(
         say(f"Interrupted. The result so far is in {out}; the same command resumes.", error=True)
         raise
     return folder.write_result(client, job_id, prefix)
-
-
-def _submit_or_resume(client: Client, data: dict[str, Any], job: Job, out: Path, name: str | None) -> str:
-    listed = [each for each in client.jobs(limit=MAX_PAGE) if not name or each.name.split() == name.split()]
-    earlier = client.job(listed[0].id) if listed else None
-    # A job that was refused has no trials to lose.
-    if not earlier or (earlier.error and earlier.error.kind == "bad_input"):
-        return client.submit(data).id
-    before, now = dict(leaves(earlier.job.model_dump())), dict(leaves(job.model_dump()))
-    changed = {path for path in before.keys() | now.keys() if before.get(path) != now.get(path)}
-    if beyond := sorted(changed - {f"search.{name}" for name in Budget.model_fields}):
-        raise BadInput(
-            beyond[0],
-            f"{out} holds the trials of a job that differs in {', '.join(beyond[:5])}; "
-            "add --fresh to discard them, or use another --out",
-        )
-    if changed or (earlier.error and earlier.error.kind != "trials"):
-        budget = {path.removeprefix("search."): now[path] for path in changed}
-        client.resume(earlier.id, Budget(**budget))
-    say(f"Resuming job {earlier.id} in {out}.", error=True)
-    return earlier.id

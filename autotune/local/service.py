@@ -20,8 +20,10 @@ from autotune.masking import PLACEHOLDER, Secrets
 from autotune.processes import die_with_parent
 from autotune.search.reuse.store import user_folder
 from autotune.spec import Job
+from autotune.trainers.reading import may_run_code
 from autotune.values import Device
 
+_SANDBOX = "AUTOTUNE_SANDBOX"
 _STOP_S = 10
 _DISK_CHECK_S = 3
 
@@ -68,14 +70,17 @@ def local_service(
     folder: Path, job: Job, default_device: Device, ranks_per_device: int, secrets: Secrets
 ) -> Iterator[LocalService]:
     token = token_urlsafe(32)
-    env = {name: value for name, value in os.environ.items() if not name.startswith("AUTOTUNE_")}
+    env = {name: value for name, value in os.environ.items() if not name.startswith("AUTOTUNE_") or name == _SANDBOX}
     env |= {"AUTOTUNE_TOKEN": token, "AUTOTUNE_DEFAULT_DEVICE": default_device}
     # On a cluster the folder is often on a network file system.
     env["AUTOTUNE_WAL"] = "false"
     if store := user_folder():
         env["AUTOTUNE_TRIAL_STORE"] = str(store)
     device, nvme_path = job.hardware.device, job.hardware.nvme_path
-    allowed = ["--allow-user-code", *([f"--allow-nvme={nvme_path}"] if nvme_path else [])]
+    # A worker that may run code loads more libraries as it starts.
+    allowed = ["--allow-user-code"] if may_run_code(job) else []
+    if nvme_path:
+        allowed.append(f"--allow-nvme={nvme_path}")
     for engine, install in SEPARATE_INSTALLS.items():
         if engine not in job.engines:
             # Its self-test would add to the wait.

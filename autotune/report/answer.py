@@ -55,6 +55,17 @@ def _of_baseline(trial: Trial, comparison: baseline.Comparison | None, candidate
         yield found("baseline_failed", config=trial.config.label, state=trial.state, reason=trial.reason)
 
 
+def _of_trial_kind(candidates: Candidates) -> Findings:
+    model = candidates.facts.model
+    if model.script and model.script.workload:
+        weightless = candidates.job.hardware.emulated and not (model.script.needs_weights or model.packed_away)
+        weights = ", with random weights" if weightless else ""
+        yield found("launch_trials", trainer=model.script.workload.trainer, weights=weights)
+        yield from (found("trial_note", message=note) for note in model.script.workload.notes)
+    elif model.synthetic_cause:
+        yield found("synthetic_trials", cause=model.synthetic_cause.rstrip("."))
+
+
 def _of_cut_off_baseline(trial: Trial, speedup: float) -> ResultFinding:
     budget = "trial_timeout_s" if trial.state == "timeout" else "max_minutes"
     figures = {"seconds": trial.seconds or 0, "step_s": trial.least_step_s, "budget": budget}
@@ -74,7 +85,7 @@ def build_result(
     if not candidates:
         return _with_findings(result, findings)
     job, machine = candidates.job, candidates.facts.machine
-    ranked = standings(trials)
+    ranked, script = standings(trials), candidates.facts.model.script
     choose = partial(winner, screened=job.screened)
     best, plain = choose(ranked), choose([each for each in ranked if each.config.plain])
     bests = {engine: top for engine in ENGINES if (top := choose(ranked, engine))}
@@ -90,6 +101,8 @@ def build_result(
     made = {engine: download_of(each.trial, candidates, runner_up=each is not best) for engine, each in bests.items()}
     launches = {engine: each.launch for engine, each in made.items()}
     update: dict[str, Any] = {
+        "trial_kind": "launch" if script else "synthetic",
+        "workload": script and script.workload,
         "baseline": own_trial,
         "best_by_engine": {engine: each.trial for engine, each in bests.items()},
         "launch_by_engine": launches,
@@ -162,6 +175,7 @@ def build_result(
         update["speedup_at_least"], own_findings = bound, [_of_cut_off_baseline(own_trial, bound)]
     # A comparison is the headline. Without one, the baseline is an aside.
     findings = own_findings + findings if comparison or "speedup_at_least" in update else findings + own_findings
+    findings += _of_trial_kind(candidates)
     if earlier:
         update["drew_on"] = drew_on(earlier)
         findings += reuse_findings(earlier, trials, candidates)

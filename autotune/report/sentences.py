@@ -47,6 +47,9 @@ SENTENCES: dict[str, dict[str, str]] = {
         "over {steps} whole steps {where}. It peaked at {peak_gib:.2f} GiB of the {limit_gib:.2f} GiB allowed.",
     },
     "origin": {
+        "launch_trials": "Each trial ran your own launch: {trainer}, on your data{weights}.",
+        "synthetic_trials": "These are synthetic trials, on full rows of random tokens. Your trainer and your data "
+        "were not run, because {cause}.",
         "emulated_range": "By the errors that emulation has shown, real ranks are likely to reach {low:,.0f} to "
         "{high:,.0f} tokens/s.",
         "drew_on": "The search drew on {trials:#earlier trial} of {jobs:list}. None of the figures here is theirs.",

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from autotune.report.findings import paragraphs
-from autotune.report.words import batch_in_words, batch_legend, in_words
+from autotune.report.words import batch_in_words, batch_legend, in_words, workload_in_words
 from autotune.result import Launch, Result
 from autotune.trial import MEMORY_FAILURES, PENDING, Trial
 
@@ -288,4 +288,5 @@ class Summary:
             return self.result.explanation.splitlines() if self.trial else []
         topics = "baseline", "winner", "kernels", "layout", "time", "run", "network", "limits", "knobs"
         said = self._said(*topics, *() if self.trial else ("origin",))
-        return [each for each in said if each not in self.layout]
+        read = [workload_in_words(self.result.workload)] if self.result.workload else []
+        return read + [each for each in said if each not in self.layout]

@@ -1,5 +1,6 @@
 """Spells a config out for someone who has not met its short label."""
 
+from autotune.facts import Workload
 from autotune.knobs import Config
 
 
@@ -16,6 +17,22 @@ def batch_in_words(config: Config) -> str:
     samples = f"{config.micro_batch:,} sample{'s' * (config.micro_batch > 1)}"
     passes = f"{config.grad_accum:,} such passes make" if config.grad_accum > 1 else "one pass makes"
     return f'A rank takes {samples} at a time, and {passes} an optimizer step (written "{_batch(config)}").'
+
+
+def workload_in_words(workload: Workload) -> str:
+    ranks = f"{workload.ranks} rank{'s' if workload.ranks > 1 else ''}"
+    parts = [f"{workload.trainer} on {ranks}"]
+    if workload.micro_batch:
+        total = f", a global batch of {workload.global_batch}" if workload.global_batch else ""
+        parts.append(f"{workload.micro_batch} x {workload.grad_accum}{total}")
+    parts += filter(None, (workload.precision, workload.optimizer))
+    if workload.gradient_clipping is not None:
+        parts.append(f"clipping at {workload.gradient_clipping:g}" if workload.gradient_clipping else "no clipping")
+    if workload.schedule:
+        parts.append(f"schedule {workload.schedule}")
+    if workload.seq_len > 1:
+        parts.append(f"samples of up to {workload.seq_len:,} tokens")
+    return f"Read from your run: {'; '.join(parts)}."
 
 
 def batch_legend(config: Config | None = None) -> str:

@@ -59,7 +59,7 @@ def plan_next(
     stop: StopReason
     if not proposal:
         stop = "converged" if durations else "no_candidates"
-    elif len(searched) >= search.max_trials:
+    elif sum(not trial.rejected for trial in searched) >= search.max_trials:
         stop = "max_trials"
     elif search_left_s <= (statistics.median(durations) if durations else 0):
         stop = "max_minutes"

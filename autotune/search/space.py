@@ -106,6 +106,8 @@ class Space:
                 field, f"{field} and search.space leave out DDP, which this script needs; allow fsdp at stage 0"
             )
         self.offloads = {family: offloads(job, family) for family in self.families}
+        if model.script and job.hardware.ranks == 1:
+            self._keep_what_one_rank_gains(model.script)
         self.layouts = self._layouts(context, wide=wide and context.tries_switches)
         self.families = list(self.layouts)
         used = {layout.sample_ranks for each in self.layouts.values() for layout in each}
@@ -121,6 +123,15 @@ class Space:
         if not self.checkpointing:
             field = "search.space.activation_checkpointing"
             raise BadInput(field, f"{field} is true, but this model cannot checkpoint; remove it")
+
+    def _keep_what_one_rank_gains(self, script: Script) -> None:
+        """With nothing to shard over, an engine gives only offload. The user's own, or one that is listed, stays."""
+        if script.uses_engine or self.job.search.space.stage or ("fsdp", 0) not in self.families:
+            return
+        for family in self.families:
+            if family != ("fsdp", 0):
+                self.offloads[family] = [offload for offload in self.offloads[family] if any(offload)]
+        self.families = [family for family in self.families if self.offloads[family]]
 
     def _layouts(self, context: Context, *, wide: bool) -> dict[Family, list[Layout]]:
         """Return the layouts that can run, for each family that has any."""
@@ -274,7 +285,7 @@ def _script_runs(script: Script | None, family: Family, job: Job) -> bool:
     Without GPUs, accelerate starts no FSDP, and gives each of DeepSpeed's ranks all of the data.
     """
     engine = ENGINES[family[0]]
-    if not (script and script.loop) or family[1] == engine.default_stage:
+    if not (script and script.loop) or family[1] == engine.default_stage or job.search.launcher not in PLAIN_LAUNCHERS:
         return True
     alone = engine.default_stage is None and job.hardware.ranks == 1
     return script.loop == "accelerate" and (job.hardware.device == "cuda" or alone)

@@ -16,6 +16,11 @@ def placeholders(job: Job) -> set[str]:
     return {name for word in job.model.command or () for name in PLACEHOLDER.findall(word)}
 
 
+def escaped(words: Sequence[str]) -> list[str]:
+    """Return typed words so that nothing in them is taken for a placeholder."""
+    return [PLACEHOLDER.sub(r"{\g<0>}", word) for word in words]
+
+
 def flag_value(words: Sequence[str], name: str) -> str | None:
     """Return a flag's value as argparse would: the last counts, and one that stands alone is "true"."""
     value = None

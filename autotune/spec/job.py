@@ -1,21 +1,24 @@
 """Defines a job and what follows from its fields. Rules that span fields are in `autotune.jobs.rules`."""
 
-from typing import Annotated, Any
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from autotune.declarations import Knob
 from autotune.knobs import KNOBS, SEPARATE_INSTALLS, Config, KnobValue
 from autotune.parallel import ParallelDims
 from autotune.spec.hardware import Hardware
 from autotune.spec.model import Model
-from autotune.spec.optimizers import OPTIMIZERS, Optimizer
+from autotune.spec.optimizers import OPTIMIZERS, SHARDED_OTHER, Optimizer
 from autotune.spec.search import PLAIN_LAUNCHERS, Search
 from autotune.spec.section import Section
-from autotune.spec.training import Training
+from autotune.spec.training import MAX_BATCH, Training
 from autotune.values import (
     Device,
     EngineName,
+    Frozen,
     Label,
     Precision,
     omitted,
@@ -38,10 +41,37 @@ class Baseline(Section):
     """These are knobs that are set outside the file, such as `micro_batch` and `activation_checkpointing`; or all of
     them.
     """
+    task: Literal["sft", "dpo", "kto", "reward"] | None = omitted()
+    """The trainer of a TRL file that several would accept: `sft`, `dpo`, `kto` or `reward`."""
+
+
+class FromRun(Frozen):
+    """What a job takes from the user's own run. Autotune fills this in."""
+
+    fields: tuple[Label, ...] = ()
+    """Fields that the job left open. Until the probe has run the command, they hold stand-ins."""
+    decided: tuple[Label, ...] = omitted(())
+    """Fields in which the job overrules its training file."""
+    file: Label | None = omitted()
+    text: Annotated[str, Field(max_length=MAX_BASELINE_CHARS)] | None = omitted()
+    """The training file that the command names."""
+
+
+_STAND_INS = {
+    "training.seq_len": 2,
+    "training.global_batch": {"min": 1, "max": MAX_BATCH},
+    "hardware.devices_per_node": 1,
+}
 
 
 def _as_baseline(value: Any) -> Any:
     return {"file": value} if isinstance(value, str) else value
+
+
+def _script_name(words: Sequence[str]) -> str | None:
+    files = (word for word in words if word.endswith((".py", ".yaml", ".yml")) and "=" not in word)
+    others = (word for word in words[words.index("-m") + 1 if "-m" in words else 0 :] if "=" not in word)
+    return max(files, key=lambda word: word.endswith(".py"), default=None) or next(others, None)
 
 
 class Job(Section):
@@ -52,11 +82,35 @@ class Job(Section):
     hardware: Hardware = Hardware()
     search: Search = Search()
     baseline: Annotated[Baseline | None, BeforeValidator(_as_baseline)] = omitted()
+    from_run: SkipJsonSchema[FromRun | None] = omitted()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_to_run(cls, data: Any) -> Any:
+        """A command settles its own length, batch and ranks, where the job does not."""
+        if not (isinstance(data, dict) and isinstance(data.get("model"), dict) and data["model"].get("command")):
+            return data
+        data, left_open = dict(data), []
+        for path, stand_in in _STAND_INS.items():
+            name, _, key = path.partition(".")
+            if isinstance(section := data.get(name, {}), dict) and key not in section and not data.get("from_run"):
+                data[name] = section | {key: stand_in}
+                left_open.append(path)
+        return data | {"from_run": {"fields": left_open}} if left_open else data
+
+    def comes_from_run(self, field: str) -> bool:
+        return bool(self.from_run and field in self.from_run.fields)
+
+    def is_decided(self, field: str) -> bool:
+        return bool(self.from_run and field in self.from_run.decided)
+
+    def decided(self, field: str) -> "Job":
+        return self.changed("from_run", decided=(field,))
 
     @property
     def title(self) -> str:
         model = self.model
-        code = model.factory or next((word for word in model.command or () if word != "-m"), None)
+        code = model.factory or _script_name(model.command or ())
         return self.name or model.preset or model.hf or code or str((model.config or {}).get("model_type"))
 
     @property
@@ -132,6 +186,8 @@ class Job(Section):
 
     @property
     def optimizer(self) -> Optimizer:
+        if self.training.optimizer == "other" and self.baseline and self.baseline.config.get("stage") != 0:
+            return SHARDED_OTHER
         return OPTIMIZERS[self.training.optimizer]
 
     @property

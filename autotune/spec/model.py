@@ -101,9 +101,9 @@ class Model(Section):
     The worker must allow code.
     """
     command: Annotated[tuple[Word, ...], Field(min_length=1, max_length=500)] | None = omitted()
-    """This is your own script and its arguments, with placeholders such as `{config}`. The worker must allow code."""
+    """Your own training command, with any variables, launcher and placeholders. The worker must allow code."""
     folder: Word | None = omitted()
-    """This is where your code runs, and is imported from. The CLI sets it to where it finds that code."""
+    """Where your code or your training file runs. The CLI sets it."""
     attention: Literal["sdpa", "eager", "flash_attention_2", "flash_attention_3"] | None = None
     """This is the attention as transformers names it. The default is `sdpa` where the model has it, else `eager`."""
     extend_context: bool = omitted(False)

@@ -15,6 +15,7 @@ OptimizerName = Literal[
     "muon",
     "adam_mini",
     "apollo",
+    "other",
 ]
 
 
@@ -86,4 +87,8 @@ OPTIMIZERS: dict[OptimizerName, Optimizer] = {
     "apollo": Optimizer(
         "autotune.edits.apollo:apollo", {}, None, 2, by_matrix=True, package="apollo-torch", temporaries=2
     ),
+    # The user's own, which is not known to work on shards.
+    "other": Optimizer("autotune:unknown", {}, None, 2, by_matrix=True),
 }
+SHARDED_OTHER = Optimizer("own:unknown", {}, None, 2)
+"""The user's own optimizer, where their run shards it already."""

@@ -65,6 +65,8 @@ class Search(Budget):
     """Search `compile`, `fused_loss` and `fused_layers`. With false, only the values that you list are tried."""
     edits: bool = omitted(False)
     """Allow answers that need one added line, `autotune.apply(model, "tuned")`. `launcher: torch` implies it."""
+    synthetic: bool = omitted(False)
+    """Give a training file synthetic trials, even where its framework could run."""
     reuse: bool = omitted(True)
     """Start from what earlier jobs measured. With false, the job draws on none, and no later job draws on it."""
     screen: bool = omitted(False)

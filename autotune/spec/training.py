@@ -45,8 +45,8 @@ def _batch_form(value: Any) -> str:
 
 
 class Training(Section):
-    seq_len: Length
-    """This is the longest sample, which is what must fit."""
+    seq_len: Annotated[Count, Field(le=MAX_SEQ_LEN)]
+    """This is the longest sample, which is what must fit. A command may leave it to its data."""
     target_seq_len: Length | None = None
     """This is the longest output of an encoder-decoder. The default is `seq_len`."""
     typical_seq_len: Length | None = None

@@ -1,5 +1,7 @@
 """Works out what the job's baseline settles for every trial, and which knobs it has itself."""
 
+import dataclasses
+
 from pydantic import TypeAdapter, ValidationError
 
 from autotune.configs.findings import quoted
@@ -15,7 +17,7 @@ from autotune.spec.batch import possible_sample_ranks
 from autotune.spec.job import Job
 from autotune.trainers.batch import split_batch
 from autotune.trainers.frameworks.settings import read_training
-from autotune.trainers.reading import baseline_file
+from autotune.trainers.reading import baseline_file, training_file_of
 
 _BATCH = ("micro_batch", "grad_accum")
 OFFLOADS = ("offload_optimizer", "offload_param")
@@ -25,7 +27,7 @@ _KNOBS: dict[str, TypeAdapter[object]] = {name: TypeAdapter(knob.type) for name,
 
 def adopt_baseline(job: Job) -> Job:
     """Check the baseline, and fill in what the job leaves to it. Adopting again changes nothing."""
-    if not job.baseline:
+    if not job.baseline or _is_left_to_framework(job):
         return job
     if theirs := _usable_file(job):
         job = ENGINES[theirs.settings.engine].adopt(_adopt_training(job, theirs.settings), theirs)
@@ -42,12 +44,19 @@ def adopt_baseline(job: Job) -> Job:
     return job
 
 
+def _is_left_to_framework(job: Job) -> bool:
+    """Return whether the baseline is a training file that the probe has yet to run."""
+    return bool(job.model.command and not job.comes_from_run("baseline") and training_file_of(job))
+
+
 def baseline_config(job: Job, model: Architecture) -> Config | None:
     """Return the config that the user runs today. FSDP1 is given as its FSDP2 equivalent."""
     if not job.baseline:
         return None
     # A script may set switches that its command line does not show, as TRL turns checkpointing on.
     todays = read_training(model.script.arguments).knobs if model.script else {}
+    if todays.get("compile") and model.script and model.script.compiles_blocks:
+        todays["compile"] = "blocks"
     stated = {knob: value for knob, value in todays.items() if knob not in _BATCH} | _stated(job)
     knobs = ENGINES[stated["engine"]].baseline_knobs(stated, job, model, baseline_file(job))
     acting = (*COMMON_KNOBS, *_acting(stated))
@@ -68,9 +77,13 @@ def _usable_file(job: Job) -> UserFile | None:
     if errors := theirs.review.errors:
         more = f" (`autotune check` lists {len(errors) - 1} more)" * (len(errors) > 1)
         raise BadInput(field, f"baseline {name}: {errors[0].message}{more}")
-    if theirs.settings.unsupported:
+    unsupported = theirs.settings.unsupported
+    if job.comes_from_run("baseline"):
+        # Launch trials run the rest as it is, but another engine would give these ranks samples of their own.
+        unsupported = tuple(setting for setting in unsupported if "parallel" in setting)
+    if unsupported:
         rule = "which trials cannot hold equal across configs; remove it from the baseline to tune the rest"
-        raise BadInput(field, f"baseline {name}: {theirs.settings.unsupported[0]}, {rule}")
+        raise BadInput(field, f"baseline {name}: {unsupported[0]}, {rule}")
     if theirs.settings.stage is None:
         raise BadInput(
             field, f"baseline {name} names a deepspeed_config_file that was not sent; give that file instead"
@@ -79,7 +92,9 @@ def _usable_file(job: Job) -> UserFile | None:
 
 
 def _adopt_training(job: Job, settings: Settings) -> Job:
-    if settings.optimizers and settings.optimizers[0] not in _OPTIMIZERS:
+    if settings.optimizers and settings.optimizers[0] not in _OPTIMIZERS and job.comes_from_run("baseline"):
+        settings = dataclasses.replace(settings, optimizers=("other",))
+    elif settings.optimizers and settings.optimizers[0] not in _OPTIMIZERS:
         problem = f"the baseline's optimizer.type is {settings.optimizers[0]}, which Autotune cannot run"
         raise BadInput("baseline.file", f"{problem}; use one of {', '.join(_OPTIMIZERS)}")
     precisions = settings.precisions

@@ -1,5 +1,7 @@
 """Makes the file that a trial trains from, and the files that the user downloads."""
 
+import json
+
 from autotune.configs.paths import Data
 from autotune.configs.writing import Export
 from autotune.engines.base import FileRequest
@@ -28,6 +30,12 @@ def file_request(config: Config, job: Job, model: Architecture, baseline: bool) 
 
 def trial_file(config: Config, job: Job, model: Architecture, *, baseline: bool = False) -> Data:
     return ENGINES[config.engine].trial_file(file_request(config, job, model, baseline))
+
+
+def unresolved_file(config: Config, job: Job) -> str:
+    """Return an engine's file for a model that is not known yet."""
+    unknown = Architecture(config={}, kind="own", block_classes=(), parameters=1)
+    return json.dumps(trial_file(config, job, unknown))
 
 
 def downloads(config: Config, job: Job, model: Architecture, *, baseline: bool = False) -> dict[str, str]:

@@ -2,11 +2,12 @@
 
 import dataclasses
 from functools import lru_cache
+from typing import NamedTuple
 
 from autotune.configs.findings import Review, finding
 from autotune.configs.paths import Data, get
 from autotune.configs.settings import Kind, Settings, UserFile
-from autotune.configs.text import LINK, mark_findings, parse
+from autotune.configs.text import LINK, Document, mark_findings, parse
 from autotune.engines.deepspeed import keys as deepspeed_keys
 from autotune.engines.deepspeed.accelerate import LINKED_FILE
 from autotune.engines.deepspeed.accelerate import linked_path as accelerate_link
@@ -37,6 +38,29 @@ def linked_path(data: Data) -> str | None:
     """Return the path of the DeepSpeed file that an accelerate file or a training file names."""
     named = data.get("deepspeed") or get(data, V1_DEEPSPEED_FILE)
     return named if isinstance(named, str) else accelerate_link(data)
+
+
+class TrainingFile(NamedTuple):
+    name: str
+    text: str
+    """The file, followed by the DeepSpeed file that it names."""
+    document: Document
+    data: Data
+
+
+def training_file_of(job: Job) -> TrainingFile | None:
+    """Return the framework's file that the job tunes. Once its framework has run, it is no longer the baseline."""
+    source = job.from_run if job.from_run and job.from_run.text else job.baseline
+    if not (source and source.text):
+        return None
+    theirs = read(source.text, source.file or "baseline.text")
+    if not (theirs.settings.launcher and (document := theirs.documents["training"]).data):
+        return None
+    return TrainingFile(source.file or f"{theirs.settings.launcher}.yaml", source.text, document, document.data)
+
+
+def may_run_code(job: Job) -> bool:
+    return bool(job.model.own_code or (training_file_of(job) and not job.search.synthetic))
 
 
 def baseline_file(job: Job) -> UserFile | None:

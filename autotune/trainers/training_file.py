@@ -5,60 +5,117 @@ import difflib
 import re
 from pathlib import PurePosixPath
 
+from autotune.configs.paths import Data
 from autotune.configs.writing import Export
 from autotune.engines.registry import ENGINES
-from autotune.facts import Architecture, Machine
+from autotune.facts import Architecture, Machine, Script
 from autotune.knobs import Config
 from autotune.result import Launch
 from autotune.spec.job import Job
+from autotune.trainers.baseline import baseline_config
+from autotune.trainers.commands import Command, take_apart
 from autotune.trainers.exports import file_names, file_request
-from autotune.trainers.frameworks.base import Tuned
+from autotune.trainers.frameworks.arguments import ACCUMULATION, MICRO_BATCH
+from autotune.trainers.frameworks.base import ENGINE_KEYS, Framework, Tuned
 from autotune.trainers.frameworks.registry import FRAMEWORKS, framework_of
 from autotune.trainers.launch import decided_arguments
-from autotune.trainers.launchers import command
-from autotune.trainers.reading import baseline_file
+from autotune.trainers.reading import training_file_of
+from autotune.trainers.script import filled, needs_other_ranks, with_environment
 
 _TAKEN = {name for engine in ENGINES for name in file_names(engine)}
 
 
 def training_file_name(job: Job, suffix: str = "") -> str | None:
     """Return the name of the user's own file, as far as that is safe as a path, if the launcher has one."""
-    if job.search.launcher not in FRAMEWORKS or job.model.own_code:
+    own = training_file_of(job)
+    if job.search.launcher not in FRAMEWORKS or (job.model.own_code and not own):
         return None
-    theirs = baseline_file(job)
-    given = PurePosixPath((job.baseline and theirs and theirs.settings.launcher and job.baseline.file) or "")
+    given = PurePosixPath(own.name if own else "")
     stem = re.sub(r"[^\w.-]", "_", given.stem).lstrip(".-")[:100] or job.search.launcher
     name = stem + suffix + (".yml" if given.suffix == ".yml" else ".yaml")
     return f"tuned_{name}" if name in _TAKEN else name
+
+
+def _revised(
+    framework: Framework, data: Data, config: Config, job: Job, machine: Machine, model: Architecture, *, baseline: bool
+) -> Data:
+    engine_file = ENGINES[config.engine].download(file_request(config, job, model, baseline)).data
+    revised = {key: copy.deepcopy(value) for key, value in data.items() if key not in framework.launcher_keys}
+    framework.revise(revised, Tuned(config, job, machine, engine_file, decided_arguments(config, job, machine)))
+    return revised
+
+
+def _only_changes(data: Data, at_baseline: Data, at_config: Data, *, sets_engine: bool) -> Data:
+    """Apply just the keys in which the two revisions differ, so that all else stays as the user wrote it."""
+    changed = dict(data)
+    for key in data | at_config:
+        is_due = sets_engine if key.startswith(ENGINE_KEYS) else at_baseline.get(key) != at_config.get(key)
+        if is_due and key in at_config:
+            changed[key] = at_config[key]
+        elif is_due:
+            changed.pop(key, None)
+    return changed
+
+
+def _for_launch_trials(
+    framework: Framework, data: Data, config: Config, job: Job, machine: Machine, model: Architecture, script: Script
+) -> tuple[Data, Command]:
+    """Return the file's contents, and the user's own command for it."""
+    own = baseline_config(job, model) or config
+    as_typed = config == own and not config.on_nvme
+    own = own.model_copy(
+        update={"micro_batch": script.arguments[MICRO_BATCH], "grad_accum": script.arguments[ACCUMULATION]}
+    )
+    command = take_apart(filled(job.model.command or (), config, job, ""))
+    # The file takes the engine over from an accelerate config, which would overrule it.
+    relaunch = needs_other_ranks(config, job, script) or (script.engine_by_launcher and not as_typed)
+    sets_engine = (config.uses_engine or script.uses_engine) and (relaunch or not as_typed)
+    revisions = [
+        _revised(framework, data, variant, job, machine, model, baseline=is_own)
+        for variant, is_own in ((own, True), (config, as_typed))
+    ]
+    changed = _only_changes(data, *revisions, sets_engine=sets_engine)
+    if relaunch:
+        changed = {key: value for key, value in changed.items() if key not in framework.launcher_keys}
+        command = framework.on_ranks(command, job, machine)
+        if script.engine_by_launcher and job.precision != "fp32":
+            command.env["ACCELERATE_MIXED_PRECISION"] = job.precision
+    return changed, with_environment(command, config, job, machine, as_typed=as_typed)
 
 
 def with_training_file(
     launch: Launch, config: Config, job: Job, machine: Machine, model: Architecture, name: str, *, baseline: bool
 ) -> tuple[Launch, dict[str, str]]:
     """Return the launch as the framework's own, and the files that this adds."""
-    request = file_request(config, job, model, baseline)
-    original = request.theirs.documents.get("training") if request.theirs and request.theirs.settings.launcher else None
-    before = (original and original.data) or {}
+    own = training_file_of(job)
+    original, before = own and own.document, own.data if own else {}
     framework = FRAMEWORKS[job.search.launcher]
     if (own_format := framework_of(before)) and own_format.package == framework.package:
         framework = own_format
-    tuned = Tuned(
-        config, job, machine, ENGINES[config.engine].download(request).data, decided_arguments(config, job, machine)
-    )
-    data = {key: copy.deepcopy(value) for key, value in before.items() if key not in framework.launcher_keys}
-    if not (original and request.as_it_is and data == before):
-        framework.revise(data, tuned)
+    if model.script:
+        data, command = _for_launch_trials(framework, before, config, job, machine, model, model.script)
+        command = framework.with_file(command, name)
+        if data.get("fsdp") != before.get("fsdp") or data.get("deepspeed") != before.get("deepspeed") or not baseline:
+            command = command._replace(env=launch.env | command.env)
+    else:
+        unchanged = file_request(config, job, model, baseline).as_it_is and not before.keys() & {
+            *framework.launcher_keys
+        }
+        data = (
+            before if own and unchanged else _revised(framework, before, config, job, machine, model, baseline=baseline)
+        )
+        command = framework.on_ranks(framework.command(name, job.training.task), job, machine)
+        command = command._replace(env=launch.env | command.env | framework.keeps_allocator)
     files = {name: Export(name, data, original, before).text}
     if original:
         old, new = (text.splitlines(keepends=True) for text in (original.text, files[name]))
         files[f"{name}.diff"] = "".join(difflib.unified_diff(old, new, f"yours/{name}", f"tuned/{name}"))
-    own, words = framework.command(name, tuned)
     version = machine.packages.get(framework.package)
     update = {
         "file": name,
         "files": (*files, launch.file),
-        "env": launch.env | own,
-        "command": command(launch.env | own, words, []),
+        "env": command.env,
+        "command": command.line,
         "calls": (),
         "accelerate_command": None,
         "python": "",

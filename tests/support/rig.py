@@ -3,7 +3,9 @@
 from unittest.mock import patch
 
 from autotune.facts import Facts, ModelFacts
+from autotune.protocol import Assignment
 from autotune.search.candidates import Candidates
+from autotune_worker.agent import probing
 from autotune_worker.launch import launcher
 from autotune_worker.launch.spec import LaunchSpec
 from benchmarks.rig import Rig
@@ -34,7 +36,11 @@ class SparingRig(Rig):
             return super().probe(job)
         key = job.model.model_dump_json(), job.training.model_dump_json(exclude=_UNREAD), job.hardware.device
         key += (job.has_own_loss,)
-        if job.model.own_code or key not in self._models:
+        if job.model.own_code:
+            finding = probing.probe_model(self.launcher, Assignment(lease="", job_id="", job=job), lambda: False)
+            assert finding.model, (finding.error, finding.fault, finding.log)
+            return Candidates(finding.job or job, Facts(model=finding.model, machine=self.machine))
+        if key not in self._models:
             ending = self.launcher.run(LaunchSpec("autotune_worker.tasks:probe", job))
             assert [type(each) for each in ending.results] == [ModelFacts], (ending.results, ending.log)
             [self._models[key]] = ending.results

@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 import yaml
+from autotune.jobs.typed_command import take_apart
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -14,7 +15,6 @@ import autotune
 from autotune.jobs.loading import load_job
 from autotune.jobs.parse import parse_job
 from autotune.jobs.training_file import job_of_training_file
-from autotune.jobs.typed_command import take_apart
 from autotune.local.outputs import output_names
 from autotune.trainers.baseline import baseline_config
 from autotune.trainers.reading import review

@@ -46,7 +46,7 @@ def serve(
     alive_file: Annotated[Path | None, typer.Option(help="Touched whenever the server answers a heartbeat.")] = None,
     ranks_per_device: Annotated[int, typer.Option(min=1, max=16, help="Let ranks share a device, for testing.")] = 1,
     allow_user_code: Annotated[
-        bool, typer.Option("--allow-user-code", help="Run model.factory and model.command, as this worker's user.")
+        bool, typer.Option("--allow-user-code", help="Run jobs' own code and training files, in a sandbox.")
     ] = False,
     context: typer.Context = None,  # type: ignore[assignment]
     allow_nvme: Annotated[
@@ -72,7 +72,7 @@ def serve(
         work_dir.mkdir(parents=True, exist_ok=True)
     address = address or network.address_facing(client.server)
     network.use_interface_of(address)
-    launcher = Launcher(here, work_dir)
+    launcher = Launcher(here, work_dir, allows_code=allow_user_code)
     rendezvous = network.rendezvous(address, rendezvous_port)
     registration = work.self_test(launcher, machine.registration(here, name, rendezvous))
     registration = registration.model_copy(update={"allows_code": allow_user_code, "nvme_paths": nvme_paths})

@@ -1,14 +1,16 @@
 """Answers the `autotune` command's questions about this machine or a model: JSON in, a line of JSON out."""
 
-import faulthandler
 import json
 import sys
 from typing import Any
 
 from autotune.errors import BadInput
+from autotune.protocol import Assignment
 from autotune.spec import Job
 from autotune.values import Device
 from autotune_worker import doctor
+from autotune_worker.agent import probing
+from autotune_worker.launch.launcher import Launcher
 from autotune_worker.node import machine
 
 
@@ -18,16 +20,20 @@ def _machines(ranks_per_device: int) -> dict[str, Any]:
     return {each: machine.registration(machine.describe(each, ranks_per_device)).model_dump() for each in devices}
 
 
-def _model(job: dict[str, Any]) -> dict[str, Any]:
-    from autotune_worker.probe import probe_model
+def _model(data: dict[str, Any]) -> dict[str, Any]:
+    job = Job.model_validate(data)
+    if not job.model.own_code:
+        from autotune_worker.probe import probe_model
 
-    return probe_model(Job.model_validate(job)).model_dump(mode="json")
-
-
-def _script(job: dict[str, Any]) -> dict[str, Any]:
-    from autotune_worker.probe.script import watch_script
-
-    return watch_script(Job.model_validate(job))[1].model_dump(mode="json")
+        return probe_model(job).model_dump(mode="json")
+    # The user's code runs only in a rank, which has a sandbox. This machine need not have the job's ranks.
+    launcher = Launcher(machine.describe(machine.default_device()).model_copy(update={"devices": job.hardware.ranks}))
+    finding = probing.probe_model(launcher, Assignment(lease="", job_id="", job=job), lambda: False)
+    if finding.error and finding.error.kind == "bad_input":
+        raise BadInput(finding.error.field or "model", finding.error.message)
+    if not finding.model:
+        sys.exit(finding.error.message if finding.error else finding.fault)
+    return finding.model.model_dump(mode="json")
 
 
 def _doctor(_: None) -> list[dict[str, Any]]:
@@ -35,10 +41,7 @@ def _doctor(_: None) -> list[dict[str, Any]]:
 
 
 if __name__ == "__main__":
-    questions: dict[str, Any] = {"machines": _machines, "model": _model, "script": _script, "doctor": _doctor}
-    for timeout_s in sys.argv[2:]:
-        # A user's code that hangs ends here, with its stack.
-        faulthandler.dump_traceback_later(float(timeout_s), exit=True)
+    questions: dict[str, Any] = {"machines": _machines, "model": _model, "doctor": _doctor}
     try:
         reply = {"answer": questions[sys.argv[1]](json.load(sys.stdin))}
     except BadInput as error:

@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,17 +16,22 @@ from autotune.protocol import Assignment, Finding, JobError
 from autotune.spec import Job
 from autotune.trial import Outcome, Plan
 from autotune.values import EngineName
+from autotune_worker.attach import launchers, trl
+from autotune_worker.attach.outputs import stop_reporting
 from autotune_worker.emulation import Peers, emulated_peers
+from autotune_worker.launch.program import CommandProbe, NeedsWeights, Program
 from autotune_worker.launch.progress import Progress, note
 from autotune_worker.launch.rank import MachineFault, Rank
-from autotune_worker.probe import probe_model
+from autotune_worker.launch_trial import run_launch_trial
+from autotune_worker.probe import command, probe_model
 from autotune_worker.runners import RUNNERS, runner_class
 from autotune_worker.training.compile_clock import CLOCK
 from autotune_worker.training.group import join, select_device
 from autotune_worker.training.loop import TrialLoop
 from autotune_worker.training.meters import Meter, meter_for
 from autotune_worker.training.runner import Setup, Unrunnable
-from autotune_worker.training.script_loop import time_script, trainer_file
+
+Answer = TypeVar("Answer")
 
 
 def self_test(rank: Rank, devices: int) -> tuple[tuple[EngineName, ...], float]:
@@ -54,14 +60,9 @@ def load_engine(rank: Rank, engine: EngineName) -> None:
     runner_class(engine)
 
 
-def probe(rank: Rank, job: Job) -> ModelFacts | JobError | Finding:
+def _answer(ask: Callable[[], Answer]) -> Answer | JobError | Finding:
     try:
-        if job.model.hf and not job.model.known_config:
-            # The hub's client may wait out a rate limit for longer than the probe has.
-            note(Progress(f"waiting for the hub's config.json of {job.model.hf}"))
-            job = job.changed("model", config=fetch_config(job.model.hf))
-            note(Progress())
-        return probe_model(job)
+        return ask()
     except HubUnavailable as error:
         return Finding(fault=str(error), elsewhere=True)
     except HubForbidden as error:
@@ -72,21 +73,54 @@ def probe(rank: Rank, job: Job) -> ModelFacts | JobError | Finding:
         return JobError(kind="bad_input", field=error.field, message=error.message)
 
 
-def trial(rank: Rank, assignment: Assignment) -> Outcome:
+def probe(rank: Rank, job: Job) -> ModelFacts | JobError | Finding:
+    def ask() -> ModelFacts:
+        if not job.model.hf or job.model.known_config:
+            return probe_model(job)
+        # The hub's client may wait out a rate limit for longer than the probe has.
+        note(Progress(f"waiting for the hub's config.json of {job.model.hf}"))
+        config = fetch_config(job.model.hf)
+        note(Progress())
+        return probe_model(job.changed("model", config=config))
+
+    if job.model.factory:
+        stop_reporting()
+    return _answer(ask)
+
+
+def resolve(rank: Rank, words: list[str]) -> Program | JobError | Finding:
+    return _answer(lambda: launchers.resolve(words))
+
+
+def trl_tasks(rank: Rank, keys: set[str]) -> list[str]:
+    return trl.accepting_tasks(keys)
+
+
+def probe_command(rank: Rank, order: CommandProbe) -> tuple[Job, ModelFacts] | NeedsWeights | JobError | Finding:
+    select_device(rank)
+    return _answer(lambda: command.probe_command(order, rank))
+
+
+def launch_trial(rank: Rank, order: tuple[Assignment, Program]) -> Outcome:
+    return trial(rank, *order)
+
+
+def trial(rank: Rank, assignment: Assignment, program: Program | None = None) -> Outcome:
     plan, architecture, job = assignment.plan, assignment.architecture, assignment.job
     assert plan and architecture and assignment.engine_file is not None
     # An engine may start CUDA as it loads, and would do so on the first card.
-    select_device(rank)
-    runner_type, file = runner_class(plan.config.engine), assignment.engine_file
-    if architecture.script and architecture.script.trainer:
-        file = trainer_file(file, plan, job, architecture)
+    device = select_device(rank)
+    runner_type = runner_class(plan.config.engine)
     try:
-        file = runner_type.file_on_this_node(file, plan, rank)
+        file = runner_type.file_on_this_node(assignment.engine_file, plan, rank)
     except Unrunnable as error:
         return Outcome(state="crashed", reason=str(error))
     runner_type.prepare(plan.config, rank, file)
     CLOCK.follow(rank.compiling_file)
-    device = join(rank)
+    if not program or program.grouped or rank.world > 1:
+        join(rank)
+    else:
+        torch.set_num_threads(rank.threads)
     meter = meter_for(device, rank)
     # A model that would take much of the limit before it is sharded is built already sharded.
     large = 4 * architecture.parameters > 0.25 * plan.limit_gib * 2**30
@@ -94,8 +128,10 @@ def trial(rank: Rank, assignment: Assignment) -> Outcome:
     peers = emulated_peers() or (Peers(assignment.links) if assignment.links else None)
     meter.cap(plan.limit_gib)
     guarded = partial(_guarded, meter, plan)
-    if architecture.script:
-        time_script(runner_type, rank, setup, plan, meter, peers, guarded)
+    if program:
+        run_launch_trial(program, assignment.in_code, runner_type, rank, setup, plan, meter, peers, guarded)
+    if job.model.factory:
+        stop_reporting()
     return guarded(lambda: TrialLoop(runner_type(setup), setup, plan, meter, peers).run(rank.phase_file.write_text))
 
 

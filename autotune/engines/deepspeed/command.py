@@ -22,8 +22,9 @@ def names_file(command: list[str]) -> bool:
 
 
 def job_of(
-    command: list[str], seq_len: int, devices: int, global_batch: int | None, read: Callable[[Path], UserFile]
-) -> dict[str, Any]:
+    command: list[str], devices: int, global_batch: Any, read: Callable[[Path], UserFile]
+) -> tuple[list[str], Any, dict[str, Any]]:
+    """Return the command with its placeholders, the global batch, and the baseline."""
     words = list(command)
     name = next(filter(None, (_swap(words, flag, "{config}") for flag in _FILE_FLAGS)), None)
     if not name:
@@ -45,12 +46,8 @@ def job_of(
     batch: Any = today.pop("global_batch", each * theirs.settings.data_parallel(devices))
     if most := asked.get("global_batch", {}).get("max"):
         batch = {"min": asked["global_batch"]["min"], "max": most}
-    return {
-        "model": {"command": words, "folder": str(Path.cwd())},
-        "training": {"seq_len": seq_len, "global_batch": global_batch or batch},
-        "hardware": {"devices_per_node": devices},
-        "baseline": {"file": name, "config": {"micro_batch": today["micro_batch"]} if global_batch else today},
-    }
+    knobs = {"micro_batch": today["micro_batch"]} if global_batch else today
+    return words, global_batch or batch, {"file": name, "config": knobs}
 
 
 def _swap(words: list[str], flag: str, placeholder: str) -> str | None:

@@ -1,5 +1,8 @@
 """Reads and revises the keys that are Trainer's own, in a file of its arguments."""
 
+import contextlib
+import json
+
 from autotune.configs.findings import finding
 from autotune.configs.paths import Data, get, put
 from autotune.engines.deepspeed.keys import TOTAL
@@ -14,7 +17,14 @@ MICRO_BATCH, ACCUMULATION, SYNC = (
     "gradient_accumulation_steps",
     "accelerator_config.gradient_accumulation_kwargs.sync_each_batch",
 )
-_TRAINER_BATCH, _DDP_BUCKET_MB = 8, 25
+_TRAINER_BATCH, DDP_BUCKET_MB = 8, 25
+
+
+def as_mapping(value: object) -> Data:
+    """Trainer also takes a mapping as JSON text."""
+    with contextlib.suppress(ValueError):
+        value = json.loads(value) if isinstance(value, str) else value
+    return value if isinstance(value, dict) else {}
 
 
 def is_arguments(data: Data) -> bool:
@@ -34,7 +44,7 @@ def read_arguments(file: Reading, *, bf16: bool = False, checkpointing: bool = F
         "micro_batch": file.count(MICRO_BATCH, _TRAINER_BATCH),
         "activation_checkpointing": file.take(newer, bool, file.take(older, bool, checkpointing)),
     }
-    options = file.raw(f"{older}_kwargs", f"{newer}_kwargs")
+    options = as_mapping(file.raw(f"{older}_kwargs", f"{newer}_kwargs"))
     for knob, key in (("checkpoint_every", "every_n_layers"), ("offload_activations", "offload")):
         file.knobs |= {knob: value} if (value := get(options, key)) else {}
     file.set("training.reentrant_checkpointing", get(options, "use_reentrant") or None)
@@ -53,7 +63,7 @@ def read_shared(file: Reading) -> None:
     file.knobs["grad_accum"] = file.count(ACCUMULATION, 1)
     file.set("training.gradient_clipping", file.take("max_grad_norm", float))
     file.knobs |= {"sync_each_micro_batch": True} if file.raw(SYNC) else {}
-    file.knobs |= {"compile": "model"} if file.raw("torch_compile") else {}
+    file.knobs |= {"compile": "model"} if file.switch("torch_compile") else {}
     if not isinstance(named := file.raw("deepspeed") or None, str | dict | None):
         file.findings.append(finding("error", "deepspeed", "must be the path of a DeepSpeed file, or its contents"))
     else:
@@ -111,6 +121,7 @@ def revise_shared(file: Data, tuned: Tuned) -> None:
     # The contents stand in the file, so that it trains from any folder.
     assign(file, "deepspeed", _deepspeed_block(tuned) if "deepspeed" in tuned.arguments else None)
     if "ddp_bucket_cap_mb" in tuned.arguments and tuned.job.hardware.ranks > 1:
-        assign(file, "ddp_bucket_cap_mb", bucket_cap_mb(config), _DDP_BUCKET_MB)
+        assign(file, "ddp_bucket_cap_mb", bucket_cap_mb(config), DDP_BUCKET_MB)
     if config.sync_each_micro_batch not in (None, bool(get(file, SYNC))):
+        file["accelerator_config"] = as_mapping(file.get("accelerator_config"))
         put(file, SYNC, config.sync_each_micro_batch)

@@ -4,6 +4,9 @@ import re
 
 from autotune.configs.paths import Data, get
 from autotune.engines.fsdp.settings import BY_CLASS, CLASSES
+from autotune.facts import Machine
+from autotune.spec.job import Job
+from autotune.trainers.commands import Command
 from autotune.trainers.frameworks.arguments import ACCUMULATION, read_fsdp, read_shared, revise_shared
 from autotune.trainers.frameworks.base import Framework, Tuned, assign
 from autotune.trainers.frameworks.reading import Reading
@@ -24,6 +27,7 @@ _REFUSED = {
     "peft_use_dora": "DoRA",
     "use_onebitllms": "one-bit layers",
 }
+_EVALUATION_KEYS = {"val_set_size", "test_datasets"}
 _FLOAT8 = {"fp8": "float8", "float8_e4m3fn": "float8"}
 _QAT_SCHEMES = {
     (None, "int4"): "int4",
@@ -39,7 +43,7 @@ def _is_reentrant(file: Reading) -> bool:
     # Axolotl makes an exception of this family, whose blocks share keys and values.
     exempt = re.search(r"gemma-?4", str(file.raw("base_model")), re.I) or file.raw("unfrozen_parameters", "rl")
     own_wrapper = file.raw("activation_offloading") not in (None, False, "hidden_states")
-    return bool(file.raw("gradient_checkpointing")) and not (exempt or own_wrapper)
+    return bool(file.switch("gradient_checkpointing")) and not (exempt or own_wrapper)
 
 
 def _as_expression(pattern: str) -> str:
@@ -74,6 +78,8 @@ class Axolotl(Framework):
         )
         file.knobs["micro_batch"] = file.count("micro_batch_size", 1)
         read_shared(file)
+        if file.raw("batch_size") and not file.raw(ACCUMULATION):
+            file.knobs["grad_accum"] = max(file.count("batch_size", 1) // file.knobs["micro_batch"], 1)
         self._read_switches(file)
         self._read_weights(file)
         if file.take("qat", dict):
@@ -86,7 +92,7 @@ class Axolotl(Framework):
         file.gpus = file.gpus if file.gpus > 1 else file.take("ray_num_workers", int) if file.raw("use_ray") else None
 
     def _read_switches(self, file: Reading) -> None:
-        checkpointing, offloading = file.raw("gradient_checkpointing"), file.raw("activation_offloading")
+        checkpointing, offloading = file.switch("gradient_checkpointing"), file.switch("activation_offloading")
         file.knobs["activation_checkpointing"] = bool(checkpointing or offloading)
         if offloading or str(checkpointing).startswith("offload"):
             file.knobs["offload_activations"] = True
@@ -165,11 +171,15 @@ class Axolotl(Framework):
 
     def revise(self, file: Data, tuned: Tuned) -> None:
         config = tuned.config
-        if file.pop("batch_size", None):
-            # It refuses this key beside an accumulation, and needs two of the three.
-            file |= {"micro_batch_size": config.micro_batch, ACCUMULATION: config.grad_accum}
+        if file.get("micro_batch_size", 1) != config.micro_batch and file.keys() & _EVALUATION_KEYS:
+            # It would follow the micro-batch, and no trial evaluates.
+            file.setdefault("eval_batch_size", file.get("micro_batch_size", 1))
         assign(file, "micro_batch_size", config.micro_batch, 1)
         revise_shared(file, tuned)
+        if file.get("batch_size"):
+            # It derives the accumulation from this key, and refuses both together.
+            file["batch_size"] = config.micro_batch * config.grad_accum
+            file.pop(ACCUMULATION, None)
         assign(file, "gradient_checkpointing", config.activation_checkpointing, False)
         if bool(file.get("activation_offloading")) != bool(config.offload_activations):
             file["activation_offloading"] = "hidden_states" if config.offload_activations else False
@@ -204,5 +214,12 @@ class Axolotl(Framework):
             block |= {key: value} if (value := own.get(key) or get(file, f"fsdp_config.{key}")) else {}
         assign(file, "fsdp_config", block)
 
-    def command(self, name: str, tuned: Tuned) -> tuple[dict[str, str], list[str]]:
-        return {}, ["axolotl", "train", name, "--launcher", "torchrun", "--", *rendezvous(tuned.job)]
+    def command(self, name: str, task: str) -> Command:
+        return Command({}, ("axolotl", "train"), (name,), self.package)
+
+    def on_ranks(self, command: Command, job: Job, machine: Machine) -> Command:
+        own = command.program[: command.program.index("--")] if "--" in command.program else command.program
+        command = command._replace(program=own)
+        return command.with_launcher_flags(
+            ["--launcher", "torchrun", "--", *rendezvous(job)], ("launcher", "num_processes")
+        )

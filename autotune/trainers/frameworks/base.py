@@ -7,7 +7,11 @@ from autotune.configs.paths import Data
 from autotune.facts import Machine
 from autotune.knobs import Config
 from autotune.spec.job import Job
+from autotune.trainers.commands import Command
 from autotune.trainers.frameworks.reading import Reading
+
+ENGINE_KEYS = ("deepspeed", "fsdp", "dp_replicate_size", "dp_shard_size")
+"""Keys that start with one of these set up the engine, and change together."""
 
 
 class Tuned(NamedTuple):
@@ -30,6 +34,9 @@ class Framework(ABC):
     launcher_keys: ClassVar[tuple[str, ...]] = ()
     """A download never has these keys, since its command starts the ranks and the file itself holds the engine."""
 
+    keeps_allocator: ClassVar[dict[str, str]] = {}
+    """Variables without which its launcher replaces the allocator's settings."""
+
     @abstractmethod
     def recognises(self, data: Data) -> bool: ...
 
@@ -42,8 +49,20 @@ class Framework(ABC):
         """Change the keys that differ from this config."""
 
     @abstractmethod
-    def command(self, name: str, tuned: Tuned) -> tuple[dict[str, str], list[str]]:
-        """Return the variables and the words that train with the file of this name."""
+    def command(self, name: str, task: str) -> Command:
+        """Return what a user types to train with the file of this name."""
+
+    @abstractmethod
+    def on_ranks(self, command: Command, job: Job, machine: Machine) -> Command:
+        """Return the command so that it starts exactly the job's ranks, as a process group."""
+
+    def file_in(self, command: Command) -> str | None:
+        """Return the training file that the command names."""
+        return next((word for word in command.program if word.endswith((".yaml", ".yml"))), None)
+
+    def with_file(self, command: Command, name: str) -> Command:
+        named = self.file_in(command)
+        return command._replace(program=tuple(name if word == named else word for word in command.program))
 
 
 def assign(file: Data, key: str, value: Any, default: Any = None) -> None:

@@ -1,9 +1,13 @@
 """Reads and revises the YAML of `llamafactory-cli train`."""
 
 import math
+from typing import ClassVar
 
 from autotune.configs.paths import Data, get
+from autotune.facts import Machine
 from autotune.spec.command import CHECKPOINTING_FLAGS
+from autotune.spec.job import Job
+from autotune.trainers.commands import Command
 from autotune.trainers.frameworks.arguments import read_arguments, revise_arguments
 from autotune.trainers.frameworks.base import Framework, Tuned, assign
 from autotune.trainers.frameworks.reading import Reading
@@ -34,6 +38,7 @@ class LlamaFactory(Framework):
     title, package = "LLaMA-Factory", "llamafactory"
     # It puts its own checkpointing function in place of the model's.
     lacks = ("checkpoint_every", "offload_activations")
+    keeps_allocator: ClassVar = {"OPTIM_TORCH": "0"}
 
     def recognises(self, data: Data) -> bool:
         return "model_name_or_path" in data and bool(_OWN_KEYS & data.keys())
@@ -172,11 +177,13 @@ class LlamaFactory(Framework):
         if config.float8:
             assign(file, "fp8_backend", "torchao")
 
-    def command(self, name: str, tuned: Tuned) -> tuple[dict[str, str], list[str]]:
-        hardware = tuned.job.hardware
+    def command(self, name: str, task: str) -> Command:
+        return Command({}, ("llamafactory-cli", "train"), (name,), self.package)
+
+    def on_ranks(self, command: Command, job: Job, machine: Machine) -> Command:
+        hardware = job.hardware
         env = {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": str(hardware.devices_per_node)}
         if hardware.nodes > 1:
             env |= {"NNODES": str(hardware.nodes), "NODE_RANK": NODE_RANK, "MASTER_ADDR": FIRST_NODE}
             env["MASTER_PORT"] = "29500"
-        # Otherwise its launcher replaces the allocator's settings.
-        return env | {"OPTIM_TORCH": "0"}, ["llamafactory-cli", "train", name]
+        return command._replace(env=command.env | env)

@@ -2,6 +2,7 @@
 
 from autotune.configs.paths import Data, get
 from autotune.knobs import KnobValue
+from autotune.trainers.commands import Command
 from autotune.trainers.frameworks.base import Tuned, assign
 from autotune.trainers.frameworks.llamafactory import LlamaFactory
 from autotune.trainers.frameworks.reading import Reading
@@ -60,6 +61,7 @@ class LlamaFactoryV1(LlamaFactory):
             file.refused.append(("model_class", f"{kind}, which has no language-model head"))
         dpo_keys = [key for key in _DPO_KEYS if file.raw(key) is not None]
         if dpo_keys:
+            file.set("training.task", "dpo")
             file.refused.append((dpo_keys[0], "the v1 trainer's DPO"))
 
     def _read_batch(self, file: Reading) -> None:
@@ -136,6 +138,5 @@ class LlamaFactoryV1(LlamaFactory):
         assign(file, "mp_replicate_size", dims.replicate, 1)
         assign(file, "mp_shard_size", dims.shard, None if dims.replicate > 1 else dims.shard)
 
-    def command(self, name: str, tuned: Tuned) -> tuple[dict[str, str], list[str]]:
-        env, _ = super().command(name, tuned)
-        return {"USE_V1": "1"} | env, ["llamafactory-cli", tuned.job.training.task, name]
+    def command(self, name: str, task: str) -> Command:
+        return Command({"USE_V1": "1"}, ("llamafactory-cli", task), (name,), self.package)

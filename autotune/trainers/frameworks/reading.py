@@ -64,6 +64,11 @@ class Reading:
             value = None
         return default if value is None else value
 
+    def switch(self, key: str) -> Any:
+        """Return the value of a key that takes true, false or a name. The frameworks read "false" as false."""
+        value = self.raw(key)
+        return {"true": True, "false": False}.get(value.lower(), value) if isinstance(value, str) else value
+
     def count(self, key: str, default: int) -> int:
         if (value := self.take(key, int, default)) < 1:
             self.findings.append(finding("error", key, f"is {value}, but must be 1 or more"))

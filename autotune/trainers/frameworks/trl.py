@@ -4,20 +4,24 @@ import math
 
 from autotune.configs.paths import Data
 from autotune.engines.registry import ENGINES
+from autotune.facts import Machine
 from autotune.knobs import Config
-from autotune.spec.command import CHECKPOINTING_FLAGS
+from autotune.spec.command import CHECKPOINTING_FLAGS, flag_value
 from autotune.spec.job import Job
-from autotune.trainers.frameworks.arguments import read_arguments, revise_arguments
+from autotune.trainers.commands import RANK_FLAGS, Command
+from autotune.trainers.frameworks.arguments import as_mapping, read_arguments, revise_arguments
 from autotune.trainers.frameworks.base import Framework, Tuned, assign
 from autotune.trainers.frameworks.reading import Reading
 from autotune.trainers.launchers import rendezvous, torchrun
 
+TASKS = {"sft": "SFTTrainer", "dpo": "DPOTrainer", "kto": "KTOTrainer", "reward": "RewardTrainer"}
 _DPO_KEYS = ("beta", "max_prompt_length", "precompute_ref_log_probs", "f_divergence_type", "loss_weights")
 _SFT_LOSSES = (None, "nll", "chunked_nll", "dft")
 _GENERATION = "a generation phase, as in GRPO"
 _REFUSED = {
     **dict.fromkeys(("num_generations", "reward_funcs", "use_vllm", "reward_model_name_or_path"), _GENERATION),
-    "desirable_weight": "KTO",
+    **dict.fromkeys(("desirable_weight", "undesirable_weight"), "KTO"),
+    "center_rewards_coefficient": "a reward model",
     "teacher_model_name_or_path": "distillation",
     "use_dora": "DoRA",
 }
@@ -66,9 +70,7 @@ class Trl(Framework):
         joined = file.take("padding_free", bool) or file.take("eval_packing", bool)
         if joined or file.raw("loss_type") == "dft" or file.take("label_smoothing_factor", float):
             file.only["context_parallel"] = (1,)
-        # Only the command says which trainer a file is for.
-        named = "dpo" in f"{file.data.get('output_dir')} {file.data.get('run_name')}".lower()
-        if file.raw("loss_type") not in _SFT_LOSSES or file.raw(*_DPO_KEYS) is not None or named:
+        if file.raw("loss_type") not in _SFT_LOSSES or file.raw(*_DPO_KEYS) is not None:
             file.set("training.task", "dpo")
         if file.raw("precompute_ref_log_probs"):
             file.note("precompute_ref_log_probs", "spares the reference model's passes, but trials run them")
@@ -118,8 +120,10 @@ class Trl(Framework):
         for flag in flags:
             assign(file, flag, config.activation_checkpointing, True)
         options = {"every_n_layers": config.checkpoint_every, "offload": config.offload_activations}
-        kept = {key: each for key, each in (file.get(f"{flags[0]}_kwargs") or {}).items() if key not in options}
-        assign(file, f"{flags[0]}_kwargs", kept | {key: each for key, each in options.items() if each} or None)
+        given = as_mapping(file.get(f"{flags[0]}_kwargs"))
+        kept = {key: each for key, each in given.items() if key not in options}
+        if (wanted := kept | {key: each for key, each in options.items() if each}) != given:
+            assign(file, f"{flags[0]}_kwargs", wanted or None)
         if config.float8:
             file["bf16"] = False
             assign(file, "bf16_full_eval", tuned.arguments.get("bf16_full_eval", False), False)
@@ -128,9 +132,16 @@ class Trl(Framework):
         if job.model.quantization == "nf4" and (config.stage == 3 or "fsdp" in tuned.arguments):
             assign(file, "bnb_4bit_quant_storage", _DTYPES[job.precision])
 
-    def command(self, name: str, tuned: Tuned) -> tuple[dict[str, str], list[str]]:
-        job, task = tuned.job, tuned.job.training.task
-        if tuned.machine.is_before(self.package, "1.20"):
-            # Its command then starts accelerate, whose own file could overrule this one.
-            return {}, [*torchrun(job), "-m", f"trl.scripts.{task}", "--config", name]
-        return {}, ["trl", task, "--config", name, *rendezvous(job)]
+    def command(self, name: str, task: str) -> Command:
+        return Command({}, ("trl", task), ("--config", name), self.package)
+
+    def file_in(self, command: Command) -> str | None:
+        return flag_value(command.program, "config")
+
+    def on_ranks(self, command: Command, job: Job, machine: Machine) -> Command:
+        dropped = (*self.launcher_keys, *RANK_FLAGS, *command.engine_flags, "config_file")
+        if not machine.is_before(self.package, "1.20"):
+            return command.with_launcher_flags(rendezvous(job), dropped)
+        # Its command then starts accelerate, whose own file could overrule this one.
+        program = ("-m", f"trl.scripts.{command.launcher[1]}", *command.with_launcher_flags([], dropped).program)
+        return Command(command.env, tuple(torchrun(job)), program, "torchrun")

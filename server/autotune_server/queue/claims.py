@@ -10,8 +10,11 @@ from sqlalchemy.orm import Session, joinedload
 
 from autotune.cost.network import links_for
 from autotune.facts import Architecture
-from autotune.protocol import PROBE_TIMEOUT_S, Assignment, probe_timeout_s
+from autotune.protocol import PROBE_TIMEOUT_S, Assignment
+from autotune.spec import Job
 from autotune.trainers.exports import trial_file
+from autotune.trainers.reading import may_run_code
+from autotune.trainers.rendering import launch_fields
 from autotune.trial import Plan
 from autotune_server.db.records import facts_of, parse_spec, registration_of
 from autotune_server.db.tables import JobRow, LeaseRow, TrialRow, WorkerRow
@@ -102,7 +105,7 @@ class ClaimBatch:
                 self.jobs.remove(waiting)
                 continue
             job, limit_gib = parse_spec(trial.job.spec), trial.job.limit_gib
-            if obstacle(worker, job, limit_gib):
+            if obstacle(worker, job, limit_gib) or (not trial.plan and self._is_left_to_another(worker, job)):
                 continue
             if _emulated(trial):
                 return self._lease_emulated(worker, waiting, trial)
@@ -118,6 +121,13 @@ class ClaimBatch:
             self._take(waiting, trial, members, secrets.token_hex(8))
             return self.leases[worker.id]
         return None
+
+    def _is_left_to_another(self, worker: WorkerRow, job: Job) -> bool:
+        """A training file's probe goes to a worker that may run its framework, if there is one."""
+        if registration_of(worker).allows_code or not may_run_code(job):
+            return False
+        others = live_workers(self.session, self.settings)
+        return any(registration_of(other).allows_code and not obstacle(other, job, 0) for other in others)
 
     def _lease_emulated(self, worker: WorkerRow, waiting: _Waiting, first: TrialRow) -> list[LeaseRow]:
         """Lease one trial for each of the worker's devices, as one attempt."""
@@ -150,7 +160,9 @@ def _lease(
 ) -> list[LeaseRow]:
     now = time.time()
     # The worker enforces the timeout. This is for a worker that hangs, yet still sends heartbeats.
-    probe_s = PROBE_TIMEOUT_S + max(probe_timeout_s(parse_spec(trial.job.spec)), PROBE_TIMEOUT_S)
+    job = parse_spec(trial.job.spec)
+    # Links and the model take a timeout each. The user's code may be tried twice.
+    probe_s = 2 * PROBE_TIMEOUT_S + (2 * job.search.trial_timeout_s if not trial.plan and may_run_code(job) else 0)
     allowed_s = (trial.plan["timeout_s"] if trial.plan else probe_s) + 2 * settings.lease_s
     made = [
         LeaseRow(
@@ -180,12 +192,14 @@ def _assignment(lease: LeaseRow) -> Assignment:
     if not (trial.plan and (facts := facts_of(trial.job))):
         return probe
     plan = Plan.model_validate(trial.plan)
+    baseline = plan.purpose == "baseline"
     return Assignment(
+        **launch_fields(plan.config, job, facts, baseline=baseline),
         **probe.model_dump(include={"lease", "job_id", *meeting}),
         job=job,
         number=trial.number,
         plan=plan,
         architecture=Architecture.model_validate(facts.model, from_attributes=True),
-        engine_file=trial_file(plan.config, job, facts.model, baseline=plan.purpose == "baseline"),
+        engine_file=trial_file(plan.config, job, facts.model, baseline=baseline),
         links=links_for(job, facts),
     )

@@ -30,6 +30,9 @@ def _digest(spec: str) -> str:
 
 def _is_same_job(stored: JobRow, spec: str) -> bool:
     """Compare parsed jobs, since one job can be serialised in several ways."""
+    if stored.request_digest == _digest(spec):
+        # The probe may have completed the stored job since.
+        return True
     # Resuming may have replaced the budget that was submitted.
     budget_changed = _digest(stored.spec) != stored.request_digest
     ignored = {"search": set(Budget.model_fields)} if budget_changed else None

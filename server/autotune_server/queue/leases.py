@@ -10,9 +10,10 @@ from sqlalchemy.orm import Session, joinedload
 from autotune.cost.memory import limit_gib
 from autotune.facts import Facts
 from autotune.protocol import MAX_LOG_CHARS, Finding, JobError, Report
+from autotune.spec import Budget, Job
 from autotune.trial import Outcome, emulated_range, merge
 from autotune_server.db.records import parse_spec, registration_of
-from autotune_server.db.tables import PROBE, LeaseRow, TrialRow, WorkerRow
+from autotune_server.db.tables import PROBE, JobRow, LeaseRow, TrialRow, WorkerRow
 from autotune_server.queue import jobs
 from autotune_server.refusals import Conflict, Refusal
 from autotune_server.settings import Settings
@@ -64,10 +65,19 @@ def _report_one(session: Session, settings: Settings, message: Report, worker: W
         machine = registration_of(worker).machine
         machine = machine.model_copy(update={"free_gib": min(worker.free_gib or machine.free_gib, machine.free_gib)})
         job = lease.trial.job
+        if finding.job:
+            _complete(job, finding.job)
         job.facts = Facts(model=finding.model, machine=machine, links=finding.links).model_dump_json()
         job.pool, job.probe_seconds = worker.pool, finding.seconds
         job.limit_gib = limit_gib(parse_spec(job.spec), machine)
     _release(session, lease, "reported", finding)
+
+
+def _complete(row: JobRow, completed: Job) -> None:
+    """Store the job as its live trainer has it. Its owner may have changed the budget meanwhile."""
+    budget = parse_spec(row.spec).search.model_dump(include=set(Budget.model_fields))
+    row.spec = completed.changed("search", **budget).model_dump_json()
+    row.assumed = {path: value for path, value in row.assumed.items() if not path.startswith(("model.", "training."))}
 
 
 def _stamped(outcome: Outcome, trial: TrialRow, worker: WorkerRow) -> Outcome:

@@ -1,10 +1,11 @@
 """Watches a script's trial inside real rank processes."""
 
+from autotune_worker.training.stepper import Stepper
+from autotune_worker.user_code.script import around
+
 from autotune_worker import tasks
 from autotune_worker.training import script_loop
 from autotune_worker.training.meters import CpuMeter
-from autotune_worker.training.stepper import Stepper
-from autotune_worker.user_code.script import around
 
 
 def trial_noting_pauses(rank, argument):

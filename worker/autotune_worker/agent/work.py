@@ -1,31 +1,38 @@
 """Turns an assignment into rank processes, and reports on them."""
 
 import logging
+import shlex
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
 
 from autotune.cost.memory import host_sharers
 from autotune.engines.base import binds_cores, knob_environment
 from autotune.engines.registry import ENGINES
-from autotune.errors import Failure
-from autotune.facts import Machine, ModelFacts
+from autotune.errors import BadInput, Failure
+from autotune.facts import Machine
 from autotune.knobs import SEPARATE_INSTALLS
-from autotune.protocol import Assignment, Finding, JobError, Registration, probe_timeout_s
+from autotune.protocol import Assignment, Finding, JobError, Registration
+from autotune.scratch import scratch_folder
 from autotune.spec import Job
+from autotune.trainers.reading import training_file_of
 from autotune.trial import Plan
+from autotune_worker.agent import commands
 from autotune_worker.agent.collectives import advice, hang, measure_links, place_of, try_collectives
 from autotune_worker.agent.failures import crash, no_verdict, trial_finding, trouble
+from autotune_worker.agent.probing import failed, probe_model
 from autotune_worker.launch.launcher import Launcher
-from autotune_worker.launch.output import users_line
+from autotune_worker.launch.program import Program
 from autotune_worker.launch.rank import Raised
 from autotune_worker.launch.spec import LaunchResult, LaunchSpec
-from autotune_worker.node.host import available_host_gib
+from autotune_worker.node.host import usable_host_gib
+from autotune_worker.sandbox import NoSandbox
 
 __all__ = ["measure_links", "perform", "perform_all", "self_test", "trouble"]
 
 log = logging.getLogger(__name__)
 
-# Left to the node, so that the trial is killed before the kernel has to choose.
-_HOST_SHARE = 0.95
 _SELF_TEST_S = 300
 
 
@@ -74,19 +81,16 @@ def perform_all(
     launcher: Launcher, assignments: Sequence[Assignment], should_stop: Callable[[], bool]
 ) -> list[Finding]:
     """Run one piece of work, or several emulated trials side by side."""
-    plans = [each.plan for each in assignments if each.plan]
     try:
-        if not plans:
+        if not assignments[0].plan:
             return [_probe(launcher, assignments[0], should_stop)]
-        specs = [_trial_spec(each, plan, launcher.machine) for each, plan in zip(assignments, plans, strict=True)]
-        results = launcher.run_side_by_side(specs, should_stop)
-        findings = [trial_finding(*each) for each in zip(results, specs, plans, strict=True)]
+        findings = _trials(launcher, assignments, should_stop)
         if (first := findings[0]).outcome and first.outcome.state == "timeout" and _has_links(assignments[0]):
             # Links that worked at the probe, perhaps on other nodes, may hang now. That is no verdict on the config.
             tried = try_collectives(launcher, assignments[0], should_stop)
             if cause := hang(tried, assignments[0].job.hardware):
                 return [Finding(fault=cause, log=tried.whole_log)]
-    except (OSError, EOFError) as error:
+    except (OSError, EOFError, NoSandbox, BadInput) as error:
         return [Finding(fault=f"the ranks could not be started: {error}")] * len(assignments)
     return findings
 
@@ -98,52 +102,110 @@ def _has_links(assignment: Assignment) -> bool:
 
 
 def _probe(launcher: Launcher, assignment: Assignment, should_stop: Callable[[], bool]) -> Finding:
+    # Nodes have to meet for their links before one of them is held up by the model.
+    finding = (
+        None
+        if assignment.job.hardware.nodes > 1 or _knows_its_ranks(assignment.job)
+        else probe_model(launcher, assignment, should_stop)
+    )
+    if finding and not finding.model:
+        return finding
+    if finding and finding.job:
+        assignment = assignment.model_copy(update={"job": finding.job})
     job, measured, links = assignment.job, LaunchResult(), None
     if _has_links(assignment):
         measured = try_collectives(launcher, assignment, should_stop)
         if cause := hang(measured, job.hardware):
-            return _failed(JobError(kind="machine", message=cause), measured)
-        if finding := no_verdict(measured):
+            return failed(JobError(kind="machine", message=cause), measured)
+        if no_links := no_verdict(measured):
             # A peer's death looks the same from here, so the server tries again before it gives up.
-            broke = finding.fault and any(isinstance(each, Raised) for each in measured.results)
-            fault = f"{finding.fault}. {advice(job.hardware.device, job.hardware.nodes)}"
-            return finding.model_copy(update={"fault": fault}) if broke else finding
+            broke = no_links.fault and any(isinstance(each, Raised) for each in measured.results)
+            fault = f"{no_links.fault}. {advice(job.hardware.device, job.hardware.nodes)}"
+            return no_links.model_copy(update={"fault": fault}) if broke else no_links
         # They work, but could not be timed, as with too little memory for the largest messages.
         links = None if trouble(measured) else measured.results[0]
-    limit = available_host_gib() * _HOST_SHARE
-    spec = LaunchSpec("autotune_worker.tasks:probe", job, timeout_s=probe_timeout_s(job), host_limit_gib=limit)
-    ended = launcher.run(spec, should_stop)
-    if finding := no_verdict(ended):
+    finding = finding or probe_model(launcher, assignment, should_stop)
+    if not finding.model:
         return finding
-    answer = next(iter(ended.results), None)
-    if isinstance(answer, ModelFacts):
-        return Finding(model=answer, links=links, seconds=ended.seconds + measured.seconds)
-    if isinstance(answer, Finding):
-        return answer
-    if ended.cut == "deadline" and ended.progress.doing:
-        return Finding(fault=f"the probe was still {ended.progress.doing} after {spec.timeout_s:g} s", elsewhere=True)
-    return _failed(answer if isinstance(answer, JobError) else _unbuilt(job, ended), ended)
+    return finding.model_copy(update={"links": links, "seconds": finding.seconds + measured.seconds})
 
 
-def _unbuilt(job: Job, ended: LaunchResult) -> JobError:
-    if ended.cut == "deadline" and (field := job.model.own_code):
-        message = (
-            f"{field} had not given its model after {job.search.trial_timeout_s:g} s, and was stopped; "
-            f"raise search.trial_timeout_s if it needs longer{users_line(ended.stacks)}"
-        )
-        return JobError(kind="bad_input", field=field, message=message)
-    problem = crash(ended) or f"it took too much {'time' if ended.cut == 'deadline' else 'memory'}"
-    return JobError(kind="bad_input", field="model", message=f"model cannot be built: {problem}")
+def _knows_its_ranks(job: Job) -> bool:
+    return not job.comes_from_run("hardware.devices_per_node")
 
 
-def _failed(error: JobError, ended: LaunchResult) -> Finding:
-    return Finding(error=error.model_copy(update={"log_tail": ended.log_tail}), log=ended.whole_log)
+def _trials(launcher: Launcher, assignments: Sequence[Assignment], should_stop: Callable[[], bool]) -> list[Finding]:
+    with ExitStack() as stack:
+        prepared = [_prepare(launcher, assignment, should_stop, stack) for assignment in assignments]
+        specs = [spec for spec in prepared if isinstance(spec, LaunchSpec)]
+        results = iter(_run(launcher, specs, should_stop) if specs else ())
+    findings = []
+    for assignment, spec in zip(assignments, prepared, strict=True):
+        assert assignment.plan
+        if isinstance(spec, Finding):
+            findings.append(spec)
+            continue
+        finding = trial_finding(ended := next(results), spec, assignment.plan)
+        by_framework = assignment.command and training_file_of(assignment.job)
+        findings.append(_as_rejected(finding) if by_framework and not ended.built_model else finding)
+    return findings
+
+
+def _as_rejected(finding: Finding) -> Finding:
+    if not (finding.outcome and finding.outcome.state == "crashed"):
+        return finding
+    update = {"rejected": True, "reason": f"it was refused before any model was loaded: {finding.outcome.reason}"}
+    return finding.model_copy(update={"outcome": finding.outcome.model_copy(update=update)})
+
+
+def _run(launcher: Launcher, specs: list[LaunchSpec], should_stop: Callable[[], bool]) -> list[LaunchResult]:
+    results, scratch = launcher.run_side_by_side(specs, should_stop), specs[0].scratch
+    if not (scratch and isinstance(specs[0].argument, tuple)):
+        return results
+    if any(ended.trained for ended in results):
+        scratch.reusable = scratch.reusable is not False
+    elif any(ended.cut for ended in results):
+        # The data may be half prepared.
+        scratch.clear()
+    elif scratch.reusable is None and specs[0].nodes == 1 and all(map(crash, results)):
+        # A script may refuse to start among its own earlier files.
+        scratch.clear()
+        results = launcher.run_side_by_side(specs, should_stop)
+        scratch.reusable = False if any(ended.trained for ended in results) else None
+    return results
+
+
+def _prepare(
+    launcher: Launcher, assignment: Assignment, should_stop: Callable[[], bool], stack: ExitStack
+) -> LaunchSpec | Finding:
+    """Return the order for the ranks, or the finding if the command's launcher does not get as far as starting them."""
+    job, plan = assignment.job, assignment.plan
+    assert plan
+    spec = _trial_spec(assignment, plan, launcher.machine)
+    if job.model.own_code:
+        spec = replace(spec, scratch=commands.scratch_of(launcher, assignment))
+    if not (assignment.command and spec.scratch):
+        return spec
+    swap = (spec.nvme_path, stack.enter_context(scratch_folder(Path(spec.nvme_path)))) if spec.nvme_path else None
+    words = stack.enter_context(commands.written_out(launcher, shlex.split(assignment.command), assignment.files, swap))
+    program = commands.resolve(launcher, spec.scratch, words, plan.timeout_s, should_stop)
+    if not isinstance(program, Program):
+        return _as_rejected(trial_finding(program, spec, plan))
+    return replace(
+        spec,
+        task="autotune_worker.tasks:launch_trial",
+        argument=(spec.argument, program),
+        # Each rank's place on this machine is the worker's to say.
+        env={name: value for name, value in program.env.items() if name != "LOCAL_SIZE"},
+        writable=(swap[1],) if swap else (),
+        fresh_imports=commands.needs_fresh_imports(program),
+    )
 
 
 def _trial_spec(assignment: Assignment, plan: Plan, machine: Machine) -> LaunchSpec:
     job = assignment.job
     hardware, ranks = job.hardware, job.hardware.devices_per_node
-    here_gib = available_host_gib() * _HOST_SHARE / host_sharers(job, machine) * ranks
+    here_gib = usable_host_gib() / host_sharers(job, machine) * ranks
     node_gib = min(hardware.host_memory_gib or float("inf"), here_gib)
     return LaunchSpec(
         "autotune_worker.tasks:trial",

@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -22,8 +23,10 @@ from autotune_worker.launch.rank import Rank
 from autotune_worker.launch.spec import LaunchResult, LaunchSpec
 from autotune_worker.node import colossalai
 from autotune_worker.node.gpus import visible_gpus
+from autotune_worker.sandbox import Sandbox, Scratch
 
 _POLL_S = 0.02
+_KEPT_SCRATCHES = 3
 _PRELOAD = ["autotune_worker.launch.preload"]
 
 
@@ -32,11 +35,13 @@ class Launcher:
     it.
     """
 
-    def __init__(self, machine: Machine, work_dir: Path | None = None) -> None:
-        self.machine = machine
+    def __init__(self, machine: Machine, work_dir: Path | None = None, *, allows_code: bool = True) -> None:
+        self.machine, self.allows_code = machine, allows_code
+        self._scratches: dict[tuple[str, Path], tuple[Scratch, ExitStack]] = {}
         self.work_dir = work_dir or Path(tempfile.gettempdir())
         self._running: list[Monitor] = []
         os.environ.pop("AUTOTUNE_TOKEN", None)
+        os.environ[rank_process.RUNS_CODE] = "1" if allows_code else ""
         os.environ.update(
             DS_ACCELERATOR=machine.device,
             CUDA_VISIBLE_DEVICES=",".join(gpu.uuid for gpu in visible_gpus()) if machine.device == "cuda" else "",
@@ -65,13 +70,27 @@ class Launcher:
         going = [monitor for monitor in self._running if not monitor.killed]
         return any(monitor.compiling or monitor.spec.stall_s < float("inf") for monitor in going)
 
+    def scratch(self, job_id: str, folder: Path) -> Scratch:
+        """Return the job's scratch space. Only those of the latest jobs are kept."""
+        if not (kept := self._scratches.pop((job_id, folder), None)):
+            stack = ExitStack()
+            kept = Scratch(stack.enter_context(scratch_folder(self.work_dir)), folder), stack
+        self._scratches[job_id, folder] = kept
+        if len(self._scratches) > _KEPT_SCRATCHES:
+            self._scratches.pop(next(iter(self._scratches)))[1].close()
+        return kept[0]
+
     def run(self, spec: LaunchSpec, should_stop: Callable[[], bool] = lambda: False) -> LaunchResult:
         return self.run_side_by_side([spec], should_stop)[0]
 
     def run_side_by_side(self, specs: Sequence[LaunchSpec], should_stop: Callable[[], bool]) -> list[LaunchResult]:
         """Run these at once, each on a device of its own. If there are several, all must be emulating."""
         with ExitStack() as stack:
-            monitors = self._running = [self._start(spec, slot, stack) for slot, spec in enumerate(specs)]
+            folders = [stack.enter_context(scratch_folder(self.work_dir)) for _ in specs]
+            sandbox = self._sandbox(specs, folders, stack)
+            monitors = self._running = [
+                self._start(spec, slot, folders[slot], sandbox, stack) for slot, spec in enumerate(specs)
+            ]
             while going := [monitor for monitor in monitors if not monitor.killed]:
                 time.sleep(_POLL_S)
                 for monitor in going:
@@ -79,14 +98,30 @@ class Launcher:
                         monitor.kill()
         return [monitor.ended for monitor in monitors]
 
-    def _start(self, spec: LaunchSpec, slot: int, stack: ExitStack) -> Monitor:
+    def _sandbox(self, specs: Sequence[LaunchSpec], folders: list[Path], stack: ExitStack) -> Sandbox | None:
+        """All ranks share one, since one of them may prepare the data for the others."""
+        if not (scratch := specs[0].scratch):
+            return None
+
+        @stack.callback
+        def forget_training() -> None:
+            began = [file.stat().st_ctime_ns for folder in folders for file in folder.glob("training-*")]
+            if began:
+                scratch.forget_since(min(began))
+
+        (operators := Path(os.environ["TORCH_EXTENSIONS_DIR"])).mkdir(parents=True, exist_ok=True)
+        own_caches = [operators] if operators == _operator_cache(self.machine) else []
+        writable = [*folders, *own_caches, *(path for spec in specs for path in spec.writable)]
+        return stack.enter_context(scratch.sandbox(writable, os.environ | specs[0].env))
+
+    def _start(self, spec: LaunchSpec, slot: int, folder: Path, sandbox: Sandbox | None, stack: ExitStack) -> Monitor:
         # Imported here so that torch loads in this process while the fork server loads its own.
         from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std, start_processes
 
-        folder = stack.enter_context(scratch_folder(self.work_dir))
         swap = stack.enter_context(scratch_folder(Path(spec.nvme_path))) if spec.nvme_path else None
-        ranks = self._ranks(spec, slot, folder, swap)
-        for rank in () if self.forks else ranks:
+        ranks = [replace(rank, sandbox=sandbox) for rank in self._ranks(spec, slot, folder, swap)]
+        forks = self.forks and not spec.fresh_imports
+        for rank in () if forks else ranks:
             # The trial's clock stands still until the rank has loaded its libraries.
             rank.compiling_file.touch()
         with self.separate.in_use() if spec.separate and self.separate else nullcontext():
@@ -96,7 +131,7 @@ class Launcher:
                 args={rank.local_index: (spec.task, rank, spec.argument) for rank in ranks},
                 envs={rank.local_index: rank.env | spec.env for rank in ranks},
                 logs_specs=DefaultLogsSpecs(log_dir=str(folder), redirects=Std.ALL),
-                start_method="forkserver" if self.forks else "spawn",
+                start_method="forkserver" if forks else "spawn",
             )
         # Elastic's own wait() gives one exit code, after a grace period for ranks that ignore SIGTERM.
         monitor = Monitor(spec, ranks, context._pc.processes)
@@ -106,6 +141,8 @@ class Launcher:
             monitor.kill()
             context.close()
             monitor.ended.phase = ranks[0].phase_file.read_text() if ranks[0].phase_file.exists() else ""
+            monitor.ended.built_model = ranks[0].building_file.exists()
+            monitor.ended.trained = ranks[0].training_file.exists()
             monitor.ended.log = read_logs([(context.stdouts[i], context.stderrs[i]) for i in range(len(ranks))])
 
         return monitor

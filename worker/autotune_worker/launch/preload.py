@@ -15,7 +15,7 @@ import torch
 from torch.utils import _triton
 
 from autotune.processes import die_with_parent
-from autotune_worker.launch.rank import CUDA_STARTED_BY
+from autotune_worker.launch.rank import CUDA_STARTED_BY, RUNS_CODE
 from autotune_worker.node.gpus import visible_gpus
 
 _MODULES = (
@@ -36,6 +36,13 @@ _MODULES = (
     "transformers.trainer",
     "transformers.models.llama.modeling_llama",
     "transformers.models.gpt2.modeling_gpt2",
+)
+_TRAINER_MODULES = (
+    "autotune_worker.attach.deepspeed",
+    "datasets",
+    "trl.trainer.sft_trainer",
+    "trl.trainer.dpo_trainer",
+    "trl.cli",
 )
 _GPU_MODULES = ("liger_kernel.transformers.monkey_patch",)
 
@@ -63,7 +70,11 @@ die_with_parent()
 gc.disable()
 torch.cuda._lazy_call(_note_who_started_cuda)
 with _capability_from_nvml():
-    for module in (*_MODULES, *_GPU_MODULES * bool(visible_gpus())):
+    for module in (
+        *_MODULES,
+        *(_GPU_MODULES if visible_gpus() else ()),
+        *(_TRAINER_MODULES if os.environ.get(RUNS_CODE) else ()),
+    ):
         # A library that fails here fails again in the worker's self-test, which reports why.
         with contextlib.suppress(Exception):
             importlib.import_module(module)

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import faulthandler
 import importlib
+import multiprocessing
 import os
 import pickle
 import pkgutil
@@ -17,16 +18,21 @@ from pathlib import Path
 from typing import Any
 
 from autotune.links import Links
-from autotune.processes import set_process_name
+from autotune.processes import die_with_parent, set_process_name
 from autotune.values import Device
 from autotune_worker.launch import progress
 from autotune_worker.launch.keeper import fork_rank
+from autotune_worker.sandbox import Sandbox
 
 CANNOT_WRITE = 75
 DUMP_STACKS = signal.SIGRTMIN + 5
 """Scripts have their own uses for SIGUSR1 and SIGUSR2."""
 CUDA_STARTED_BY = "AUTOTUNE_CUDA_STARTED_BY"
 """The fork server sets this variable to the name of a module whose import has started CUDA."""
+
+
+RUNS_CODE = "AUTOTUNE_RUNS_CODE"
+"""Tells the fork server to load the libraries that users' programs import, too."""
 
 
 class MachineFault(Exception):
@@ -60,6 +66,7 @@ class Rank:
     cores: tuple[int, ...] = ()
     """If any cores are named, it may run only on these."""
     swap_folder: Path | None = None
+    sandbox: Sandbox | None = None
 
     @property
     def result_file(self) -> Path:
@@ -74,6 +81,16 @@ class Rank:
     def phase_file(self) -> Path:
         """This file names the phase after training that the trial has reached, if any."""
         return self.folder / "phase"
+
+    @property
+    def building_file(self) -> Path:
+        """Exists once the user's program has begun to build a model."""
+        return self.folder / "building"
+
+    @property
+    def training_file(self) -> Path:
+        """Is made at this rank's first backward pass."""
+        return self.folder / f"training-{self.local_index}"
 
     @property
     def progress_file(self) -> Path:
@@ -128,10 +145,26 @@ def main(task: str, rank: Rank, argument: Any) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
     if rank.cores:
         os.sched_setaffinity(0, rank.cores)
-    if rank.compiling_file.exists():
-        importlib.import_module("autotune_worker.launch.preload")
-        rank.compiling_file.unlink()
-    deliver(rank, lambda: pkgutil.resolve_name(task)(rank, argument))
+
+    def work() -> Any:
+        if rank.sandbox:
+            _enter(rank.sandbox)
+        if rank.compiling_file.exists():
+            importlib.import_module("autotune_worker.launch.preload")
+            rank.compiling_file.unlink()
+        return pkgutil.resolve_name(task)(rank, argument)
+
+    deliver(rank, work)
+
+
+def _enter(sandbox: Sandbox) -> None:
+    try:
+        sandbox.enter()
+    except OSError as error:
+        raise MachineFault(f"a rank could not enter its sandbox: {error}") from error
+    die_with_parent()
+    # Loaders put their sockets into the worker's folder otherwise.
+    vars(multiprocessing.current_process())["_config"].pop("tempdir", None)
 
 
 def deliver(rank: Rank, work: Callable[[], Any]) -> None:

@@ -1,12 +1,14 @@
 """Defines what the launcher is asked to start, and how that ended."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from autotune.links import Links
 from autotune.values import Precision
 from autotune_worker.launch import output
 from autotune_worker.launch.progress import Progress
+from autotune_worker.sandbox import Scratch
 
 Cut = Literal["deadline", "stalled", "compiling", "stopped", "host_memory", "node_memory", "node_taken", "rank_memory"]
 
@@ -39,6 +41,12 @@ class LaunchSpec:
     env: dict[str, str] = field(default_factory=dict)
     nvme_path: str | None = None
     """The ranks get a folder of their own under it."""
+    scratch: Scratch | None = None
+    """The task runs the user's code, in a sandbox that writes here."""
+    writable: tuple[Path, ...] = ()
+    """Further folders that the sandbox leaves writable."""
+    fresh_imports: bool = False
+    """Spawn the ranks, since `env` holds variables that libraries read as they load."""
 
 
 @dataclass
@@ -54,6 +62,10 @@ class LaunchResult:
     log: str = ""
     phase: str = ""
     """This is the phase after training that a trial had reached."""
+    built_model: bool = False
+    """Whether the user's program had begun to build a model."""
+    trained: bool = False
+    """Whether it had reached its first backward pass."""
     progress: Progress = field(default_factory=Progress)
     stalled_s: float = 0
     """The first rank noted its progress this long before the end, compiling aside."""

@@ -19,6 +19,11 @@ def _cgroup_files(controller: str, old_name: str, name: str) -> Iterator[list[st
                     yield file.read_text().split()
 
 
+def usable_host_gib() -> float:
+    """Some is left to the node, so that a trial is killed before the kernel has to choose."""
+    return 0.95 * available_host_gib()
+
+
 def available_host_gib() -> float:
     """Return free host memory, within the limit of this process's container or Slurm allocation."""
     limits = [words[0] for words in _cgroup_files("memory", "memory.limit_in_bytes", "memory.max")]

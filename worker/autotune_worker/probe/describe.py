@@ -13,6 +13,7 @@ from autotune.facts import Architecture, ModelFacts, Moment, Trace
 from autotune.jobs.rules import MAX_PARAMETERS
 from autotune.spec import Job
 from autotune.spec.command import placeholders
+from autotune.trainers.reading import training_file_of
 from autotune_worker.probe.architecture import resolve
 from autotune_worker.probe.causes import cause
 from autotune_worker.probe.counts import count, projections
@@ -21,7 +22,7 @@ from autotune_worker.probe.kernels import TargetKernels
 from autotune_worker.probe.splits import splits
 from autotune_worker.probe.switches import supported, watching_logits
 from autotune_worker.probe.trace import trace_step
-from autotune_worker.probe.user_model import own_model
+from autotune_worker.probe.user_model import from_factory, live_model
 from autotune_worker.switches import checkpointing
 from autotune_worker.training.data import vocabulary
 from autotune_worker.training.models import base_model
@@ -36,13 +37,17 @@ def probe_model(job: Job) -> ModelFacts:
     # Fused attention keeps the same tensors under any of its names, and its package may be missing here.
     if (job.model.attention or "").startswith("flash"):
         job = job.changed("model", attention="sdpa")
-    if job.model.own_code:
-        architecture, base = own_model(job)
-    else:
-        architecture = resolve(job)
-        base = partial(_base, job, architecture)
-        if architecture.kind == "vision_language":
-            architecture = architecture.model_copy(update={"image": image_input(base(False), job)})
+    if job.model.factory:
+        return describe_model(job, *live_model(from_factory(job), job, None))
+    architecture = resolve(job)
+    base = partial(_base, job, architecture)
+    if architecture.kind == "vision_language":
+        architecture = architecture.model_copy(update={"image": image_input(base(False), job)})
+    return describe_model(job, architecture, base)
+
+
+def describe_model(job: Job, architecture: Architecture, base: Callable[[bool], Any]) -> ModelFacts:
+    """`base` builds the model on the meta device, with or without fp32 trainable weights."""
     model = _prepared(base(False), job)
     if not any(each.requires_grad for each in model.parameters()):
         raise BadInput("model.freeze", "model.freeze leaves nothing to train; remove a module from it")
@@ -89,7 +94,9 @@ def probe_model(job: Job) -> ModelFacts:
 
 def _loads_lean(job: Job, parameters: int) -> bool:
     """Only a model that accelerate prepares gets the first rank's weights, which a reference model is not."""
-    plain = not (job.has_reference_model or job.model.quantization or job.model.own_code)
+    plain = not (job.has_reference_model or job.model.quantization or job.model.factory)
+    # A script may load its checkpoint before it has made its TrainingArguments.
+    plain = plain and (not job.model.command or bool(training_file_of(job)))
     return plain and job.hardware.devices_per_node > 1 and parameters >= _LEAN_LOADING_PARAMETERS
 
 
@@ -110,7 +117,8 @@ def _can_checkpoint(model: Any, job: Job, architecture: Architecture, blocks: in
         return blocks > 0
     if job.model.command and "activation_checkpointing" in placeholders(job):
         return True
-    if architecture.script and (not architecture.script.trainer or checkpointing.is_on(model)):
+    by_arguments = architecture.script and (architecture.script.trainer or training_file_of(job))
+    if architecture.script and (not by_arguments or checkpointing.is_on(model)):
         return False
     return bool(getattr(model, "supports_gradient_checkpointing", False))
 

@@ -1,31 +1,25 @@
 """Gives the user's own model to the probe, on the meta device."""
 
-import copy
 from collections.abc import Callable
 from typing import Any, cast
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from torch.distributed.fsdp import FSDPModule
 
 from autotune.errors import BadInput
-from autotune.facts import Architecture, ModelKind
+from autotune.facts import Architecture, ModelKind, Script
 from autotune.spec import Job
 from autotune_worker.probe.architecture import brief
-from autotune_worker.probe.script import find_model
 from autotune_worker.training.models import AUTO_CLASSES, trainable_dtype
 from autotune_worker.user_code import factory
 
+_QUANTISED_LAYERS = {"Linear4bit": "nf4", "Linear8bitLt": "int8"}
 
-def own_model(job: Job) -> tuple[Architecture, Callable[[bool], Any]]:
+
+def live_model(model: nn.Module, job: Job, script: Script | None) -> tuple[Architecture, Callable[[bool], Any]]:
     """Return its architecture, and a function that builds it with or without fp32 trainable weights."""
-    if job.model.command:
-        model, script = find_model(job)
-    else:
-        model, script = _from_factory(job), None
-    if script and script.loop == "lightning":
-        model = _inside_lightning(model)
-    if not any(each.requires_grad for each in model.parameters()):
+    if not any(parameter.requires_grad for parameter in model.parameters()):
         raise BadInput("model", "model has no trainable parameter")
     for part in model.modules():
         # from_pretrained may have put in kernels from the hub, which refuse the meta device whenever the mode changes.
@@ -41,18 +35,10 @@ def own_model(job: Job) -> tuple[Architecture, Callable[[bool], Any]]:
         script=script,
         chunked_head=bool(script and script.by_trl),
     )
-    return architecture, lambda fp32_trainable: _meta_twin(model, job, fp32_trainable)
+    return architecture, lambda fp32_trainable: _meta_twin(model, job, fp32_trainable, {})
 
 
-def _inside_lightning(module: Any) -> Any:
-    """Return the transformers model that holds all of a LightningModule's weights, or else the module by itself."""
-    # Its Trainer cannot be copied.
-    module.trainer, count = None, len(list(module.parameters()))
-    inner = (each for each in module.modules() if hasattr(getattr(each, "config", None), "model_type"))
-    return next((each for each in inner if len(list(each.parameters())) == count), module)
-
-
-def _from_factory(job: Job) -> nn.Module:
+def from_factory(job: Job) -> nn.Module:
     # Some constructors need real values, as for a schedule of drop rates.
     for device in ("meta", "cpu"):
         try:
@@ -63,6 +49,14 @@ def _from_factory(job: Job) -> nn.Module:
         except Exception as error:
             cause = error
     raise BadInput("model.factory", f"model.factory failed: {type(cause).__name__}: {brief(cause)}") from cause
+
+
+def _quantization(layer: nn.Module) -> str | None:
+    return _QUANTISED_LAYERS.get(type(layer).__name__) if type(layer).__module__.startswith("bitsandbytes") else None
+
+
+def quantization_of(model: nn.Module) -> str | None:
+    return next(filter(None, map(_quantization, model.modules())), None)
 
 
 def _shape(model: Any) -> dict[str, Any]:
@@ -86,16 +80,36 @@ def _kind(model: Any) -> ModelKind:
     return "own"
 
 
-def _meta_twin(model: nn.Module, job: Job, fp32_trainable: bool) -> nn.Module:
-    def empty(tensor: torch.Tensor) -> torch.Tensor:
-        dtype = trainable_dtype(job, fp32_trainable and tensor.requires_grad)
-        return torch.empty_like(tensor.data, device="meta", dtype=dtype if tensor.is_floating_point() else None)
+def _meta_twin(module: Any, job: Job, fp32_trainable: bool, twins: dict[int, Any]) -> Any:
+    """Copy a module's structure, without the hooks and wrappers that its trainer has put on it.
 
-    # Copying through the memo keeps tied weights tied.
-    memo: dict[int, Any] = {id(each): nn.Parameter(empty(each), each.requires_grad) for each in model.parameters()}
-    memo |= {id(each): empty(each) for each in model.buffers()}
-    twin = copy.deepcopy(model, memo)
-    for part in (each for each in twin.modules() if isinstance(each, PreTrainedModel)):
-        # A forward that a trainer has put in place would still call the real model.
-        vars(part).pop("forward", None)
+    `twins` holds what has been copied, so that tied weights stay tied.
+    """
+
+    def empty(tensor: Any) -> Any:
+        if tensor is not None and id(tensor) not in twins:
+            floating = trainable_dtype(job, fp32_trainable and tensor.requires_grad)
+            made = torch.empty(
+                tensor.shape, device="meta", dtype=floating if tensor.is_floating_point() else tensor.dtype
+            )
+            twins[id(tensor)] = nn.Parameter(made, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else made
+        return twins.get(id(tensor))
+
+    if module is None or id(module) in twins:
+        return twins.get(id(module))
+    if _quantization(module):
+        # The recipe stands in for the quantisation.
+        shape = module.in_features, module.out_features, module.bias is not None
+        return nn.Linear(*shape, device="meta", dtype=trainable_dtype(job, False)).requires_grad_(False)
+    kind = type(module).__bases__[1] if isinstance(module, FSDPModule) else type(module)
+    twin: Any = object.__new__(kind)
+    twins[id(module)] = twin
+    nn.Module.__init__(twin)
+    for name, value in vars(module).items():
+        calls_original = name == "forward" or getattr(value, "__self__", None) is module
+        if name not in vars(twin) and not calls_original:
+            vars(twin)[name] = empty(value) if type(value) is torch.Tensor else value
+    twin._parameters.update({name: empty(tensor) for name, tensor in module._parameters.items()})
+    twin._buffers.update({name: empty(tensor) for name, tensor in module._buffers.items()})
+    twin._modules.update({name: _meta_twin(part, job, fp32_trainable, twins) for name, part in module._modules.items()})
     return twin

@@ -2,7 +2,6 @@
 
 import copy
 import os
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
@@ -24,8 +23,10 @@ from autotune.configs.paths import get, leaves
 from autotune.engines.deepspeed.offload import swapping_to, uses_nvme
 from autotune.knobs import Config
 from autotune.trial import Plan
+from autotune_worker.attach.deepspeed import skip_cpu_collectives
 from autotune_worker.launch.rank import Rank
 from autotune_worker.node.swap import free_gib
+from autotune_worker.patching import around
 from autotune_worker.runners.vocabulary import stand_in_for_autotp_shards
 from autotune_worker.switches import compile as compiling
 from autotune_worker.training.data import Batch
@@ -35,8 +36,6 @@ from autotune_worker.training.operators import building
 from autotune_worker.training.recipe import build_model, build_reference
 from autotune_worker.training.runner import Runner, Setup, Unrunnable
 from autotune_worker.training.sequences import Ulysses
-from autotune_worker.training.stepper import Stepper
-from autotune_worker.user_code.script import around, disable
 
 # Earlier releases pin memory inside the second operator.
 _DRIVE_BUILDERS = list(filter(None, (getattr(op_builder, "PinMemoryBuilder", None), AsyncIOBuilder)))
@@ -47,7 +46,7 @@ class DeepSpeedRunner(Runner):
     @classmethod
     def prepare(cls, config: Config, rank: Rank, engine_file: dict[str, Any] | None = None) -> None:
         file = engine_file or {}
-        _skip_cpu_collectives()
+        skip_cpu_collectives()
         if rank.emulating:
             stand_in_for_autotp_shards()
         if rank.device == "cuda":
@@ -118,31 +117,6 @@ class DeepSpeedRunner(Runner):
         return swapping_to(file, rank.swap_folder)
 
     @classmethod
-    def hook_probe(cls, hand_over: Callable[[Any], object]) -> None:
-        _skip_cpu_collectives()
-        around(deepspeed, "initialize")(lambda _, args=None, model=None, *__, **___: hand_over(model))
-
-    @classmethod
-    def hook_script(cls, stepper: Stepper) -> None:
-        deepspeed.init_distributed()
-        around(deepspeed.DeepSpeedEngine, "backward")(stepper.backward)
-
-        @around(deepspeed.DeepSpeedEngine, "__init__")
-        def _made(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> None:
-            original(engine, *args, **kwargs)
-            # A reference model, as in DPO, gets an engine too, but no optimizer.
-            if stepper.model is None and (engine.client_optimizer or engine.optimizer_name()):
-                stepper.watch(engine, engine.optimizer)
-                disable(deepspeed.DeepSpeedEngine, "save_checkpoint", "save_16bit_model")
-
-        @around(deepspeed.DeepSpeedEngine, "step")
-        def _stepped(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> None:
-            boundary = engine.is_gradient_accumulation_boundary()
-            original(engine, *args, **kwargs)
-            if boundary and engine is stepper.model:
-                stepper.end_step(engine.was_step_applied(), engine.get_global_grad_norm())
-
-    @classmethod
     def checkpoint_state(cls, model: Any, optimizer: Any) -> Any:
         sharded = model.zero_optimization_stage() == 3
         if getattr(model, "_has_autoep_layers", bool)():
@@ -197,12 +171,6 @@ def _load_operator(builder: Any, rank: Rank) -> None:
     what = f"DeepSpeed's {builder.name} operator" + ", which needs libaio-dev," * (builder.name == "async_io")
     with building(what, Path(os.environ["TORCH_EXTENSIONS_DIR"], builder.name), rank):
         builder.load()
-
-
-def _skip_cpu_collectives() -> None:
-    """Spare DeepSpeed the minute that it would spend compiling collectives which only inference uses."""
-    if deepspeed.get_accelerator().device_name() == "cpu":
-        deepspeed.ops.__compatible_ops__ = defaultdict(bool)
 
 
 def _within_cap(original: Callable[..., int], device_index: int | None = None) -> int:

@@ -19,7 +19,9 @@ def _layers(model: Any) -> dict[str, Any]:
     """Return the layers that transformers quantises. Fused experts are not among them."""
     head = model.get_output_embeddings()
     kinds = (nn.Linear, transformers.Conv1D)
-    return {name: each for name, each in model.named_modules() if type(each) in kinds and each is not head}
+    layers = {name: each for name, each in model.named_modules() if type(each) in kinds and each is not head}
+    # A script's model has its adapters already.
+    return {name: layer for name, layer in layers.items() if "lora_" not in name}
 
 
 def apply(model: Any, inputs: StepInputs) -> Any:

@@ -62,9 +62,14 @@ def join(rank: Rank, *, connect: bool = True) -> torch.device:
     return device
 
 
+def _world() -> int:
+    """A script that was started by `python` has no process group."""
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
 def worst(values: list[float]) -> list[float]:
     """Return each value's maximum over all ranks, so that all of them take the same decision."""
-    if dist.get_world_size() == 1 or emulated_peers():
+    if _world() == 1 or emulated_peers():
         return values
     tensor = torch.tensor(values, dtype=torch.float64)
     dist.all_reduce(tensor, op=dist.ReduceOp.MAX)
@@ -73,8 +78,8 @@ def worst(values: list[float]) -> list[float]:
 
 def total(value: float) -> float:
     """Return the sum over all ranks. Emulated peers count as this rank does."""
-    if dist.get_world_size() == 1 or emulated_peers():
-        return value * dist.get_world_size()
+    if _world() == 1 or emulated_peers():
+        return value * _world()
     tensor = torch.tensor(value, dtype=torch.float64)
     dist.all_reduce(tensor)
     return tensor.item()

@@ -128,7 +128,7 @@ class CudaMeter(Meter):
             torch.cuda.reset_peak_memory_stats()
 
     def _measure_outside(self) -> None:
-        sharing = self._rank.ranks_per_device
+        sharing = self._rank.ranks_per_device if torch.distributed.is_initialized() else 1
         reserved = float(torch.cuda.memory_reserved())
         if sharing > 1:
             # The card's use is the sum over the ranks that share it, read while all of them stand still.
@@ -143,7 +143,7 @@ class CudaMeter(Meter):
         if peers := emulated_peers():
             used_gib += nccl_gib(len(peers.communicators), peers.links)
         self._outside_gib = max((used_gib - reserved / GIB) / sharing, self._outside_gib)
-        if self._rank.ranks_per_device > 1:
+        if self._rank.ranks_per_device > 1 and torch.distributed.is_initialized():
             torch.distributed.all_reduce(torch.zeros(1))
 
     def memory(self) -> dict[str, Any]:

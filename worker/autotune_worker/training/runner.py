@@ -1,7 +1,6 @@
 """Defines what the trial loop asks of an engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +12,6 @@ from autotune.spec import Job
 from autotune.trial import Plan
 from autotune_worker.launch.rank import Rank
 from autotune_worker.training.data import Batch
-from autotune_worker.training.stepper import Stepper
 
 
 @dataclass(frozen=True)
@@ -48,15 +46,6 @@ class Runner(ABC):
     def file_on_this_node(cls, file: dict[str, Any], plan: Plan, rank: Rank) -> dict[str, Any]:
         """Return the trial's file with this node's own paths in it. Raises `Unrunnable` if the node cannot run it."""
         return file
-
-    @classmethod  # noqa: B027
-    def hook_probe(cls, hand_over: Callable[[Any], object]) -> None:
-        """Have a script that calls this engine directly pass its model to `hand_over` instead."""
-
-    @classmethod
-    def hook_script(cls, stepper: Stepper) -> None:
-        """Let the stepper see the steps of a script that trains with this engine."""
-        stepper.hook_trainer()
 
     @classmethod
     def checkpoint_state(cls, model: Any, optimizer: Any) -> Any:

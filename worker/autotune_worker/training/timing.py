@@ -29,6 +29,7 @@ from autotune_worker.training.runner import Runner, Setup
 
 SHORTEN_ABOVE_S = 1.5
 _MAX_TIMED_STEPS = 40
+_MAX_RAGGED_STEPS = 100
 # DeepSpeed halves its loss scale from 2**16, and gives up at 1.
 _MAX_SKIPPED_STEPS = 40
 _FREE_STEPS, _FREE_S = 5, 0.2
@@ -110,6 +111,19 @@ class Loop(ABC):
     def _notes(self) -> tuple[str, ...]:
         return ()
 
+    def _speed(self) -> float:
+        return self._tokens() / statistics.median(step.seconds for step in self.timed)
+
+    def _best_speed(self) -> float:
+        return self._tokens() / min(step.seconds for step in self.timed)
+
+    def _samples_per_s(self) -> float:
+        return self.setup.job.samples_per_step(self.setup.config) * self._speed() / self._tokens()
+
+    def _needs_more(self) -> bool:
+        """Return whether the steps so far are too few to stand for the data."""
+        return False
+
     def run(self, announce: Callable[[LaterPhase], object] = lambda _: None) -> Outcome:
         """`announce` is told of each later phase as it begins, so that a failure there is blamed on it."""
         try:
@@ -149,7 +163,7 @@ class Loop(ABC):
 
     def _time(self) -> None:
         plan = self.plan
-        for number in range(max(_MAX_TIMED_STEPS, plan.min_steps + 2)):
+        for number in range(max(_MAX_RAGGED_STEPS, plan.min_steps + 2)):
             step = self._applied_step(self.micro_steps, number, typical=True)
             if number == 0 and self.micro_steps == self.accum:
                 self.first_norm = step.grad_norm
@@ -160,14 +174,15 @@ class Loop(ABC):
                 # The allocator may settle once, as the accumulation grows to its full length.
                 continue
             self.timed.append(step)
-            if number == 1 and self.timed[0].seconds > 1.05 * step.seconds:
+            if number == 1 and self.timed[0].seconds > 1.05 * step.seconds and not self._needs_more():
                 # The first was still warming up.
                 del self.timed[0]
-            speed = self._tokens() / min(each.seconds for each in self.timed)
             spent_s = sum(each.spent_s for each in self.timed)
-            if len(self.timed) + self._repeats_rehearsal(step) >= plan.min_steps and spent_s >= plan.min_seconds:
+            long_enough = spent_s >= plan.min_seconds or number + 1 >= _MAX_TIMED_STEPS
+            enough = len(self.timed) + self._repeats_rehearsal(step) >= plan.min_steps and long_enough
+            if enough and not self._needs_more():
                 return
-            if speed < (plan.cutoff_tokens_per_s or 0) and (number or spent_s >= plan.min_seconds):
+            if self._best_speed() < (plan.cutoff_tokens_per_s or 0) and (number or spent_s >= plan.min_seconds):
                 raise Ended("pruned", f"slower than {plan.cutoff_tokens_per_s:,.0f} tokens/s, so it cannot win")
 
     def _repeats_rehearsal(self, step: Step) -> bool:
@@ -228,6 +243,7 @@ class Loop(ABC):
         return outcome.model_copy(
             update={
                 "tokens_per_s": (outcome.tokens_per_s or 0) / factor,
+                "samples_per_s": outcome.samples_per_s and outcome.samples_per_s / factor,
                 "step_s": tuple(round(each * factor, 6) for each in outcome.step_s),
                 "split": outcome.split and _scaled(outcome.split, factor),
                 "exposed_s": round(exposed_s, 6),
@@ -346,7 +362,8 @@ class Loop(ABC):
             **common,
             **memory,
             fidelity="estimated" if not whole else "emulated" if emulated else "measured",
-            tokens_per_s=self._tokens() / statistics.median(seconds),
+            tokens_per_s=self._speed(),
+            samples_per_s=self._samples_per_s(),
             step_s=tuple(round(each, 6) for each in seconds),
             spread=spread_of(seconds),
             split=middle.split,

@@ -1,1 +1,1 @@
-"""Runs the user's model factory or training script inside a rank."""
+"""Runs the user's model factory inside a rank."""

@@ -1,8 +1,11 @@
 """Wraps the model, batch maker and loss that `model.factory` returns, in the shape that the trial loop expects."""
 
+import os
 import pkgutil
+import sys
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +16,6 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from autotune.errors import BadInput
 from autotune.spec import Job
-from autotune_worker.user_code.folder import enter_folder
 
 _CONTRACT = (
     "it must return (model, make_batch, loss): a torch.nn.Module, make_batch(samples, seq_len), loss(model, batch)"
@@ -41,7 +43,9 @@ class OwnModel(nn.Module):
 
 def build(job: Job) -> OwnModel:
     global _make_batch
-    enter_folder(job)
+    os.chdir(job.model.folder or Path.cwd())
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.insert(0, here)
     name = job.model.factory or ""
     try:
         factory = pkgutil.resolve_name(name)

@@ -113,7 +113,7 @@ def _walk(model: type[BaseModel], prefix: str = "") -> Iterator[Input]:
             yield _input(f"{prefix}{name}", field, types)
 
 
-INPUTS = {each.path: each for each in _walk(Job)}
+INPUTS = {each.path: each for each in _walk(Job) if each.path != "from_run"}
 MODEL_SOURCES = tuple(f"model.{name}" for name in ("preset", "hf", "config", "factory", "command"))
 """A job gives its model in exactly one of these."""
 

@@ -10,7 +10,7 @@ from autotune.errors import BadInput
 from autotune.jobs.mistakes import together
 from autotune.jobs.parse import tidy, wrong_types
 from autotune.jobs.spellings import blank_warnings
-from autotune.jobs.training_file import is_training_text, job_of_training_file
+from autotune.jobs.training_file import NotModelled, is_training_text, job_of_training_file, launch_job_of
 from autotune.spec import Job
 from autotune_server.dashboard.form.inputs import INPUTS, MODEL_SOURCES
 from autotune_server.dashboard.form.values import read_document, to_data, to_values
@@ -71,7 +71,11 @@ def _of_training_file(text: str, values: Mapping[str, str]) -> dict[str, Any]:
     own = values.get("baseline.text", "").strip()
     # After an earlier paste, the baseline holds that training file too.
     own = own.partition(LINK)[2] if is_training_text(own) else own
-    job = job_of_training_file(text + LINK * bool(own) + own, "training.yaml", math.prod(counts) if counted else None)
+    file = text + LINK * bool(own) + own, "training.yaml", math.prod(counts) if counted else None
+    try:
+        job = job_of_training_file(*file)
+    except NotModelled:
+        job = launch_job_of(*file)
     settled = ("nodes", "devices_per_node") if counted else ()
     return job | {"hardware": {name: value for name, value in job["hardware"].items() if name not in settled}}
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.data import dataloader
 
-from autotune_worker.user_code.script import around
+from autotune_worker.patching import around
 
 
 def stretch(batch: Any, seq_len: int, micro_batch: int) -> None:

@@ -1,0 +1,163 @@
+"""Attaches to a training loop of the user's own, on accelerate or on plain PyTorch."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import accelerate
+import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.data import DataLoader
+
+from autotune_worker.attach.lengths import Longest, longest_sample, tokens_in
+from autotune_worker.attach.reading import Reading, batch_size_of
+from autotune_worker.patching import around, disable, replace
+from autotune_worker.trial.observer import Observer, rows_in
+
+
+def _trains(module: torch.nn.Module) -> bool:
+    return torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters())
+
+
+class FirstStep:
+    """Follows a loop through its first step. Only the forward passes really run."""
+
+    def __init__(self, reading: Reading) -> None:
+        self.reading = reading
+        self.accelerator: Any = None
+        self.model: torch.nn.Module | None = None
+        self.loader: Any = None
+        self.inputs: Any = None
+        self.passes = 0
+        self.hooks: list[Any] = []
+
+    def watch(self) -> None:
+        reading = self.reading
+
+        @around(torch.optim.Optimizer, "__init__")
+        def _(original: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
+            original(optimizer, *args, **kwargs)
+            reading.optimizer = reading.optimizer or optimizer
+
+        @around(torch.optim.lr_scheduler.LRScheduler, "__init__")
+        def _(original: Callable[..., None], scheduler: Any, *args: Any, **kwargs: Any) -> None:
+            original(scheduler, *args, **kwargs)
+            reading.schedule = type(scheduler).__name__
+
+        @around(DataLoader, "__iter__")
+        def _(original: Callable[..., Any], loader: Any) -> Any:
+            self.loader = loader
+            return original(loader)
+
+        @around(torch.nn.Module, "_call_impl")
+        def _(original: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+            if self.inputs is None and not reading.in_trainer and _trains(module):
+                self._note_forward(module, args, kwargs)
+            # No backward pass will need the activations.
+            with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: None):  # type: ignore[arg-type,return-value]
+                return original(module, *args, **kwargs)
+
+        for owner, name in ((torch.autograd, "backward"), (accelerate.Accelerator, "backward")):
+            replace(owner, name, self._note_backward)
+        for owner in (torch.nn.utils, accelerate.Accelerator):
+            replace(owner, "clip_grad_norm_", self._note_clipping)
+        disable(torch.amp.GradScaler, "unscale_", "update")
+        replace(torch.amp.GradScaler, "step", self._note_step)
+        self.hooks.append(register_optimizer_step_pre_hook(self._note_step))
+        around(accelerate.Accelerator, "prepare")(self._prepare)
+
+    def _note_forward(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
+        self.model, self.inputs = self.model or module, (args, kwargs)
+        device = next(module.parameters()).device.type
+        if device != "meta" and torch.is_autocast_enabled(device):
+            self.reading.arguments["bf16" if torch.get_autocast_dtype(device) == torch.bfloat16 else "fp16"] = True
+
+    def _prepare(self, original: Callable[..., Any], accelerator: Any, *given: Any, **options: Any) -> Any:
+        """Move the model and the data, and start no engine."""
+        if self.reading.in_trainer:
+            return original(accelerator, *given, **options)
+        self.accelerator, made = accelerator, []
+        if accelerator.mixed_precision in ("bf16", "fp16"):
+            self.reading.arguments[accelerator.mixed_precision] = True
+        for part in given:
+            if isinstance(part, DataLoader):
+                self.loader, part = self.loader or part, accelerator.prepare_data_loader(part)
+            elif isinstance(part, torch.nn.Module):
+                self.model = self.model or (part if _trains(part) else None)
+                part.to(accelerator.device)
+            made.append(part)
+        return made[0] if len(made) == 1 else tuple(made)
+
+    def _note_backward(self, *_: Any, **__: Any) -> None:
+        self.passes += 1
+        if not self.model:
+            self.finish()
+
+    def _note_clipping(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        limit = kwargs.get("max_norm", next((value for value in args if isinstance(value, int | float)), 0))
+        self.reading.arguments["max_grad_norm"] = min(float(limit), 1e9)
+        self._note_step()
+        return torch.zeros(())
+
+    def _note_step(self, *_: Any, **__: Any) -> None:
+        if self.passes and (not self.accelerator or self.accelerator.sync_gradients):
+            self.reading.arguments.setdefault("max_grad_norm", 0)
+            self.finish()
+
+    def finish(self) -> NoReturn:
+        """Stop with what is known. If the step did not end, that leaves out the clipping."""
+        reading, (args, kwargs) = self.reading, self.inputs or ((), {})
+        if not self.model:
+            raise RuntimeError(
+                "it trains without calling a torch.nn.Module; give Autotune its model with model.factory"
+            )
+        micro_batch = batch_size_of(self.loader) or rows_in(args, kwargs) or 1
+        declared = self.accelerator.gradient_accumulation_steps if self.accelerator else 1
+        reading.set_batch(micro_batch, max(self.passes, declared))
+        tokens = tokens_in(kwargs or args)
+        first = Longest(0 if tokens is None else tokens.shape[1], exact=False)
+        reading.longest = longest_sample(self.loader, micro_batch) if self.loader else first
+        model = self.model.module if isinstance(self.model, torch.nn.parallel.DistributedDataParallel) else self.model
+        loop = "accelerate" if self.accelerator else "torch"
+        reading.stop(
+            getattr(model, "_orig_mod", model), loop, f"a loop on {'accelerate' if self.accelerator else 'PyTorch'}"
+        )
+
+
+def observe_accelerate(observer: Observer) -> None:
+    """This serves Trainer too, whose engine accelerate drives."""
+    around(accelerate.Accelerator, "backward")(observer.backward)
+    around(torch.autograd, "backward")(observer.backward)
+
+    @around(accelerate.Accelerator, "prepare")
+    def _(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        made = original(*args, **kwargs)
+        # Under FSDP2 it returns a list.
+        for part in made if isinstance(made, tuple | list) else (made,):
+            if isinstance(part, accelerate.optimizer.AcceleratedOptimizer):
+                observer.optimizer = part.optimizer
+            elif isinstance(part, torch.nn.Module) and observer.model is None and _trains(part):
+                observer.watch(part)
+        return made
+
+    @around(accelerate.optimizer.AcceleratedOptimizer, "step")
+    def _(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        if observer.losses and optimizer.gradient_state.sync_gradients:
+            observer.end_step(not optimizer.step_was_skipped, None)
+
+
+def observe_torch(observer: Observer) -> None:
+    def find_model(module: torch.nn.Module, _: Any) -> None:
+        if _trains(module):
+            finder.remove()
+            observer.watch(module)
+
+    def stepped(optimizer: Any, *_: Any) -> None:
+        observer.optimizer = observer.optimizer or optimizer
+        if observer.losses and optimizer is observer.optimizer:
+            observer.end_step(True, None)
+
+    around(torch.autograd, "backward")(observer.backward)
+    finder = register_module_forward_pre_hook(find_model)
+    register_optimizer_step_post_hook(stepped)

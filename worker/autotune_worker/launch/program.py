@@ -1,0 +1,34 @@
+"""What a launcher would start on each rank, and the probe's order to run it."""
+
+from dataclasses import dataclass, field
+
+from autotune.spec import Job
+
+
+@dataclass(frozen=True)
+class Program:
+    words: tuple[str, ...]
+    """A script, or `-m` and a module, with its arguments."""
+    env: dict[str, str] = field(default_factory=dict)
+    """Variables that were typed, or that a launcher set."""
+    ranks: int = 1
+    """Ranks on each node."""
+    grouped: bool = False
+    """Whether the launcher describes a process group, as it may for one rank too."""
+    accelerate_file: str | None = None
+    """The config file that `accelerate launch` read."""
+    by_accelerate: bool = False
+    passes_local_rank: bool = False
+
+
+@dataclass(frozen=True)
+class CommandProbe:
+    job: Job
+    program: Program
+    skips_weights: bool
+    tasks: list[str]
+    """TRL's trainers that accept the job's file, if there are several. The program runs the first."""
+
+
+class NeedsWeights:
+    """The program failed after it was given a model without weights, which may be why."""

@@ -1,0 +1,89 @@
+"""Runs a launch trial: the user's program takes the main thread, and the trial's loop watches it from another."""
+
+import importlib
+import math
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from autotune.engines.registry import ENGINES
+from autotune.trial import Outcome, Plan
+from autotune_worker.attach import lightning, loops, trainer, weights
+from autotune_worker.attach.outputs import stop_saving
+from autotune_worker.attach.program import run_program
+from autotune_worker.emulation import Peers
+from autotune_worker.launch import rank as rank_process
+from autotune_worker.launch.program import Program
+from autotune_worker.launch.rank import Rank
+from autotune_worker.training.meters import Meter
+from autotune_worker.training.runner import Runner, Setup
+from autotune_worker.trial.batches import stretch_first
+from autotune_worker.trial.loop import WARM_UP_STEPS, LaunchLoop
+from autotune_worker.trial.observer import Observer
+
+
+def _attach(observer: Observer, setup: Setup, rank: Rank, in_code: dict[str, Any]) -> None:
+    script = setup.architecture.script
+    assert script
+    if script.trainer:
+        trainer.observe(setup.config, in_code, rank.folder)
+    if script.loop == "lightning":
+        lightning.observe(observer, rank.folder)
+    elif setup.config.engine == "deepspeed":
+        importlib.import_module("autotune_worker.attach.deepspeed").observe(observer)
+    elif script.loop == "torch":
+        loops.observe_torch(observer)
+    else:
+        loops.observe_accelerate(observer)
+    if rank.emulating and not script.needs_weights:
+        weights.skip_in_trial(setup.device)
+
+    def building(*_: Any) -> None:
+        hook.remove()
+        rank.building_file.touch()
+
+    hook = torch.nn.modules.module.register_module_parameter_registration_hook(building)
+
+
+def run_launch_trial(
+    program: Program,
+    in_code: dict[str, Any],
+    runner_type: type[Runner],
+    rank: Rank,
+    setup: Setup,
+    plan: Plan,
+    meter: Meter,
+    peers: Peers | None,
+    guarded: Callable[..., Outcome],
+) -> None:
+    """Never returns: the loop's thread leaves the rank's result. `guarded` turns lack of memory into an outcome."""
+
+    def on_first_pass() -> None:
+        # Before this, a script may rightly write its data caches.
+        stop_saving()
+        rank.training_file.touch()
+
+    def measure() -> Outcome:
+        if setup.device.type == "cuda":
+            torch.cuda.set_device(setup.device)
+        loop = LaunchLoop(runner_type, observer, setup, plan, meter, peers)
+        return guarded(lambda: loop.run(rank.phase_file.write_text))
+
+    config, observer = setup.config, Observer(meter, on_first_pass)
+    _attach(observer, setup, rank, in_code)
+    batches = math.ceil(WARM_UP_STEPS * config.grad_accum / ENGINES[config.engine].micro_batches_from_one(config))
+    stretch_first(batches, setup.job.training.seq_len, config.micro_batch, lambda: observer.ended < WARM_UP_STEPS)
+    threading.Thread(target=partial(rank_process.deliver, rank, measure), daemon=True).start()
+    observer.go.acquire()
+    try:
+        run_program(program)
+    except SystemExit as stop:
+        observer.ends.put(RuntimeError(f"the script exited: {stop.code}") if stop.code else None)
+    except Exception as error:
+        observer.ends.put(error)
+    else:
+        observer.ends.put(None)
+    threading.Event().wait()

@@ -1,0 +1,169 @@
+"""Runs the user's command as far as training, as the first of its ranks, and reads the job from its trainer."""
+
+import importlib.util
+import os
+import traceback
+from typing import Any
+
+import torch
+from torch.distributed import fsdp
+
+from autotune.errors import BadInput
+from autotune.facts import ModelFacts, Script, Workload
+from autotune.jobs.live import completed
+from autotune.links import Links
+from autotune.spec import Job
+from autotune.trainers.commands import take_apart
+from autotune.trainers.frameworks.arguments import ACCUMULATION, MICRO_BATCH
+from autotune.trainers.reading import training_file_of
+from autotune_worker import patching
+from autotune_worker.attach import lightning, loops, trainer, trl, weights
+from autotune_worker.attach.inputs import Inputs
+from autotune_worker.attach.program import run_program
+from autotune_worker.attach.reading import Reading, Stopped
+from autotune_worker.emulation import emulate
+from autotune_worker.launch.program import CommandProbe, NeedsWeights
+from autotune_worker.launch.rank import Rank
+from autotune_worker.probe.architecture import brief
+from autotune_worker.probe.describe import describe_model
+from autotune_worker.probe.user_model import live_model, quantization_of
+from autotune_worker.switches import checkpointing
+
+_FIELD = "model.command"
+_INSTANT_GB_PER_S = 1e6
+
+
+def _play_first_rank(nodes: int, per_node: int) -> None:
+    """Trainers derive their batch from the number of ranks, so the program must see all of them."""
+    os.environ.update(WORLD_SIZE=str(nodes * per_node), LOCAL_WORLD_SIZE=str(per_node))
+    speeds = dict.fromkeys(("intra_node_gb_per_s", "inter_node_gb_per_s"), _INSTANT_GB_PER_S)
+    emulate(Links(nodes=nodes, devices_per_node=per_node, **speeds))
+
+
+def _run(order: CommandProbe, rank: Rank, reading: Reading) -> str | None:
+    """Return how the program ended, unless it was stopped where its training begins."""
+    reading.watch_flags()
+    trainer.describe(reading, rank.folder)
+    lightning.describe(reading)
+    (first_step := loops.FirstStep(reading)).watch()
+    if importlib.util.find_spec("deepspeed"):
+        importlib.import_module("autotune_worker.attach.deepspeed").describe(reading)
+    if order.tasks:
+        trl.require_one_task(order.tasks)
+    try:
+        try:
+            run_program(order.program)
+        except Exception:
+            if not (first_step.model and first_step.loader and first_step.accelerator):
+                raise
+            # Its step does not run without its engine, or does not fit on one device.
+            traceback.print_exc()
+            first_step.finish()
+    except Stopped:
+        return None
+    except BadInput:
+        raise
+    except SystemExit as stop:
+        return f"exited ({stop.code})"
+    except Exception as error:
+        traceback.print_exc()
+        return f"failed ({type(error).__name__}: {brief(error)})"
+    finally:
+        for hook in first_step.hooks:
+            hook.remove()
+        patching.undo()
+    return "ended"
+
+
+def probe_command(order: CommandProbe, rank: Rank) -> tuple[Job, ModelFacts] | NeedsWeights:
+    job, program = order.job, order.program
+    assert rank.sandbox
+    bare = take_apart(job.model.command or ()).kind is None
+    per_node = program.ranks if job.comes_from_run("hardware.devices_per_node") else job.hardware.devices_per_node
+    if program.grouped or bare or per_node * job.hardware.nodes > 1:
+        _play_first_rank(job.hardware.nodes, per_node)
+    reading, loading, inputs = Reading(), weights.Loading(), Inputs(rank.sandbox)
+    if order.skips_weights:
+        loading = weights.skip_in_probe(may_be_absent=job.hardware.emulate is not None)
+        patching.replace(fsdp, "fully_shard", lambda module, **_: module)
+    elif job.hardware.emulate:
+        weights.download_nothing()
+    inputs.watch()
+    if ending := _run(order, rank, reading):
+        if loading.skipped:
+            return NeedsWeights()
+        raise BadInput(_FIELD, f"before it began to train, the command {ending}")
+
+    assert reading.model
+    script = _script(order, reading, bare=bare)
+    job = completed(job, script, program.accelerate_file)
+    workload = _workload(job, reading).model_copy(update={"inputs": dict.fromkeys(inputs.paths(), "")})
+    return job, describe_model(job, *live_model(reading.model, job, script.model_copy(update={"workload": workload})))
+
+
+def _script(order: CommandProbe, reading: Reading, *, bare: bool) -> Script:
+    program, model, arguments = order.program, reading.model, dict(reading.arguments)
+    assert model
+    if training_file_of(order.job) and checkpointing.is_on(model):
+        # The framework has turned it on in the model, without Trainer.
+        checkpointing.turn_off(model)
+        arguments |= {"gradient_checkpointing": True, "activation_checkpointing": True}
+    if program.env.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no":
+        arguments["torch_compile"] = True
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    training: dict[str, Any] = reading.training | {
+        "master_weights": "none" if all(parameter.dtype == torch.bfloat16 for parameter in trained) else None,
+        "optimizer": reading.optimizer_name,
+        "quantization": quantization_of(model),
+    }
+    if longest := reading.longest:
+        unseen = 0 if longest.exact or not longest.tokens else reading.max_length or 0
+        training["seq_len"] = max(longest.tokens, unseen, 1)
+    by_launcher = any(program.env.get(f"ACCELERATE_USE_{name}") == "true" for name in ("DEEPSPEED", "FSDP"))
+    return Script(
+        trainer=reading.loop == "trainer",
+        loop=None if reading.loop in ("trainer", "deepspeed") else reading.loop,
+        reads_arguments=reading.reads_arguments,
+        arguments=arguments if reading.loop != "deepspeed" else {},
+        training={name: value for name, value in training.items() if value},
+        flags={} if reading.reads_arguments else reading.batch_flags(),
+        nodes=take_apart(order.job.model.command or ()).nodes,
+        ranks=None
+        if bare and reading.own_ranks == 1
+        else max(program.ranks, 1 if program.grouped else reading.own_ranks),
+        grouped=program.grouped or reading.own_ranks > 1,
+        engine_by_launcher=by_launcher
+        and program.by_accelerate
+        and not (arguments.get("deepspeed") or arguments.get("fsdp")),
+        compiles_blocks=program.env.get("ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION", "").lower() == "true",
+        needs_weights=not order.skips_weights,
+    )
+
+
+def _workload(job: Job, reading: Reading) -> Workload:
+    arguments, notes = reading.arguments, []
+    micro_batch, steps = arguments.get(MICRO_BATCH), arguments.get(ACCUMULATION)
+    low, high = job.training.batch_bounds
+    if reading.replicas > 1:
+        notes.append(
+            f"One process trains on {reading.replicas} GPUs through DataParallel, with a micro-batch on each. "
+            f"For DDP, which is faster, run the script with torchrun --nproc_per_node {reading.replicas}."
+        )
+    if job.comes_from_run("training.seq_len") and (longest := reading.longest):
+        if not longest.tokens:
+            notes.append("Its samples hold no tokens, so each counts as one token.")
+        elif not (longest.exact or reading.max_length):
+            notes.append("Only part of the data was read. If it has longer samples, give --seq-len.")
+    return Workload(
+        trainer=reading.trainer_name,
+        ranks=job.hardware.ranks,
+        micro_batch=micro_batch,
+        grad_accum=steps,
+        global_batch=high * reading.replicas if low == high else None,
+        precision=job.precision,
+        optimizer=type(reading.optimizer).__name__ if reading.optimizer else None,
+        gradient_clipping=job.training.gradient_clipping if "max_grad_norm" in arguments else None,
+        schedule=reading.schedule or None,
+        seq_len=job.training.seq_len,
+        notes=tuple(notes),
+    )

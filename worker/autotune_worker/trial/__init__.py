@@ -1,0 +1,1 @@
+"""Observes and times the steps of a launch trial, whichever trainer takes them."""

@@ -1,0 +1,182 @@
+"""Times a training script's own steps.
+
+The script keeps the main thread, as it expects, and stands still after an optimizer step. The trial loop runs in
+another thread and lets it take one step, or a few, at a time. When the loop has its result, the script never goes on.
+"""
+
+import math
+import statistics
+import time
+from collections import Counter
+from typing import Any
+
+import torch
+
+from autotune.spec.search import PLAIN_LAUNCHERS
+from autotune.trial import Plan, Split
+from autotune_worker.emulation import Peers
+from autotune_worker.training.group import total, worst
+from autotune_worker.training.meters import Meter
+from autotune_worker.training.runner import Runner, Setup
+from autotune_worker.training.timing import Ended, Loop, Step
+from autotune_worker.trial.observer import Observer
+
+WARM_UP_STEPS, _LEAST_TIMED_STEPS = 2, 2
+# An epoch's last step may be short of samples. This many in a row mean that the script ignores the config.
+_ODD_STEPS = 3
+_BURST_S, _LONGEST_BURST = 0.5, 10
+_SPARSE, _WORTH_PACKING = 0.7, 1.2
+# Steps whose tokens vary by more than this share are ragged, and a few of them do not stand for the data.
+_RAGGED = 0.02
+# On ragged data, a search trial takes this many steps, so that all configs are timed on the same samples.
+_SEARCH_STEPS, _SEARCH_S = 8, 8
+# A finalist goes on until the standard error of its speed is this small, within these limits.
+_FINAL_ERROR, _FINAL_STEPS, _FINAL_S = 0.015, (16, 100), 30
+
+
+class LaunchLoop(Loop):
+    def __init__(
+        self, runner_type: type[Runner], observer: Observer, setup: Setup, plan: Plan, meter: Meter, peers: Peers | None
+    ) -> None:
+        super().__init__(setup, plan, meter, peers)
+        self.runner_type = runner_type
+        self.observer, self.taken, self.script_ended = observer, 0, False
+        self.counted: dict[float, float] = {}
+        """These are the real tokens of each step, on all ranks, by its seconds."""
+        self.full_rate = 0.0
+        """These are the tokens a second of the last stretched step."""
+        self.burst = 1
+        """This many steps run without a pause, and are timed as their mean."""
+        script = setup.architecture.script
+        # Trainer surely takes the micro-batch, but may put two sequences in a sample, or pack its samples into one.
+        by_framework = setup.job.search.launcher not in PLAIN_LAUNCHERS
+        self.rows = None if by_framework or (script and script.trainer) else setup.config.micro_batch
+        self.by_trainer, self.timed_from = bool(script and script.trainer), 0
+
+    def _warm_up(self) -> None:
+        for _ in range(WARM_UP_STEPS):
+            step = self._applied_step(self.accum, 0)
+            self.meter.cap(self.plan.limit_gib)
+        # In real training the host prepares a batch while the GPU ends the step before, which a pause would prevent.
+        # Only Trainer is sure to have enough steps left.
+        if self.plan.whole_steps and (script := self.setup.architecture.script) and script.trainer:
+            self.burst = max(min(round(_BURST_S / step.seconds), _LONGEST_BURST), 1)
+
+    def _time(self) -> None:
+        self.timed_from = self.taken
+        try:
+            super()._time()
+        except Ended:
+            # A short script gives what it has.
+            if not (self.script_ended and len(self.timed) >= _LEAST_TIMED_STEPS):
+                raise
+        self.burst = 1
+
+    def _check_norm(self) -> None:
+        """Compiling uses up batches, so no two trials of a script need time the same one."""
+
+    def _shortened(self) -> int:
+        return self.accum
+
+    def _trained(self) -> tuple[Any, Any]:
+        return self.observer.model, self.observer.optimizer
+
+    def _evaluation_inputs(self) -> tuple[Any, Any]:
+        return self.observer.inputs
+
+    def _rate(self, step: Step) -> float:
+        return (self.counted.get(step.seconds) or self._tokens()) / step.seconds
+
+    @property
+    def _is_ragged(self) -> bool:
+        tokens = [self._rate(step) * step.seconds for step in self.timed]
+        return max(tokens) > (1 + _RAGGED) * min(tokens)
+
+    def _speed(self) -> float:
+        """Over ragged steps, only the ratio of the sums is what a long run will have."""
+        if not self._is_ragged:
+            return statistics.median(map(self._rate, self.timed))
+        return sum(self._rate(step) * step.spent_s for step in self.timed) / sum(step.spent_s for step in self.timed)
+
+    def _best_speed(self) -> float:
+        return max(map(self._rate, self.timed))
+
+    def _samples_per_s(self) -> float:
+        samples = self.setup.job.samples_per_step(self.setup.config)
+        average = statistics.mean if self._is_ragged else statistics.median
+        return samples / average([step.seconds for step in self.timed])
+
+    def _needs_more(self) -> bool:
+        steps, spent_s = self.taken - self.timed_from, sum(step.spent_s for step in self.timed)
+        if not self._is_ragged or spent_s > self.plan.timeout_s / 4:
+            return False
+        if not self.plan.whole_steps:
+            return steps < _SEARCH_STEPS and spent_s < _SEARCH_S
+        rates = [self._rate(step) for step in self.timed]
+        error = statistics.stdev(rates) / statistics.mean(rates) / math.sqrt(len(rates))
+        return spent_s < _FINAL_S and steps < _FINAL_STEPS[1] and (steps < _FINAL_STEPS[0] or error > _FINAL_ERROR)
+
+    def _notes(self) -> tuple[str, ...]:
+        training, longest = self.setup.job.training, self.observer.longest * self.setup.config.layout.context_parallel
+        if not any(self.observer.inputs):
+            return ("The script never called its model as a whole, so every sample was counted at its full length.",)
+        if 0 < longest < training.seq_len:
+            return (f"No batch could be stretched, so the fit was proved on {longest} tokens, not {training.seq_len}.",)
+        rate = self._speed()
+        filled = rate / self._samples_per_s() / self.setup.job.sample_tokens(encoder_decoder=False)
+        if filled < _SPARSE and not training.packing and (gain := self.full_rate / rate) > _WORTH_PACKING:
+            return (
+                f"Your samples fill {filled:.0%} of seq_len, and full rows ran {gain:.1f} times as many tokens a "
+                "second. Packing would gain about that, but it changes what a batch holds, so it is left to you.",
+            )
+        return ()
+
+    def _step(self, micro_steps: int, data: int, typical: bool) -> Step | None:
+        observer, config = self.observer, self.setup.config
+        for _ in range(_ODD_STEPS):
+            step = self._next_step()
+            first = next(iter(observer.sizes), 0)
+            if not self.rows and (first == 1 or first % config.micro_batch == 0):
+                self.rows = first
+            # Trainer's own arguments have been checked, and its rows may vary, as when it packs samples.
+            alike = self.by_trainer or all(size == self.rows for size in observer.sizes)
+            odd = self.agree([len(observer.losses) != self.accum * observer.steps or not alike])[0]
+            if odd or not step or step.compiled:
+                # What spoils one step in a few would spoil every burst.
+                self.burst = 1
+            if not odd:
+                return step
+        raise Ended(
+            "crashed",
+            f"the script's step had {len(observer.losses)} micro-batches of {max(observer.sizes, default=0)}, not "
+            f"{self.accum} of {config.micro_batch}; pass it {{micro_batch}} and {{grad_accum}} in model.command",
+        )
+
+    def _next_step(self) -> Step | None:
+        observer, meter, steps = self.observer, self.meter, self.burst
+        retries, log = meter.retries(), self._begin_step()
+        observer.begin(steps)
+        started = time.perf_counter()
+        observer.go.release()
+        end = None if self.script_ended else observer.ends.get()
+        if isinstance(end, BaseException):
+            raise end
+        if end is None:
+            self.script_ended = True
+            raise Ended("crashed", f"the script ended after {self.taken} optimizer steps; let it run for 10 or more")
+        meter.wait()
+        spent_s = time.perf_counter() - started
+        # The first step also holds all that the script does to get ready.
+        self.training_s += spent_s * bool(self.taken)
+        self.taken += steps
+        split = dict.fromkeys(Split.model_fields, 0.0)
+        for (_, start), (phase, stop) in zip(observer.marks, observer.marks[1:], strict=False):
+            split[phase] += meter.between(start, stop) / steps
+        loss = torch.stack(observer.losses).float().mean().item() if observer.losses else math.nan
+        retried = meter.retries() > retries
+        step = self._settle(spent_s / steps, spent_s, Split(**split), loss, *end, retried, Counter(log))
+        if step and self.agree is worst:
+            tokens = total(float(sum(observer.tokens))) / self.setup.config.layout.tensor_parallel
+            self.counted[step.seconds] = tokens / steps
+            self.full_rate = self._rate(step) if self.taken == WARM_UP_STEPS else self.full_rate
+        return step
