@@ -122,7 +122,7 @@ def test_another_owner_s_names_and_values_stay_out():
     theirs = candidates_for(engines="deepspeed", space={"stage": 2, "reduce_bucket_size": 12_345_678})
     record, ours = recorded(theirs, world(theirs), owner="acme"), candidates_for()
     text = after(record, ours, owner="team").model_dump_json()
-    assert "of one job of another owner." in text and "same_job" not in text
+    assert "of one other job." in text and "same_job" not in text
     assert "12345678" not in text and "acme" not in text + evidence(ours, record).model_dump_json()
 
 
