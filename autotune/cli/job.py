@@ -10,6 +10,7 @@ import yaml
 from autotune import api
 from autotune.cli import display
 from autotune.cli.options import AsJson, Gpus
+from autotune.masking import mask
 from autotune.trainers.reading import read
 
 
@@ -19,7 +20,7 @@ def job(
     as_json: AsJson = False,
 ) -> None:
     """Print the job that a training file means."""
-    data = api.job_of(file, gpus)
+    data = mask(api.job_of(file, gpus))[0]
     for caveat in read(data["baseline"]["text"], file.name).settings.caveats:
         display.say(f"Warning: {caveat}", "yellow", error=True)
     if as_json:

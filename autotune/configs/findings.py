@@ -43,5 +43,5 @@ def finding(level: Level, key: str, predicate: str) -> Finding:
 
 
 def quoted(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False)
+    text = json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
     return text if len(text) <= 80 else f"{text[:77]}..."

@@ -67,7 +67,7 @@ def _job_of_command(source: TypedCommand) -> tuple[dict[str, Any], list[Path]]:
     if framework and (name := framework.file_in(command)):
         overruled = command.kind == "trl" and any(flag_value(command.program, flag) for flag in _TUNED_FLAGS)
         if not overruled:
-            text, read = read_user_file(Path(name), "command")
+            text, read = read_user_file(Path(name), "command", "utf-8")
             job = launch_job_of(text, Path(name).name, task=command.launcher[1] if command.kind == "trl" else None)
             del job["hardware"]["devices_per_node"]
             job["hardware"].pop("nodes", None)
@@ -94,7 +94,7 @@ def _document(source: JobSource, found_gpus: int = 1) -> tuple[Any, Path, list[P
             return _tidied(read_document(path)), path.parent, [path]
         source = AmendedFile(path)
     if isinstance(source, AmendedFile):
-        text, read = read_user_file(source.path, "job")
+        text, read = read_user_file(source.path, "job", "utf-8")
         make = launch_job_of if source.launch_only else job_of_training_file
         job = make(text, source.path.name, source.gpus, found_gpus, source.task)
         job["search"] |= source.search
@@ -233,7 +233,7 @@ def _needed(name: str, beside: Path, field: str) -> Path:
 
 def _read_text(path: Path, field: str, encoding: str) -> str:
     try:
-        with path.open(encoding=encoding) as file:
+        with path.open(encoding=encoding, newline="") as file:
             text = file.read(MAX_BASELINE_CHARS + 1)
     except OSError as error:
         raise BadInput(field, f"cannot read {path}: {error.strerror}") from None

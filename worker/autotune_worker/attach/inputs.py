@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import autotune
+import autotune_worker
 from autotune_worker.patching import around
 from autotune_worker.sandbox import Sandbox
 
@@ -21,7 +23,8 @@ class Inputs:
         self._read: dict[str, None] = {}
         self._written: set[str] = set()
         system = ("/proc", "/sys", "/dev", "/etc", "/usr/lib", "/usr/share", site.getusersitepackages())
-        libraries = (*system, *site.getsitepackages(), Path(os.__file__).parent, *sandbox.shared)
+        own = [Path(package.__file__ or "").parent for package in (os, autotune, autotune_worker)]
+        libraries = (*system, *site.getsitepackages(), *own, *sandbox.shared)
         self._ignored = tuple(f"{folder}/" for folder in libraries)
         self._modules = set(sys.modules)
 
