@@ -24,7 +24,7 @@ _NOISY = 0.05
 
 def caveats(job: Job, model: ModelFacts) -> Findings:
     """Say in what trials and estimates differ from the training that the user has described."""
-    theirs = baseline_file(job)
+    theirs = None if model.script else baseline_file(job)
     yield from (found("file_caveat", message=each) for each in (theirs.settings.caveats if theirs else ()))
     if model.kind == "vision_language" and not job.model.images and not model.script:
         yield found("text_only")

@@ -16,7 +16,7 @@ from autotune.trainers.baseline import baseline_config
 from autotune.trainers.commands import Command, take_apart
 from autotune.trainers.exports import file_names, file_request
 from autotune.trainers.frameworks.arguments import ACCUMULATION, MICRO_BATCH
-from autotune.trainers.frameworks.base import ENGINE_KEYS, Framework, Tuned
+from autotune.trainers.frameworks.base import BATCH_KEYS, ENGINE_KEYS, Framework, Tuned
 from autotune.trainers.frameworks.registry import FRAMEWORKS, framework_of
 from autotune.trainers.launch import decided_arguments
 from autotune.trainers.reading import training_file_of
@@ -48,8 +48,11 @@ def _revised(
 def _only_changes(data: Data, at_baseline: Data, at_config: Data, *, sets_engine: bool) -> Data:
     """Apply just the keys in which the two revisions differ, so that all else stays as the user wrote it."""
     changed = dict(data)
+    differing = {key for key in at_baseline | at_config if at_baseline.get(key) != at_config.get(key)}
+    if differing & BATCH_KEYS:
+        differing |= BATCH_KEYS
     for key in data | at_config:
-        is_due = sets_engine if key.startswith(ENGINE_KEYS) else at_baseline.get(key) != at_config.get(key)
+        is_due = sets_engine if key.startswith(ENGINE_KEYS) else key in differing
         if is_due and key in at_config:
             changed[key] = at_config[key]
         elif is_due:

@@ -4,7 +4,7 @@ import importlib
 import math
 import threading
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -41,11 +41,8 @@ def _attach(observer: Observer, setup: Setup, rank: Rank, in_code: dict[str, Any
     if rank.emulating and not script.needs_weights:
         weights.skip_in_trial(setup.device)
 
-    def building(*_: Any) -> None:
-        hook.remove()
-        rank.building_file.touch()
-
-    hook = torch.nn.modules.module.register_module_parameter_registration_hook(building)
+    note_building = cache(rank.building_file.touch)
+    torch.nn.modules.module.register_module_parameter_registration_hook(lambda *_: note_building())
 
 
 def run_launch_trial(

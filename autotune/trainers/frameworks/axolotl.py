@@ -78,8 +78,9 @@ class Axolotl(Framework):
         )
         file.knobs["micro_batch"] = file.count("micro_batch_size", 1)
         read_shared(file)
-        if file.raw("batch_size") and not file.raw(ACCUMULATION):
-            file.knobs["grad_accum"] = max(file.count("batch_size", 1) // file.knobs["micro_batch"], 1)
+        if file.count("batch_size", 1) > file.knobs["micro_batch"] and not file.raw(ACCUMULATION):
+            meant = f"a batch that Axolotl 0.19 to 0.21 ignore, training without accumulation; write {ACCUMULATION}"
+            file.refused.append(("batch_size", meant))
         self._read_switches(file)
         self._read_weights(file)
         if file.take("qat", dict):
@@ -176,10 +177,9 @@ class Axolotl(Framework):
             file.setdefault("eval_batch_size", file.get("micro_batch_size", 1))
         assign(file, "micro_batch_size", config.micro_batch, 1)
         revise_shared(file, tuned)
-        if file.get("batch_size"):
-            # It derives the accumulation from this key, and refuses both together.
-            file["batch_size"] = config.micro_batch * config.grad_accum
-            file.pop(ACCUMULATION, None)
+        if config.grad_accum > 1:
+            # It refuses this key beside an accumulation.
+            file.pop("batch_size", None)
         assign(file, "gradient_checkpointing", config.activation_checkpointing, False)
         if bool(file.get("activation_offloading")) != bool(config.offload_activations):
             file["activation_offloading"] = "hidden_states" if config.offload_activations else False

@@ -10,6 +10,8 @@ from autotune.spec.job import Job
 from autotune.trainers.commands import Command
 from autotune.trainers.frameworks.reading import Reading
 
+BATCH_KEYS = {"micro_batch_size", "batch_size", "global_batch_size", "gradient_accumulation_steps"}
+"""These keys depend on one another, and change together."""
 ENGINE_KEYS = ("deepspeed", "fsdp", "dp_replicate_size", "dp_shard_size")
 """Keys that start with one of these set up the engine, and change together."""
 

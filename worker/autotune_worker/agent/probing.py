@@ -110,6 +110,7 @@ def _command(launcher: Launcher, assignment: Assignment, should_stop: Stop) -> F
         program = commands.resolve(launcher, scratch, words, probe_timeout_s(job), should_stop)
         if not isinstance(program, Program):
             return _without_model(job, program)
+        weightless = None
         for skips_weights in (True, False):
             order = CommandProbe(job, program, skips_weights, tasks if len(tasks) > 1 else [])
             fresh = commands.needs_fresh_imports(program)
@@ -120,6 +121,9 @@ def _command(launcher: Launcher, assignment: Assignment, should_stop: Stop) -> F
             if not (ended.results and isinstance(ended.results[0], NeedsWeights)):
                 break
             scratch.clear()
+            weightless = ended.results[0].problem
+    if weightless and job.hardware.emulate and ended.results and isinstance(error := ended.results[0], JobError):
+        ended.results[0] = error.model_copy(update={"message": f"{error.message}. Without weights, it {weightless}"})
     if not (ended.results and type(ended.results[0]) is tuple):
         return _without_model(job, ended)
     job, model = ended.results[0]

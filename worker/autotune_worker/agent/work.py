@@ -2,6 +2,7 @@
 
 import logging
 import shlex
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -188,11 +189,13 @@ def _prepare(
         return spec
     swap = (spec.nvme_path, stack.enter_context(scratch_folder(Path(spec.nvme_path)))) if spec.nvme_path else None
     words = stack.enter_context(commands.written_out(launcher, shlex.split(assignment.command), assignment.files, swap))
+    started = time.monotonic()
     program = commands.resolve(launcher, spec.scratch, words, plan.timeout_s, should_stop)
     if not isinstance(program, Program):
         return _as_rejected(trial_finding(program, spec, plan))
     return replace(
         spec,
+        spent_s=time.monotonic() - started,
         task="autotune_worker.tasks:launch_trial",
         argument=(spec.argument, program),
         # Each rank's place on this machine is the worker's to say.

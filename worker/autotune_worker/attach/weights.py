@@ -41,10 +41,8 @@ def _materialise(modules: Iterable[torch.nn.Module], device: torch.device, *, ra
             if tensor.is_meta:
                 real = torch.empty_like(tensor, device=device)
                 real = _fill(real, name) if random else real
-                if isinstance(tensor, torch.nn.Parameter):
-                    real = torch.nn.Parameter(real, tensor.requires_grad)
-                vars(real).update(vars(tensor))
-                torch.utils.swap_tensors(tensor, real)
+                # The public swap_tensors refuses a tensor to which an engine holds a weak reference.
+                torch._C._swap_tensor_impl(tensor, real.requires_grad_(tensor.requires_grad))
 
 
 def _fits_in_probe(module: torch.nn.Module, device: torch.device) -> bool:
@@ -105,6 +103,8 @@ def _skip_weights(loading: Loading, *, may_be_absent: bool) -> None:
         if loaded is not None:
             return finalise(model, settings, loaded)
         _finish(model)
+        # Hub kernels are chosen for the model's device, and there are none for the meta device.
+        model._kernels_device = torch.device("cpu")
         if settings.device_map:
             torch.nn.Module.to(model, next(iter(settings.device_map.values())))
         return None

@@ -32,7 +32,7 @@ class Monitor:
         self.spec, self.ranks, self.keepers = spec, ranks, keepers
         self._processes: dict[int, psutil.Process] = {}
         self._oom_kills, self._nearly_full = oom_kills(), False
-        self.ended = LaunchResult()
+        self.ended = LaunchResult(seconds=spec.spent_s)
         self._results: dict[int, Any] = {}
         self._compiling_s, self._last = 0.0, time.monotonic()
         self._node_free_gib = _node_free_gib()

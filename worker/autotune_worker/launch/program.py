@@ -30,5 +30,8 @@ class CommandProbe:
     """TRL's trainers that accept the job's file, if there are several. The program runs the first."""
 
 
+@dataclass(frozen=True)
 class NeedsWeights:
     """The program failed after it was given a model without weights, which may be why."""
+
+    problem: str

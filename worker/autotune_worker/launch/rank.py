@@ -163,7 +163,9 @@ def _enter(sandbox: Sandbox) -> None:
     except OSError as error:
         raise MachineFault(f"a rank could not enter its sandbox: {error}") from error
     die_with_parent()
-    # Loaders put their sockets into the worker's folder otherwise.
+    # Loaders would start their workers as this rank was started, and not as the user's own run does.
+    multiprocessing.set_start_method(None, force=True)
+    # They would put their sockets into the worker's folder.
     vars(multiprocessing.current_process())["_config"].pop("tempdir", None)
 
 

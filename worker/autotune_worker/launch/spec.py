@@ -45,6 +45,8 @@ class LaunchSpec:
     """The task runs the user's code, in a sandbox that writes here."""
     writable: tuple[Path, ...] = ()
     """Further folders that the sandbox leaves writable."""
+    spent_s: float = 0
+    """Time that the trial has taken before its ranks start."""
     fresh_imports: bool = False
     """Spawn the ranks, since `env` holds variables that libraries read as they load."""
 

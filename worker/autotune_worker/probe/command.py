@@ -91,7 +91,7 @@ def probe_command(order: CommandProbe, rank: Rank) -> tuple[Job, ModelFacts] | N
     inputs.watch()
     if ending := _run(order, rank, reading):
         if loading.skipped:
-            return NeedsWeights()
+            return NeedsWeights(ending)
         raise BadInput(_FIELD, f"before it began to train, the command {ending}")
 
     assert reading.model
