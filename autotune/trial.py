@@ -106,6 +106,8 @@ class Outcome(Frozen):
     spread: Number | None = None
     """This is the timed steps' standard deviation over their median."""
     samples_per_s: Positive | None = omitted()
+    ragged: bool = omitted(False)
+    """Whether its steps differ in their tokens, so that their times vary without any noise."""
     split: Split | None = None
     collectives: Annotated[tuple[Collective, ...], Field(max_length=100)] = ()
     exposed_s: Number | None = None

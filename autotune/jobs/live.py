@@ -11,6 +11,7 @@ from autotune.configs.settings import UserFile
 from autotune.configs.text import LINK
 from autotune.engines.deepspeed.autotuning import autotuning_of
 from autotune.engines.deepspeed.command import job_of, names_file
+from autotune.engines.fsdp.knobs import ELEMENTS_PER_MIB
 from autotune.errors import BadInput
 from autotune.facts import Script
 from autotune.jobs.loading import read_user_file
@@ -143,6 +144,8 @@ def _adopt_baseline(
         ranks = theirs.settings.data_parallel(ranks)
     else:
         knobs |= {"engine": "fsdp", "stage": 0}
+        if ranks > 1 and (bucket_mib := script.arguments.get("ddp_bucket_cap_mb")):
+            knobs["reduce_bucket_size"] = bucket_mib * ELEMENTS_PER_MIB
     if own_file:
         switches = read_training(own_file.data).knobs
         knobs |= {

@@ -24,7 +24,9 @@ def _digest(job: Job) -> str:
     fields = {path: value for path, value in leaves(job.model_dump(mode="json")) if path not in _BUDGET}
     if own := training_file_of(job):
         named = [value for path, value in leaves(own.data) if isinstance(value, str) and "output" not in path]
-        fields["found"] = [stamp(Path(job.model.folder or "", name)) for name in named if name.strip("./") and "\0" not in name]
+        fields["found"] = [
+            stamp(Path(job.model.folder or "", name)) for name in named if name.strip("./") and "\0" not in name
+        ]
         fields["installed"] = bool(importlib.util.find_spec(job.search.launcher))
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 

@@ -69,7 +69,7 @@ def warnings(best: Standing | None, trials: Sequence[Trial], candidates: Candida
         yield from (found("trial_note", message=note) for note in next(filter(None, notes), ()))
         if not best.reruns and best.trial.purpose != "baseline":
             yield found("not_rerun")
-        if (best.spread or 0) > _NOISY:
+        if (best.spread or 0) > _NOISY and not best.trial.ragged:
             yield found("noisy", spread=best.spread)
         if candidates.job.search.launcher in PLAIN_LAUNCHERS:
             unspelt = flagless(decided_arguments(best.config, candidates.job))

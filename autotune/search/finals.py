@@ -1,5 +1,6 @@
 """Re-runs the finalists in turn, so that the winner is not noise."""
 
+import statistics
 from collections.abc import Sequence
 
 from autotune.engines.registry import ENGINES
@@ -14,6 +15,8 @@ _REACH = 0.97
 _SCREENED_REACH = 0.9
 # After one re-run each, only those still this close are run again.
 _CLOSE = 0.99
+# On ragged data, a re-run takes about this many steps, or this long.
+_RAGGED_STEPS, _RAGGED_S = 40, 30
 _MAX_RERUNS = 8
 _DEAR_S, _STEADY = 20, 0.01
 
@@ -59,4 +62,6 @@ def rerun_seconds(standing: Standing) -> float:
     trial = standing.trial
     step_s = max(trial.step_s, default=0)
     warm_up_s = max((trial.seconds or 0) - (sum(trial.step_s) if trial.fidelity != "estimated" else 0), 0)
+    if trial.ragged:
+        return warm_up_s + min(_RAGGED_STEPS * statistics.mean(trial.step_s), _RAGGED_S + step_s)
     return warm_up_s + max(3 * step_s, FINAL_SECONDS + step_s)

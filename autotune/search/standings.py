@@ -30,6 +30,10 @@ class Standing:
             # As on real ranks, the fullest one stands for all.
             trials = [trial.model_copy(update=worst_of(trials)) for trial in trials]
         runs = [trial for trial in trials if trial.purpose == "final"] or trials
+        if runs[0].ragged:
+            # Its steps' times say nothing of their speeds.
+            spread = statistics.median(run.spread or 0 for run in runs)
+            return cls(tuple(runs), statistics.median(run.speed for run in runs), spread)
         speeds = [
             speed
             for run in runs

@@ -90,8 +90,12 @@ class Job(Section):
         """A command settles its own length, batch and ranks, where the job does not."""
         if not (isinstance(data, dict) and isinstance(data.get("model"), dict) and data["model"].get("command")):
             return data
-        data, left_open = dict(data), []
-        for path, stand_in in _STAND_INS.items():
+        data, left_open, stand_ins = dict(data), [], dict(_STAND_INS)
+        words = data["model"]["command"]
+        if not isinstance(words, list | tuple) or str(words[0]).endswith((".py", "-m")):
+            # It has no launcher, so the job says how many ranks to start.
+            del stand_ins["hardware.devices_per_node"]
+        for path, stand_in in stand_ins.items():
             name, _, key = path.partition(".")
             if isinstance(section := data.get(name, {}), dict) and key not in section and not data.get("from_run"):
                 data[name] = section | {key: stand_in}

@@ -10,6 +10,9 @@ ELEMENTS_PER_MIB = 2**20 // 4
 
 
 def _buckets(context: Context) -> tuple[int, ...]:
+    if context.model.script and context.job.hardware.ranks == 1:
+        # The user's command keeps its own, since nothing is sent.
+        return (25 * ELEMENTS_PER_MIB,)
     whole_model = -(-context.model.trainable_parameters // ELEMENTS_PER_MIB)
     # One rank has nothing to overlap, and each bucket cuts the graph of a compiled model.
     sizes = (100, 400, 25) if context.job.hardware.ranks > 1 else (whole_model,)

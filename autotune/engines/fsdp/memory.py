@@ -33,7 +33,7 @@ def ddp_footprint(config: Config, job: Job, model: ModelFacts) -> Footprint:
         "optimizer_state": whole_optimizer_bytes(job, model),
         "reference_model": model.reference_model * job.master_bytes * model.parameters,
         # As Trainer sets DDP up, its buckets are a second copy of every gradient.
-        "buckets": gradients,
+        "buckets": 0 if model.script and job.hardware.ranks == 1 and not model.script.grouped else gradients,
     }
     largest = job.master_bytes * max(group.elements for group in model.tensors if group.trainable)
     updating: Terms = {"gradients": gradients, "temporaries": job.optimizer.temporaries * largest}

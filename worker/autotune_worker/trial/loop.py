@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from autotune.spec.search import PLAIN_LAUNCHERS
-from autotune.trial import Plan, Split
+from autotune.trial import Outcome, Plan, Split, TrialState, spread_of
 from autotune_worker.emulation import Peers
 from autotune_worker.training.group import total, worst
 from autotune_worker.training.meters import Meter
@@ -31,7 +31,9 @@ _RAGGED = 0.02
 # On ragged data, a search trial takes this many steps, so that all configs are timed on the same samples.
 _SEARCH_STEPS, _SEARCH_S = 8, 8
 # A finalist goes on until the standard error of its speed is this small, within these limits.
-_FINAL_ERROR, _FINAL_STEPS, _FINAL_S = 0.015, (16, 100), 30
+_FINAL_ERROR, _FINAL_STEPS, _FINAL_S = 0.015, (32, 100), 30
+# Kernels are planned, and memory is reserved, for each new length. Most lengths have come by this step.
+_SETTLING_STEPS = 8
 
 
 class LaunchLoop(Loop):
@@ -70,6 +72,7 @@ class LaunchLoop(Loop):
             # A short script gives what it has.
             if not (self.script_ended and len(self.timed) >= _LEAST_TIMED_STEPS):
                 raise
+        self._drop_settling_steps()
         self.burst = 1
 
     def _check_norm(self) -> None:
@@ -86,6 +89,12 @@ class LaunchLoop(Loop):
 
     def _rate(self, step: Step) -> float:
         return (self.counted.get(step.seconds) or self._tokens()) / step.seconds
+
+    def _drop_settling_steps(self) -> None:
+        """A finalist's speed is the promise, which is for the steady state."""
+        if self.plan.whole_steps and self._is_ragged:
+            settling = math.ceil(_SETTLING_STEPS / self.burst)
+            del self.timed[: min(settling, len(self.timed) // 2)]
 
     @property
     def _is_ragged(self) -> bool:
@@ -108,13 +117,20 @@ class LaunchLoop(Loop):
 
     def _needs_more(self) -> bool:
         steps, spent_s = self.taken - self.timed_from, sum(step.spent_s for step in self.timed)
-        if not self._is_ragged or spent_s > self.plan.timeout_s / 4:
+        if not self._is_ragged or spent_s > self.plan.timeout_s / 2:
             return False
         if not self.plan.whole_steps:
             return steps < _SEARCH_STEPS and spent_s < _SEARCH_S
-        rates = [self._rate(step) for step in self.timed]
+        rates = [self._rate(step) for step in self.timed[len(self.timed) // 4 :]]
         error = statistics.stdev(rates) / statistics.mean(rates) / math.sqrt(len(rates))
         return spent_s < _FINAL_S and steps < _FINAL_STEPS[1] and (steps < _FINAL_STEPS[0] or error > _FINAL_ERROR)
+
+    def _outcome(self, state: TrialState, reason: str | None) -> Outcome:
+        outcome = super()._outcome(state, reason)
+        if not (outcome.tokens_per_s and self._is_ragged):
+            return outcome
+        rates = [self._rate(step) for step in self.timed]
+        return outcome.model_copy(update={"ragged": True, "spread": spread_of(rates)})
 
     def _notes(self) -> tuple[str, ...]:
         training, longest = self.setup.job.training, self.observer.longest * self.setup.config.layout.context_parallel

@@ -1,0 +1,158 @@
+"""Tunes TRL files by launch trials, and holds each answer against what it promises.
+
+python -m benchmarks.launch_trials full --record FOLDER    # on a GPU; the model and the data are written to the folder
+python -m benchmarks.launch_trials                         # anywhere: print the recordings
+
+`full` and `lora` then train 104 steps with the printed command. `70b` has no weights and is emulated on 64 GPUs, so its
+winner is run once more as a synthetic trial.
+"""
+
+import argparse
+import json
+import multiprocessing
+import random
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from autotune.jobs.loading import AmendedFile, load_job
+from autotune.jobs.parse import parse_job
+from autotune.report.instructions import instructions
+from autotune.result import Result
+from autotune.spec.presets import PRESETS
+from benchmarks.rig import DATA, Rig, brief, save
+
+_ROWS, _LOGGED_EVERY, _TIMED_STEPS = 1536, 8, 104
+_COMMON = {"model_name_or_path": "checkpoint", "dataset_name": "rows", "output_dir": "run", "save_strategy": "no"}
+_COMMON |= {"train_sampling_strategy": "sequential", "report_to": "none"}
+_QWEN3_4B = PRESETS["qwen3-0.6b"] | {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}
+_QWEN3_4B |= {"num_attention_heads": 32, "num_key_value_heads": 8}
+_LORA = {"dtype": "bfloat16", "use_peft": True, "lora_r": 16, "lora_alpha": 16, "lora_dropout": 0.0}
+_ALL_LAYERS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+class Workload(NamedTuple):
+    config: dict[str, Any]
+    median_length: int
+    max_length: int
+    micro_batch: int
+    grad_accum: int
+    keys: dict[str, Any]
+    gpus: int = 1
+
+
+WORKLOADS = {
+    "full": Workload(PRESETS["llama3.2-1b"], 180, 2048, 8, 4, {}),
+    "lora": Workload(_QWEN3_4B, 350, 2048, 4, 4, _LORA | {"lora_target_modules": _ALL_LAYERS}),
+    "70b": Workload(PRESETS["llama3-70b"], 4096, 4096, 1, 1, {"accelerate_config": "zero3"}, gpus=64),
+    "tiny": Workload(PRESETS["tiny"], 20, 128, 2, 4, {"use_cpu": True, "bf16": False}),
+}
+
+
+def write_inputs(folder: Path, workload: Workload) -> list[int]:
+    """Write the model, the file, and rows of log-normal lengths whose prompts have no labels. Return the lengths."""
+    import torch
+    from tokenizers import Tokenizer, models
+    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+    config = AutoConfig.for_model(**workload.config, pad_token_id=0, eos_token_id=1, bos_token_id=None)
+    with torch.device("meta" if workload.gpus > 1 else "cuda" if torch.cuda.is_available() else "cpu"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    config.architectures = [type(model).__name__]
+    (config if workload.gpus > 1 else model).save_pretrained(folder / "checkpoint")
+    vocabulary = Tokenizer(models.BPE({"<pad>": 0, "</s>": 1}, []))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=vocabulary, pad_token="<pad>", eos_token="</s>")
+    tokenizer.save_pretrained(folder / "checkpoint")
+
+    chance = random.Random(0)
+    drawn = (workload.median_length * chance.lognormvariate(0, 0.9) for _ in range(_ROWS))
+    lengths = [int(min(max(length, 16), workload.max_length)) for length in drawn]
+    (folder / "rows").mkdir(exist_ok=True)
+    with (folder / "rows" / "train.jsonl").open("w") as file:
+        for length in lengths:
+            ids, prompt = chance.choices(range(2, config.vocab_size), k=length), int(length * chance.uniform(0.1, 0.5))
+            print(json.dumps({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]}), file=file)
+    batch = {"per_device_train_batch_size": workload.micro_batch, "gradient_accumulation_steps": workload.grad_accum}
+    steps = {"max_length": workload.max_length, "max_steps": 32, "logging_steps": _LOGGED_EVERY, "disable_tqdm": True}
+    (folder / "sft.yaml").write_text(yaml.safe_dump(_COMMON | batch | steps | workload.keys))
+    return lengths
+
+
+def train(folder: Path, result: Result, lengths: list[int]) -> dict[str, Any]:
+    """Run the printed command. Trainer's log lines give the times, from the first of them on."""
+    assert result.launch and result.workload and result.workload.global_batch
+    printed = instructions(result.launch, result.files, Path("tuned")).command
+    last = _LOGGED_EVERY + _TIMED_STEPS
+    words = ["env", "PYTHONUNBUFFERED=1", *shlex.split(printed), "--max_steps", str(last)]
+    with subprocess.Popen(words, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout
+        logged_at = [time.perf_counter() for line in process.stdout if line.startswith("{'loss'")]
+    batch = result.workload.global_batch
+    tokens = sum(lengths[row % len(lengths)] for row in range(_LOGGED_EVERY * batch, last * batch))
+    assert len(logged_at) == last // _LOGGED_EVERY, "the printed command did not train to its end"
+    return {"command": printed, "steps": _TIMED_STEPS, "tokens_per_s": tokens / (logged_at[-1] - logged_at[0])}
+
+
+def synthetic(folder: Path, result: Result, workload: Workload) -> dict[str, Any]:
+    assert result.best
+    source = AmendedFile(folder / "sft.yaml", workload.gpus, {"synthetic": True}, emulate=True)
+    rig = Rig()
+    candidates = rig.probe(parse_job(load_job(source)))
+    return brief(rig.run(candidates, result.best.config, timeout_s=150))
+
+
+def record(name: str, folder: Path, file: Path, max_minutes: float) -> None:
+    workload = WORKLOADS[name]
+    folder.mkdir(parents=True, exist_ok=True)
+    # In a child, so that this process never holds the GPU.
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        lengths = pool.apply(write_inputs, (folder, workload))
+    words = ["run", "sft.yaml", "--fresh", "--out=tuned", f"--max-minutes={max_minutes}", f"--gpus={workload.gpus}"]
+    started = time.time()
+    subprocess.run([sys.executable, "-m", "autotune", *words, *["--emulate"] * (workload.gpus > 1)], cwd=folder)
+    result = Result.model_validate_json((folder / "tuned" / "result.json").read_bytes())
+    left_out: Any = {"trials": {"__all__": {"log_tail"}}, "workload": {"inputs"}}
+    recording = {"wall_s": round(time.time() - started), **result.model_dump(mode="json", exclude=left_out)}
+    save(file, recording)
+    check = synthetic(folder, result, workload) if workload.gpus > 1 else train(folder, result, lengths)
+    save(file, recording | {"check": check})
+
+
+def report(file: Path) -> None:
+    recording = json.loads(file.read_text())
+    result, check = Result.model_validate(recording), recording["check"]
+    assert result.best and result.baseline and result.environment
+    best, costs = result.best, [t.seconds - t.training_s for t in result.trials if t.seconds and t.training_s]
+    print(f"{file.stem}: {result.trial_kind} trials on {result.environment.name}, {recording['wall_s']} s")
+    print(f"  {result.baseline.config.label}: {result.baseline.speed:,.0f} tokens/s")
+    print(f"  {best.config.label}: {best.speed:,.0f} tokens/s, {best.allocated_gib:.1f} GiB allocated")
+    print(f"  A trial's start, with loading: {min(costs):.1f} to {max(costs):.1f} s")
+    if "allocated_gib" in check:
+        error = (best.allocated_gib or 0) / check["allocated_gib"] - 1
+        print(f"  The synthetic trial allocated {check['allocated_gib']:.1f} GiB; the launch trial {error:+.1%}")
+    else:
+        error = best.speed / check["tokens_per_s"] - 1
+        print(f"  {check['steps']} real steps: {check['tokens_per_s']:,.0f} tokens/s; the promise is {error:+.1%}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("name", nargs="?", choices=WORKLOADS)
+    parser.add_argument("--record", type=Path, metavar="FOLDER")
+    parser.add_argument("--data", type=Path, default=DATA, help="Where the recordings lie.")
+    parser.add_argument("--max-minutes", type=float, default=20)
+    arguments = parser.parse_args()
+    if arguments.record:
+        file = arguments.data / f"launch-{arguments.name}.json"
+        record(arguments.name, arguments.record.absolute(), file, arguments.max_minutes)
+    for file in sorted(arguments.data.glob(f"launch-{arguments.name or '*'}.json")):
+        report(file)
+
+
+if __name__ == "__main__":
+    main()
