@@ -8,6 +8,7 @@ from pydantic import Field, computed_field
 from autotune.facts import Machine, Workload
 from autotune.knobs import Config
 from autotune.links import Links
+from autotune.proof import Proof
 from autotune.protocol import JobError, JobState
 from autotune.trial import Fidelity, Trial
 from autotune.values import EngineName, Frozen, omitted
@@ -119,6 +120,8 @@ class Result(Frozen):
     trial_kind: Literal["launch", "synthetic"] | None = None
     """`launch` trials run the user's own trainer and data, and `synthetic` ones Autotune's loop on random tokens."""
     workload: Workload | None = omitted()
+    proof: Proof | None = omitted()
+    """Whether the recommendation trains as your own config does, and the knobs that were held so that it would."""
     best: Trial | None = None
     best_by_engine: dict[EngineName, Trial] = Field(default_factory=dict)
     best_plain: Trial | None = None
@@ -126,6 +129,8 @@ class Result(Frozen):
     baseline: Trial | None = None
     speedup: float | None = None
     """This is the best's throughput over the baseline's."""
+    speedup_range: tuple[float, float] | None = omitted()
+    """The lowest and highest gain of the search's best that the runs allow, at 95%."""
     speedup_spread: float | None = None
     """This is the speed-up's relative spread, from the spreads of both configs."""
     speedup_at_least: float | None = omitted()

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 
 from autotune.knobs import Config
 from autotune.links import CollectiveKind
+from autotune.proof import Fingerprint
 from autotune.values import Count, Device, Frozen, Label, LaterPhase, Number, Positive, Whole, omitted
 
 TrialState = Literal[
@@ -25,6 +26,7 @@ TrialState = Literal[
 Fidelity = Literal["measured", "emulated", "estimated"]
 Purpose = Literal["search", "final", "baseline"]
 
+BASELINE_RERUN = "baseline re-run"
 PENDING: tuple[TrialState, ...] = ("queued", "running")
 MEMORY_FAILURES: tuple[TrialState, ...] = ("out_of_memory", "host_out_of_memory")
 BROKEN: tuple[TrialState, ...] = ("timeout", "crashed", "diverged")
@@ -134,6 +136,7 @@ class Outcome(Frozen):
     loss: float | None = None
     grad_norm: float | None = None
     """This is the norm of the first whole step."""
+    fingerprint: Fingerprint | None = omitted()
     seconds: Number | None = None
     """The whole trial took this long, compiling aside."""
     training_s: Number | None = None

@@ -28,6 +28,8 @@ def show_result(result: Result, out: Path | None = None, *, details: bool = Fals
     if summary.trial and result.launch:
         show_headline(f"{summary.verdict}: {summary.title}", summary.batch, summary.headline)
         paragraph(summary.hardware, "dim")
+        for text in summary.proof:
+            paragraph(text)
         heading("What to do")
         if summary.keeps:
             paragraph(" ".join(summary.keeping))

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from autotune.engines.registry import ENGINES
+from autotune.proof import Proof
 from autotune.protocol import JobStatus
 from autotune.report.communication import where_it_loses
 from autotune.report.diagnoses import diagnoses
@@ -20,6 +21,7 @@ from autotune.report.waterfall import waterfall
 from autotune.result import NOT_COVERED, PLAIN_FOLDER, Environment, Finalist, Result, ResultFinding
 from autotune.search import baseline
 from autotune.search.candidates import Candidates
+from autotune.search.holds import Holds
 from autotune.search.reuse.evidence import Earlier
 from autotune.search.standings import standings, winner
 from autotune.trial import PENDING, Trial, emulated_range
@@ -47,7 +49,10 @@ def _of_baseline(trial: Trial, comparison: baseline.Comparison | None, candidate
     }
     if comparison:
         figures |= {"speedup": comparison.speedup, "spread": comparison.speedup * comparison.spread}
+        figures |= dict(zip(("low", "high"), comparison.range, strict=True))
         yield found("keep_baseline" if comparison.keep else "speedup", rival=comparison.rival.config.label, **figures)
+        if comparison.too_noisy:
+            yield found("too_noisy", low=figures["low"], high=figures["high"])
         yield from () if comparison.keep else where_it_loses(comparison.rival.trial, trial)
     elif trial.state == "ok":
         yield found("baseline_alone", limit_gib=candidates.limit_gib, **figures)
@@ -66,6 +71,17 @@ def _of_trial_kind(candidates: Candidates) -> Findings:
         yield found("synthetic_trials", cause=model.synthetic_cause.rstrip("."))
 
 
+def _of_proof(proof: Proof, *, kept: bool) -> Findings:
+    if proof.verdict != "same":
+        yield found("proof_differs" if proof.verdict == "differs" else "proof_not_checked", reason=proof.reason)
+    elif not kept:
+        yield found("proof_same", checks=list(proof.compared), largest=max(proof.compared.values()))
+    for held in proof.held:
+        yield found("held", **held.model_dump())
+        if held.gain_forgone:
+            yield found("gain_forgone", knob=held.knob, gain=held.gain_forgone)
+
+
 def _of_cut_off_baseline(trial: Trial, speedup: float) -> ResultFinding:
     budget = "trial_timeout_s" if trial.state == "timeout" else "max_minutes"
     figures = {"seconds": trial.seconds or 0, "step_s": trial.least_step_s, "budget": budget}
@@ -80,9 +96,11 @@ def build_result(
     earlier: Earlier | None = None,
 ) -> Result:
     """Return the answer so far. `candidates` is None until the probe has reported."""
+    holds = candidates and Holds(candidates.job, trials)
+    trials = holds.judged(trials) if holds else trials
     about = status.model_dump(include={"id", "name", "state", "stop_reason", "error"})
     result, findings = Result(**about, explanation="", assumed=assumed, trials=tuple(trials)), [_without_winner(status)]
-    if not candidates:
+    if not (candidates and holds):
         return _with_findings(result, findings)
     job, machine = candidates.job, candidates.facts.machine
     ranked, script = standings(trials), candidates.facts.model.script
@@ -90,8 +108,10 @@ def build_result(
     best, plain = choose(ranked), choose([each for each in ranked if each.config.plain])
     bests = {engine: top for engine in ENGINES if (top := choose(ranked, engine))}
     own, own_trial = baseline.standing_of(trials), baseline.shown_trial(trials)
-    comparison = baseline.Comparison(own, best) if own and best else None
+    comparison = baseline.Comparison(own, best, trials) if own and best else None
     kept = own if comparison and comparison.keep else None
+    if not best and status.state == "finished":
+        kept = own
     if kept and baseline.may_win(kept, candidates):
         best = kept
     if best:
@@ -144,6 +164,7 @@ def build_result(
             update["launch_plain"], files = download_of(plain.trial, candidates, plain=True)
             update["files"] |= {PLAIN_FOLDER + name: text for name, text in files.items()}
         pick = kept or best
+        update |= {"keep_baseline": bool(kept), "proof": holds.proof(pick.trial, trials)}
         findings = [
             *(
                 explain(best, plain, ranked, trials, candidates)
@@ -152,6 +173,7 @@ def build_result(
             ),
             *(() if kept else waterfall(best, own_trial, ranked, trials, candidates)),
             memory_terms(pick, candidates),
+            *_of_proof(update["proof"], kept=bool(kept)),
         ]
         if pick.trial.emulated:
             low, high = emulated_range(pick.trial.speed, machine.device)
@@ -167,8 +189,8 @@ def build_result(
     if comparison and best:
         update |= {
             "speedup": best.trial.speed / comparison.baseline.trial.speed,
+            "speedup_range": tuple(round(each, 3) for each in comparison.range),
             "speedup_spread": round(comparison.spread, 4),
-            "keep_baseline": comparison.keep,
         }
     own_findings = list(_of_baseline(own_trial, comparison, candidates)) if own_trial else []
     if own_trial and best and (bound := baseline.speedup_at_least(own_trial, best, candidates)):

@@ -5,7 +5,7 @@ waterfall and the memory's terms are shown apart from it. `findings.py` defines 
 """
 
 _YOURS = "{config}: {tokens_per_s:,.0f} tokens/s, {fidelity}, {peak_gib:.2f} GiB"
-_RATIO = "{speedup:.2f}x (spread {spread:.2f})"
+_RATIO = "{speedup:.2f}x ({low:.2f} to {high:.2f})"
 _FREE = "with free communication the step is {share:.0%} shorter."
 _RUN = "{gap:+z.1%} ({fidelity}, trial {trial})"
 _BETWEEN = "Most of that is between nodes, where it"
@@ -26,7 +26,17 @@ SENTENCES: dict[str, dict[str, str]] = {
         "baseline_alone": "Your config ({config}) ran at {tokens_per_s:,.0f} tokens/s ({fidelity}) in "
         "{peak_gib:.2f} GiB; a candidate may take {limit_gib:.2f}.",
     },
+    "proof": {
+        "proof_same": "Its first step matches yours in {checks:list}; the largest difference is {largest:.2g} of the "
+        "value.",
+        "proof_differs": "It does not train as your config does, which search.space allows: {reason}.",
+        "proof_not_checked": "It is not proved to train as your config does, because {reason}.",
+        "held": "{knob} stays at {value:value}: with another value, in trial {trial}, {reason}.",
+        "gain_forgone": "That gives up {gain:.2f}x. To allow it, list {knob} in search.space.",
+    },
     "keeping": {
+        "too_noisy": "The machine was too noisy to tell: the runs allow any gain from {low:.2f}x to {high:.2f}x. Tune "
+        "again when it is quiet, or with more time.",
         "baseline_over_limit": "Yours peaks at {peak_gib:.2f} GiB, above the {limit_gib:.2f} that a candidate may "
         "take. If you need that headroom, take the search's best.",
         "baseline_outside": "Yours is outside what the job allows or asks to prove, so the result's files are those of "

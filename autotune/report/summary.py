@@ -171,13 +171,18 @@ class Summary:
 
     def _gain(self, trial: Trial) -> Figure | None:
         result, own = self.result, self.result.baseline
+        if "too_noisy" in self._figures:
+            return Figure("Gain", "unknown", "(the machine was too noisy to tell)", "")
         if own and self.keeps:
             ratio = self._figures.get("keep_baseline", {}).get("speedup") or (result.best != own and result.speedup)
             rest = f"the search's best runs at {ratio:.2f}x its speed" if ratio else "nothing beat it beyond the noise"
             return Figure("Gain", "none", f"({rest})", "")
         if own and result.speedup:
             origin = trial.fidelity if own.fidelity == "measured" else own.fidelity
-            return Figure("Gain", f"{result.speedup:.2f}x", f"your config's {own.speed:,.0f} tokens/s", origin)
+            rest = f"your config's {own.speed:,.0f} tokens/s"
+            if result.speedup_range:
+                rest += " ({:.2f}x to {:.2f}x)".format(*result.speedup_range)
+            return Figure("Gain", f"{result.speedup:.2f}x", rest, origin)
         if result.speedup_at_least:
             rest = "your config's speed or more, as it was cut off"
             return Figure("Gain", f"{result.speedup_at_least:.2f}x", rest, "estimated")
@@ -254,6 +259,11 @@ class Summary:
     def keeping(self) -> list[str]:
         """Return what to do when nothing beat the user's config."""
         return ["Change nothing: no config beat yours by more than the noise.", *self._said("keeping")]
+
+    @property
+    def proof(self) -> list[str]:
+        """Return whether the recommendation trains the same, and which knobs were held."""
+        return self._said("proof")
 
     @property
     def layout(self) -> list[str]:

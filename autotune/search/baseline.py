@@ -3,19 +3,25 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from autotune.search.candidates import Candidates
 from autotune.search.finals import rerun_seconds
+from autotune.search.gains import Gain, gain_of
 from autotune.search.standings import Standing
-from autotune.trial import PENDING, Trial
+from autotune.trial import BASELINE_RERUN, PENDING, Trial
 
-FIRST, RERUN = "baseline", "baseline re-run"
+FIRST, RERUN = "baseline", BASELINE_RERUN
 """These are the origins of its trials."""
-# A smaller gain than this, or than the spread, is no reason to change a config that works.
+# A smaller gain than this is no reason to change a config that works.
 _WORTH_CHANGING = 0.01
 # No drift of a machine explains such a gap.
 _FAR_BEHIND = 1.5
 _DEAR_RERUN_S = 30
+# The runs are looked at after each pair, and the rival was picked for being fast, so stopping early takes more.
+_CLAIM, _STOP_EARLY = 0.95, 0.995
+# A range wider than this cannot tell a real gain from none.
+_TOO_WIDE = 1.1
 
 
 def runs_of(trials: Sequence[Trial]) -> list[Trial]:
@@ -44,6 +50,27 @@ class Comparison:
     baseline: Standing
     rival: Standing
     """This is the search's best."""
+    trials: Sequence[Trial]
+
+    @cached_property
+    def _gain(self) -> Gain:
+        return gain_of(self.rival, self.baseline, self.trials)
+
+    @property
+    def range(self) -> tuple[float, float]:
+        low, high = self._gain.range(_CLAIM)
+        return min(low, self.speedup), max(high, self.speedup)
+
+    @property
+    def is_open(self) -> bool:
+        """Return whether more runs could change the advice."""
+        if self.rival.config == self.baseline.config:
+            return False
+        return self._gain.range(_STOP_EARLY)[0] <= 1 and math.exp(self._gain.mean) > 1 + 3 * _WORTH_CHANGING
+
+    @property
+    def too_noisy(self) -> bool:
+        return self.keep and self.rival.config != self.baseline.config and self.range[1] > _TOO_WIDE
 
     @property
     def speedup(self) -> float:
@@ -55,9 +82,8 @@ class Comparison:
 
     @property
     def keep(self) -> bool:
-        steps = min(sum(len(run.step_s) for run in each.runs) for each in (self.baseline, self.rival))
-        # Twice the standard error of the difference.
-        return self.speedup <= 1 + max(2 * self.spread / math.sqrt(max(steps, 1)), _WORTH_CHANGING)
+        same = self.rival.config == self.baseline.config
+        return same or self.range[0] <= 1 or self.speedup <= 1 + _WORTH_CHANGING
 
 
 def shown_trial(trials: Sequence[Trial]) -> Trial | None:
@@ -74,6 +100,12 @@ def speedup_at_least(cut_off: Trial, best: Standing, candidates: Candidates) -> 
     tokens = job.samples_per_step(cut_off.config) * job.sample_tokens(candidates.facts.model.kind == "encoder_decoder")
     ratio = math.floor(100 * best.trial.speed * (cut_off.least_step_s or 0) / tokens) / 100
     return ratio if ratio > 1 else None
+
+
+def stands_alone(trials: Sequence[Trial], candidates: Candidates) -> bool:
+    """Return whether the baseline can be the answer of a search that found no other."""
+    own = standing_of(trials)
+    return own is not None and may_win(own, candidates)
 
 
 def may_win(baseline: Standing, candidates: Candidates) -> bool:

@@ -10,6 +10,7 @@ from autotune.engines.registry import ENGINES
 from autotune.knobs import Config
 from autotune.search import baseline, finals
 from autotune.search.candidates import Candidates
+from autotune.search.holds import Holds
 from autotune.search.proposals import Proposal, Proposer
 from autotune.search.reuse.recall import Recall
 from autotune.search.standings import Standing, standings, winner
@@ -23,6 +24,7 @@ __all__ = ["Done", "busy_seconds", "plan_next"]
 _CUTOFF = 0.8
 # Ending a trial and planning the next take a moment too.
 _MARGIN_S = 1.0
+_MOST_RUNS = 8
 _RERUN: dict[str, Any] = {"whole_steps": True, "min_seconds": finals.FINAL_SECONDS}
 
 
@@ -46,6 +48,7 @@ def plan_next(
     search, screened = candidates.job.search, candidates.job.screened
     # A timeout under a shorter limit than today's no longer rules its config out.
     trials = [t for t in trials if not (t.state == "timeout" and 0 < (t.seconds or 0) < search.trial_timeout_s)]
+    trials = Holds(candidates.job, trials).judged(trials)
     searched = [trial for trial in trials if trial.purpose == "search"]
     left_s = search.max_minutes * 60 - probe_seconds - busy_seconds(trials) - _MARGIN_S
     # A screened job takes the whole cluster only at its end.
@@ -79,7 +82,27 @@ def plan_next(
         # With no winner yet, even an unlikely re-run is better than none.
         if left_s > (finals.rerun_seconds(finalist) if has_winner else 0):
             return _checked(_final_plan(candidates, finalist, left_s), candidates, trials)
-    return Done("finished", stop) if has_winner else without_winner(candidates, trials, stop)
+    if repeat := _repeat(candidates, trials, left_s):
+        return repeat
+    if has_winner or baseline.stands_alone(trials, candidates):
+        return Done("finished", stop)
+    return without_winner(candidates, trials, stop)
+
+
+def _repeat(candidates: Candidates, trials: Sequence[Trial], left_s: float) -> Plan | None:
+    """Run the baseline and the winner in turn, while their runs leave the gain in doubt."""
+    own, best = baseline.standing_of(trials), winner(standings(trials), screened=candidates.job.screened)
+    if not (own and best and baseline.Comparison(own, best, trials).is_open):
+        return None
+    own_reruns = sum(run.origin == baseline.RERUN for run in trials)
+    if own_reruns >= _MOST_RUNS or any(trial.state == "cancelled" and trial.purpose != "search" for trial in trials):
+        return None
+    due = best if best.reruns <= own_reruns else own
+    if left_s <= finals.rerun_seconds(due):
+        return None
+    if due is best:
+        return _checked(_final_plan(candidates, best, left_s), candidates, trials)
+    return _baseline_plan(candidates, own.config, baseline.RERUN, left_s, **_RERUN)
 
 
 def _baseline_is_due(trials: Sequence[Trial], left_s: float, screened: bool) -> bool:

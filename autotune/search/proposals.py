@@ -12,6 +12,7 @@ from autotune.search import baseline
 from autotune.search.candidates import Candidate, Candidates
 from autotune.search.compiling import CompilePrices
 from autotune.search.feasibility import Feasibility
+from autotune.search.holds import Holds
 from autotune.search.reuse.recall import Recall
 from autotune.search.space import SHAPE
 from autotune.search.standings import standings
@@ -74,6 +75,7 @@ class Proposer:
     ) -> None:
         self.candidates, self.study = candidates, study
         self.job, self.space = candidates.job, candidates.space
+        self.holds = Holds(self.job, trials)
         # The baseline has a limit of its own, and settings that no candidate shares, so only its successes teach.
         first_runs = [trial for trial in trials if trial.origin == baseline.FIRST and trial.state == "ok"]
         trials = [trial for trial in trials if trial.purpose != "baseline"]
@@ -130,7 +132,8 @@ class Proposer:
 
     def _prospects(self, candidates: Iterable[Candidate]) -> list[Prospect]:
         known = self.tried | self.recall.measured
-        chances = {each: self.feasibility.chance(each) for each in candidates if each.config not in known}
+        allowed = (each for each in candidates if each.config not in known and not self.holds.objection(each.config))
+        chances = {each: self.feasibility.chance(each) for each in allowed}
         possible = [each for each, chance in chances.items() if chance > 0.05]
         means, deviations = self.surrogate.predict([each.features for each in possible])
         ceilings, _ = self.surrogate.predict([each.ceiling_features for each in possible])
@@ -249,7 +252,8 @@ class Proposer:
         left = [
             each
             for each in self.candidates.starts
-            if each.config not in self.tried and not self.feasibility.ruled_out(each)
+            if each.config not in self.tried
+            and not (self.feasibility.ruled_out(each) or self.holds.objection(each.config))
         ]
         host_limit_gib = self.candidates.host_limit_gib
 

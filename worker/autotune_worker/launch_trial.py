@@ -20,9 +20,11 @@ from autotune_worker.launch.program import Program
 from autotune_worker.launch.rank import Rank
 from autotune_worker.training.meters import Meter
 from autotune_worker.training.runner import Runner, Setup
-from autotune_worker.trial.batches import stretch_first
+from autotune_worker.trial.batches import stretch_batches
+from autotune_worker.trial.fingerprint import Recorder, seed_everything
 from autotune_worker.trial.loop import WARM_UP_STEPS, LaunchLoop
 from autotune_worker.trial.observer import Observer
+from autotune_worker.trial.slowest import SlowestShare
 
 
 def _attach(observer: Observer, setup: Setup, rank: Rank, in_code: dict[str, Any]) -> None:
@@ -66,15 +68,22 @@ def run_launch_trial(
     def measure() -> Outcome:
         if setup.device.type == "cuda":
             torch.cuda.set_device(setup.device)
-        loop = LaunchLoop(runner_type, observer, setup, plan, meter, peers)
+        loop = LaunchLoop(runner_type, observer, slowest, setup, plan, meter, peers)
         return guarded(lambda: loop.run(rank.phase_file.write_text))
 
-    config, observer = setup.config, Observer(meter, on_first_pass)
+    config, script = setup.config, setup.architecture.script
+    recorder = Recorder(emulated=plan.emulated, by_trainer=bool(script and script.trainer))
+    observer = Observer(meter, recorder, on_first_pass)
     _attach(observer, setup, rank, in_code)
-    batches = math.ceil(WARM_UP_STEPS * config.grad_accum / ENGINES[config.engine].micro_batches_from_one(config))
-    stretch_first(batches, setup.job.training.seq_len, config.micro_batch, lambda: observer.ended < WARM_UP_STEPS)
+    slowest = SlowestShare(config.micro_batch, setup.job.hardware.ranks // config.layout.sample_ranks)
+    if plan.emulated:
+        slowest.attach()
+    per_step = config.grad_accum / ENGINES[config.engine].micro_batches_from_one(config)
+    batches = range(math.ceil(per_step), math.ceil(WARM_UP_STEPS * per_step))
+    stretch_batches(batches, setup.job.training.seq_len, config.micro_batch, lambda: observer.ended < WARM_UP_STEPS)
     threading.Thread(target=partial(rank_process.deliver, rank, measure), daemon=True).start()
     observer.go.acquire()
+    seed_everything()
     try:
         run_program(program)
     except SystemExit as stop:

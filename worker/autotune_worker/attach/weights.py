@@ -7,7 +7,9 @@ block at a time under FSDP2, and only this rank's part under ZeRO-3.
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
+import accelerate
 import psutil
 import torch
 from accelerate.utils import fsdp_utils
@@ -139,6 +141,10 @@ def skip_in_probe(*, may_be_absent: bool) -> Loading:
     return loading
 
 
+def _address(parameter: torch.Tensor) -> int:
+    return id(parameter) if parameter.is_meta else torch.Tensor.data_ptr(parameter)
+
+
 def skip_in_trial(device: torch.device) -> None:
     def before(module: torch.nn.Module, target: torch.device) -> bool:
         _materialise([module], target, random=True)
@@ -148,6 +154,12 @@ def skip_in_trial(device: torch.device) -> None:
     def _(original: Callable[..., Any], module: Any, **options: Any) -> Any:
         _materialise(module if isinstance(module, list) else [module], device, random=True)
         return original(module, **options)
+
+    @around(accelerate.Accelerator, "prepare")
+    def _(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # Before 1.16, accelerate matches the optimizer's weights to their shards by address. Meta tensors share one.
+        with mock.patch.object(torch.nn.Parameter, "data_ptr", _address):
+            return original(*args, **kwargs)
 
     _skip_weights(Loading(), may_be_absent=True)
     _on_move(before)

@@ -9,14 +9,17 @@ from torch.utils.data import dataloader
 from autotune_worker.patching import around
 
 
+def is_flat(batch: Any) -> bool:
+    """A batch with no padding holds all of its samples in one row."""
+    return len(batch["input_ids"]) == 1 and "position_ids" in batch and "attention_mask" not in batch
+
+
 def stretch(batch: Any, seq_len: int, micro_batch: int) -> None:
     """Repeat the tokens of a batch, in place, until no sample is shorter than `seq_len`."""
     tokens = batch.get("input_ids") if isinstance(batch, MutableMapping) else None
     if not (isinstance(tokens, torch.Tensor) and tokens.dim() == 2) or any("seq_len" in name for name in batch):
         return
-    # A batch with no padding holds all of its samples in one row.
-    flat = len(tokens) == 1 and "position_ids" in batch and "attention_mask" not in batch
-    length = seq_len * (micro_batch if flat else 1)
+    length = seq_len * (micro_batch if is_flat(batch) else 1)
     if tokens.shape[1] >= length:
         return
     places = torch.arange(length, device=tokens.device)
@@ -35,12 +38,12 @@ def stretch(batch: Any, seq_len: int, micro_batch: int) -> None:
             batch[name][1:2, -1] = 0
 
 
-def stretch_first(count: int, seq_len: int, micro_batch: int, warming_up: Callable[[], bool]) -> None:
-    """Stretch this many batches of each loader. Trainers fetch ahead, so the batches are counted, not the steps."""
+def stretch_batches(numbers: range, seq_len: int, micro_batch: int, warming_up: Callable[[], bool]) -> None:
+    """Stretch these batches of each loader. Trainers fetch ahead, so the batches are counted, not the steps."""
 
     @around(dataloader._BaseDataLoaderIter, "__next__")
     def _(original: Callable[..., Any], iterator: Any) -> Any:
         batch = original(iterator)
-        if warming_up() and iterator._num_yielded <= count:
+        if warming_up() and iterator._num_yielded - 1 in numbers:
             stretch(batch, seq_len, micro_batch)
         return batch

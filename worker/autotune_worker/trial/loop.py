@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from autotune.proof import Fingerprint
 from autotune.spec.search import PLAIN_LAUNCHERS
 from autotune.trial import Outcome, Plan, Split, TrialState, spread_of
 from autotune_worker.emulation import Peers
@@ -20,8 +21,11 @@ from autotune_worker.training.meters import Meter
 from autotune_worker.training.runner import Runner, Setup
 from autotune_worker.training.timing import Ended, Loop, Step
 from autotune_worker.trial.observer import Observer
+from autotune_worker.trial.slowest import SlowestShare
 
-WARM_UP_STEPS, _LEAST_TIMED_STEPS = 2, 2
+# The first step takes the user's samples as they are, for the fingerprint. The others are stretched.
+WARM_UP_STEPS = 3
+_LEAST_TIMED_STEPS = 2
 # An epoch's last step may be short of samples. This many in a row mean that the script ignores the config.
 _ODD_STEPS = 3
 _BURST_S, _LONGEST_BURST = 0.5, 10
@@ -30,6 +34,7 @@ _SPARSE, _WORTH_PACKING = 0.7, 1.2
 _RAGGED = 0.02
 # On ragged data, a search trial takes this many steps, so that all configs are timed on the same samples.
 _SEARCH_STEPS, _SEARCH_S = 8, 8
+_LEAST_RAGGED_STEPS = 4
 # A finalist goes on until the standard error of its speed is this small, within these limits.
 _FINAL_ERROR, _FINAL_STEPS, _FINAL_S = 0.015, (32, 100), 30
 # Kernels are planned, and memory is reserved, for each new length. Most lengths have come by this step.
@@ -38,15 +43,25 @@ _SETTLING_STEPS = 8
 
 class LaunchLoop(Loop):
     def __init__(
-        self, runner_type: type[Runner], observer: Observer, setup: Setup, plan: Plan, meter: Meter, peers: Peers | None
+        self,
+        runner_type: type[Runner],
+        observer: Observer,
+        slowest: SlowestShare,
+        setup: Setup,
+        plan: Plan,
+        meter: Meter,
+        peers: Peers | None,
     ) -> None:
         super().__init__(setup, plan, meter, peers)
-        self.runner_type = runner_type
+        self.runner_type, self.slowest = runner_type, slowest
         self.observer, self.taken, self.script_ended = observer, 0, False
         self.counted: dict[float, float] = {}
         """These are the real tokens of each step, on all ranks, by its seconds."""
+        self.step_tokens: list[float] = []
+        """The same for every step that was not stretched, timed or not."""
         self.full_rate = 0.0
         """These are the tokens a second of the last stretched step."""
+        self.fingerprint: Fingerprint | None = None
         self.burst = 1
         """This many steps run without a pause, and are timed as their mean."""
         script = setup.architecture.script
@@ -59,6 +74,9 @@ class LaunchLoop(Loop):
         for _ in range(WARM_UP_STEPS):
             step = self._applied_step(self.accum, 0)
             self.meter.cap(self.plan.limit_gib)
+        self.fingerprint = self.observer.recorder.fingerprint(
+            mixed_precision=self.setup.job.precision != "fp32", copies=self.setup.config.layout.tensor_parallel
+        )
         # In real training the host prepares a batch while the GPU ends the step before, which a pause would prevent.
         # Only Trainer is sure to have enough steps left.
         if self.plan.whole_steps and (script := self.setup.architecture.script) and script.trainer:
@@ -98,8 +116,7 @@ class LaunchLoop(Loop):
 
     @property
     def _is_ragged(self) -> bool:
-        tokens = [self._rate(step) * step.seconds for step in self.timed]
-        return max(tokens) > (1 + _RAGGED) * min(tokens)
+        return max(self.step_tokens, default=0) > (1 + _RAGGED) * min(self.step_tokens, default=0)
 
     def _speed(self) -> float:
         """Over ragged steps, only the ratio of the sums is what a long run will have."""
@@ -119,6 +136,8 @@ class LaunchLoop(Loop):
         steps, spent_s = self.taken - self.timed_from, sum(step.spent_s for step in self.timed)
         if not self._is_ragged or spent_s > self.plan.timeout_s / 2:
             return False
+        if len(self.timed) < _LEAST_RAGGED_STEPS:
+            return True
         if not self.plan.whole_steps:
             return steps < _SEARCH_STEPS and spent_s < _SEARCH_S
         rates = [self._rate(step) for step in self.timed[len(self.timed) // 4 :]]
@@ -126,7 +145,7 @@ class LaunchLoop(Loop):
         return spent_s < _FINAL_S and steps < _FINAL_STEPS[1] and (steps < _FINAL_STEPS[0] or error > _FINAL_ERROR)
 
     def _outcome(self, state: TrialState, reason: str | None) -> Outcome:
-        outcome = super()._outcome(state, reason)
+        outcome = super()._outcome(state, reason).model_copy(update={"fingerprint": self.fingerprint})
         if not (outcome.tokens_per_s and self._is_ragged):
             return outcome
         rates = [self._rate(step) for step in self.timed]
@@ -193,6 +212,10 @@ class LaunchLoop(Loop):
         step = self._settle(spent_s / steps, spent_s, Split(**split), loss, *end, retried, Counter(log))
         if step and self.agree is worst:
             tokens = total(float(sum(observer.tokens))) / self.setup.config.layout.tensor_parallel
+            if not 1 < self.taken <= WARM_UP_STEPS:
+                if self.slowest.sample_tokens:
+                    tokens = self.slowest.sample_tokens * self.setup.job.samples_per_step(self.setup.config) * steps
+                self.step_tokens.append(tokens / steps)
             self.counted[step.seconds] = tokens / steps
             self.full_rate = self._rate(step) if self.taken == WARM_UP_STEPS else self.full_rate
         return step

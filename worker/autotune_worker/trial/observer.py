@@ -9,11 +9,12 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from autotune_worker.training.meters import Meter
+from autotune_worker.trial.fingerprint import Recorder
 
 
 class Observer:
-    def __init__(self, meter: Meter, on_first_pass: Callable[[], None]) -> None:
-        self.meter, self._on_first_pass = meter, on_first_pass
+    def __init__(self, meter: Meter, recorder: Recorder, on_first_pass: Callable[[], None]) -> None:
+        self.meter, self.recorder, self._on_first_pass = meter, recorder, on_first_pass
         self.go = threading.Semaphore(0)
         self.ends: queue.SimpleQueue[tuple[bool, Any] | BaseException | None] = queue.SimpleQueue()
         """A step's (applied, gradient norm), an exception, or None when the program has ended."""
@@ -43,6 +44,7 @@ class Observer:
         if not torch.is_grad_enabled() or first is None:
             return
         self.inputs = args, kwargs
+        self.recorder.note_batch(self.model, named)
         self.sizes.append(len(first))
         if first.dim() == 2 and not first.is_floating_point():
             self.longest = max(self.longest, first.shape[1])
@@ -60,6 +62,7 @@ class Observer:
         if not self.training:
             self.training = True
             self._on_first_pass()
+        self.recorder.note_backward(self.optimizer)
         self.marks.append(("forward_s", self.meter.mark()))
         self._in_backward = True
         try:
@@ -73,6 +76,7 @@ class Observer:
 
     def end_step(self, applied: bool, norm: Any) -> None:
         self.marks.append(("optimizer_s", self.meter.mark()))
+        self.recorder.end_step(self.model, self.optimizer, self.losses, applied, norm)
         self.ended += 1
         self._updates.append((applied, norm))
         if len(self._updates) == self.steps:

@@ -1,0 +1,56 @@
+"""Only real gains are claimed, on made-up hardware whose runs are disturbed by other work."""
+
+import random
+
+from autotune.trial import Outcome
+from tests.support.planning import candidates_for, play
+
+OWN = {"config": {"engine": "fsdp", "stage": 0, "micro_batch": 4}}
+SPACE = {"micro_batch": [4, 8, 16], "stage": [0]}
+MEMORY = {"allocated_gib": 5, "peak_memory_gib": 6, "seconds": 4}
+
+
+def tune(speed_of, **outcome):
+    candidates = candidates_for(baseline=OWN, space=SPACE, engines=["fsdp"], max_trials=4)
+    steps = {"step_s": (0.5, 0.5)} | outcome
+    return play(candidates, lambda plan: Outcome(state="ok", tokens_per_s=speed_of(plan), **MEMORY, **steps))[0]
+
+
+def under_load(gain, seed):
+    chance = random.Random(seed)
+
+    def speed_of(plan):
+        load = chance.uniform(0.7, 1) if chance.random() < 0.4 else 1
+        return 1000 * (gain if plan.config.micro_batch > 4 else 1) * load * chance.gauss(1, 0.02)
+
+    return tune(speed_of)
+
+
+def test_noise_is_hardly_ever_called_a_gain():
+    assert sum(not under_load(1, seed).keep_baseline for seed in range(50)) <= 1
+
+
+def test_a_real_gain_is_found_under_load_and_lies_in_its_range():
+    results = [under_load(1.3, seed) for seed in range(20)]
+    assert (
+        sum(not each.keep_baseline and each.speedup_range[0] <= 1.3 <= each.speedup_range[1] for each in results) >= 18
+    )
+
+
+def test_the_spread_of_ragged_steps_does_not_hide_a_gain():
+    result = tune(lambda plan: 2000 if plan.config.micro_batch > 4 else 1000, ragged=True, spread=0.8)
+    assert (result.keep_baseline, result.speedup_range) == (False, (2, 2))
+
+
+def test_runs_that_disagree_are_repeated_in_turn_and_then_called_noise():
+    chance = random.Random(3)
+    result = tune(lambda plan: (1500 if plan.config.micro_batch > 4 else 1000) * chance.choice((0.05, 1)))
+    assert result.keep_baseline and "too_noisy" in {each.kind for each in result.findings}
+
+
+def test_if_only_the_baseline_runs_it_is_the_answer():
+    candidates = candidates_for(baseline=OWN, space=SPACE, engines=["fsdp"])
+    ran = Outcome(state="ok", tokens_per_s=1000, step_s=(0.5, 0.5), **MEMORY)
+    crashed = Outcome(state="crashed", reason="it broke", seconds=1)
+    result, _ = play(candidates, lambda plan: ran if plan.purpose == "baseline" else crashed)
+    assert (result.state, result.keep_baseline, result.best) == ("finished", True, result.baseline)
