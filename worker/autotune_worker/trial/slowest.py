@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from torch.utils.data import dataloader
 
-from autotune_worker.attach.lengths import tokens_in
 from autotune_worker.patching import around
 from autotune_worker.trial.batches import is_flat, stretch
 
@@ -47,8 +46,7 @@ class SlowestShare:
         lengths, real, give_up_at = [], [], time.monotonic() + _SAMPLING_S
         for index in np.random.default_rng(0).permutation(len(dataset))[:_SAMPLES].tolist():
             batch = collate([dataset[index]])
-            if (tokens := tokens_in(batch)) is None:
-                return
+            tokens = batch["input_ids"]
             lengths.append(tokens.shape[1])
             real.append(int(batch["attention_mask"].count_nonzero()) if "attention_mask" in batch else tokens.numel())
             if time.monotonic() > give_up_at:
