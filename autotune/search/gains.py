@@ -1,6 +1,7 @@
 """Gives a gain its range. The run is the sample, since a run's steps share whatever disturbed it."""
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from autotune.trial import BASELINE_RERUN, Trial
 
 # With nothing run twice, a run on ragged data is trusted to within this share.
 _RAGGED_NOISE = 0.1
+_STALLED = 0.5
 
 
 class Gain(NamedTuple):
@@ -41,6 +43,12 @@ def _is_long(trial: Trial) -> bool:
     return trial.ragged and (trial.purpose == "final" or trial.origin == BASELINE_RERUN)
 
 
+def _without_stalls(runs: list[Trial]) -> list[Trial]:
+    """One run in which the machine stood still would otherwise outweigh any number of good ones."""
+    usual = statistics.median(run.speed for run in runs)
+    return [run for run in runs if len(runs) < 3 or run.speed > _STALLED * usual]
+
+
 def _step_error(standing: Standing) -> float:
     """Ragged steps differ by their samples, so their spread is no measure of noise."""
     steps = sum(len(run.step_s) for run in standing.runs)
@@ -49,10 +57,11 @@ def _step_error(standing: Standing) -> float:
 
 def gain_of(rival: Standing, baseline: Standing, trials: Sequence[Trial]) -> Gain:
     """Fit one speed to each config by least squares. Every config that ran twice shows how noisy the machine is."""
-    series = defaultdict(list)
+    all_runs = defaultdict(list)
     for trial in trials:
         if trial.state == "ok":
-            series[_series(trial)].append(trial)
+            all_runs[_series(trial)].append(trial)
+    series = {key: _without_stalls(runs) for key, runs in all_runs.items()}
     pair = [_series(rival.trial), _series(baseline.trial)]
     keys = [*pair, *(key for key, runs in series.items() if len(runs) > 1 and key not in pair)]
     runs = [run for key in keys for run in series[key]]

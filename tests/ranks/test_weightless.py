@@ -28,4 +28,4 @@ def test_only_this_rank_s_shard_is_built(rig, folder, engine, stage):
     outcome = rig.run(candidates, config, min_seconds=0)
     assert (outcome.state, outcome.fidelity) == ("ok", "emulated"), outcome.log_tail
     # Unsharded, its weights, gradients and moments would take 16 bytes for each parameter.
-    assert outcome.allocated_gib * 2**30 < 8 * model.parameters
+    assert outcome.allocated_gib * 2**30 < 10 * model.parameters

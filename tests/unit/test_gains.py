@@ -42,9 +42,19 @@ def test_the_spread_of_ragged_steps_does_not_hide_a_gain():
     assert (result.keep_baseline, result.speedup_range) == (False, (2, 2))
 
 
-def test_runs_that_disagree_are_repeated_in_turn_and_then_called_noise():
+def test_one_stalled_run_neither_hides_a_gain_nor_inflates_it():
+    stalls = iter([0.02])
+
+    def speed_of(plan):
+        return 2000 if plan.config.micro_batch > 4 else 1000 * (next(stalls, 1) if plan.whole_steps else 1)
+
+    result = tune(speed_of)
+    assert not result.keep_baseline and result.speedup == 2
+
+
+def test_runs_that_disagree_are_called_noise():
     chance = random.Random(3)
-    result = tune(lambda plan: (1500 if plan.config.micro_batch > 4 else 1000) * chance.choice((0.05, 1)))
+    result = tune(lambda plan: (1100 if plan.config.micro_batch > 4 else 1000) * chance.uniform(0.3, 1))
     assert result.keep_baseline and "too_noisy" in {each.kind for each in result.findings}
 
 
