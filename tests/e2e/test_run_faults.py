@@ -2,7 +2,7 @@
 
 import os
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 
 import psutil
 import pytest
@@ -15,13 +15,17 @@ from tests.support.processes import gone
 
 ALONE = {"hardware": {"devices_per_node": 1}, "search": {"max_trials": 1, "engines": "fsdp"}}
 HANGING = """
-import pathlib, subprocess, tempfile, time
+import subprocess, tempfile, time
 tempfile.mkdtemp()
-child = subprocess.Popen(["sleep", "1000"], start_new_session=True)
-pathlib.Path("draft").write_text(str(child.pid))
-pathlib.Path("draft").rename("child")
+subprocess.Popen(["sleep", "1000"], start_new_session=True)
 time.sleep(1000)
 """
+
+
+def has_sleeping_child(pid):
+    with suppress(psutil.NoSuchProcess):
+        return any(each.name() == "sleep" for each in psutil.Process(pid).children(recursive=True))
+    return False
 
 
 def test_kill_9_leaves_no_child_of_a_script_and_no_temporary_folder(tmp_path, tmp_path_factory):
@@ -31,9 +35,9 @@ def test_kill_9_leaves_no_child_of_a_script_and_no_temporary_folder(tmp_path, tm
         tmp_path_factory.mktemp("t"),
     )
     with running(command("run", job, "--out", tmp_path / "out"), env=USER_ENV | {"TMPDIR": str(temporary)}) as (run, _):
-        wait_until((tmp_path / "child").exists, 120)
+        wait_until(lambda: has_sleeping_child(run.pid), 120)
         family = psutil.Process(run.pid).children(recursive=True)
-        assert int((tmp_path / "child").read_text()) in [each.pid for each in family] and any(temporary.iterdir())
+        assert any(temporary.iterdir())
     wait_until(lambda: gone(family) and not any(temporary.iterdir()), 10)
     # The write-ahead log needs shared memory, which a network file system does not give.
     with closing(sqlite3.connect(tmp_path / "out/.autotune/data/autotune.db")) as database:

@@ -44,13 +44,14 @@ def test_a_dpo_script_gets_its_own_flags_and_is_told_first_what_they_cannot_carr
     best = result["best"]["config"]
     assert f"--batch-size {best['micro_batch']} --accumulation {best['grad_accum']}" in result["launch"]["command"]
     assert "gradient_checkpointing=False" in result["launch"]["calls"][0]
-    assert said.index("No flag can carry these") < said.index("torchrun")
+    assert said.index("No flag can carry these") < said.index("python trl_dpo.py")
 
 
 @pytest.mark.parametrize(
     ("line", "more", "said"),
     [
-        ("accelerate launch --num_processes 2 accelerate_loop.py", " --samples 32", "4 steps of {micro_batch} in"),
+        # Without a GPU, accelerate starts one process.
+        ("accelerate launch --num_processes 2 accelerate_loop.py", " --samples 32", "8 steps of {micro_batch} in"),
         ("torchrun --nproc-per-node=2 lightning_fit.py", "", "4 steps of {micro_batch} on 2 ranks"),
     ],
     ids=["accelerate", "lightning"],
@@ -65,4 +66,4 @@ def test_a_loop_that_cannot_be_hooked_is_stopped_at_its_first_step(folder):
     loop = "import torch\nwhile True:\n    torch.ones(1, requires_grad=True).backward()\n"
     (folder / "loop.py").write_text(loop)
     done = autotune("script", "--seq-len", 8, "loop.py", cwd=folder)
-    assert (done.returncode, "began to train before it called Trainer.train" in done.stderr) == (2, True)
+    assert (done.returncode, "without calling a torch.nn.Module" in done.stderr) == (2, True)

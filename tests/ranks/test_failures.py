@@ -10,7 +10,7 @@ import pytest
 
 from autotune.jobs.parse import parse_job
 from autotune.protocol import Assignment
-from autotune_worker.agent import collectives, work
+from autotune_worker.agent import collectives, probing, work
 from autotune_worker.launch import monitor
 from autotune_worker.launch.spec import LaunchSpec
 from benchmarks.rig import choose
@@ -189,7 +189,7 @@ def test_only_a_wrong_name_on_the_hub_is_the_job_s_fault(rig, monkeypatch, statu
     def spec(_, job, **more):
         return LaunchSpec("tests.support.tasks.hub:probe", (job, status), **more)
 
-    monkeypatch.setattr(work, "LaunchSpec", spec)
+    monkeypatch.setattr(probing, "LaunchSpec", spec)
     job = parse_job(tiny_job(model={"hf": "some/model"}, hardware={"devices_per_node": 1}))
     finding = work.perform(rig.launcher, Assignment(lease="", job_id="", job=job))
     assert (bool(finding.model), finding.error and finding.error.kind, finding.elsewhere) == {

@@ -1,5 +1,6 @@
 """The user's own model and own script, on two real ranks."""
 
+import re
 import shutil
 import statistics
 
@@ -86,9 +87,8 @@ def test_a_script_that_ignores_the_config_or_ends_early_gives_no_figure(rig, fol
         ({"factory": "nowhere:build"}, "model.factory", "No module named 'nowhere'"),
         ({"factory": "os:getcwd"}, "model.factory", "(model, make_batch, loss)"),
         ({"command": ["missing.py"]}, "model.command", "missing.py, which is not in"),
-        ({"command": ["train.py"]}, "model.command", "exited (2) before it called"),
+        ({"command": ["train.py"]}, "model.command", "before it began to train, the command exited (2)"),
         ({"command": ["bare.py"]}, "model.command", "needs {config}"),
-        ({"command": [*TRAINER, "--max_grad_norm=3e-1"]}, "training.gradient_clipping", "max_grad_norm is 0.3"),
     ],
     ids=str,
 )
@@ -99,14 +99,17 @@ def test_the_probe_says_what_is_wrong_with_the_code(rig, folder, model, field, w
     assert words in error.message
 
 
-def test_a_trainer_scripts_finalist_is_timed_over_steps_without_a_pause(rig, folder, tmp_path):
+def test_a_trainer_scripts_finalist_is_timed_over_steps_without_a_pause(rig, folder):
+    script = folder / "train.py"
+    script.write_text(f"import tests.support.noting_pauses\n{script.read_text()}")
     candidates = rig.probe(own_job(folder, command=TRAINER))
     config = choose(candidates, "deepspeed", 1, 2)
 
     def run(whole_steps):
-        order = rig.assignment(candidates, config, whole_steps=whole_steps, min_seconds=0), tmp_path / "pauses"
-        outcome = in_ranks(rig, "scripts:trial_noting_pauses", order, candidates.job.hardware.ranks)[0]
-        return outcome, max(map(len, order[1].read_text().split()))
+        assignment = rig.assignment(candidates, config, whole_steps=whole_steps, min_seconds=0)
+        finding = work.perform(rig.launcher, assignment)
+        notes = "".join(re.findall(r"<(s| )>", finding.log))
+        return finding.outcome, max(map(len, notes.split()))
 
     (paused, search_steps), (running, final_steps) = run(False), run(True)
     assert (running.state, search_steps, final_steps) == ("ok", 1, 10)
@@ -154,8 +157,9 @@ def test_a_large_factory_model_is_built_already_sharded(rig, folder):
 def test_a_loop_on_accelerate_is_given_deepspeed_with_no_edit(rig, folder):
     shutil.copy(ROOT / "tests" / "support" / "scripts" / "accelerate_loop.py", folder)
     words = ["accelerate_loop.py", "--batch_size", "{micro_batch}", "--grad_accum", "{grad_accum}"]
-    candidates = rig.probe(own_job(folder, {"gradient_clipping": 0.5}, {"devices_per_node": 1}, command=words))
-    assert ("deepspeed", 2) in candidates.space.families
+    search = {"space": {"stage": [0, 2]}}
+    candidates = rig.probe(own_job(folder, hardware={"devices_per_node": 1}, search=search, command=words))
+    assert (("deepspeed", 2) in candidates.space.families, candidates.job.training.gradient_clipping) == (True, 0.5)
     outcome = rig.run(candidates, choose(candidates, "deepspeed", 2, 2), min_seconds=0)
     # Only DeepSpeed's hook reports a norm.
     assert (outcome.state, outcome.grad_norm > 0) == ("ok", True)

@@ -210,8 +210,8 @@ def test_a_baseline_keeps_its_layout_and_other_configs_shed_it(text, layout):
 
 def test_a_command_s_global_batch_counts_the_ranks_that_share_a_sample_once():
     theirs = read(ds({"tensor_parallel": {"autotp_size": 4}}, stage=1), "ds.json")
-    job = job_of(["train.py", "--deepspeed", "ds.json"], 32, 8, None, lambda _: theirs)
-    assert job["training"]["global_batch"] == 2 * 8 // 4
+    _, global_batch, _ = job_of(["train.py", "--deepspeed", "ds.json"], 8, None, lambda _: theirs)
+    assert global_batch == 2 * 8 // 4
 
 
 def test_a_plan_divides_the_samples_of_a_batch_that_is_smaller_than_the_cluster():

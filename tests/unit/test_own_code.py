@@ -22,7 +22,7 @@ from tests.support.planning import H100
     ("model", "words"),
     [
         ({"command": "train.py --bf16"}, "must be a list"),
-        ({"command": ["torchrun", "train.py"]}, "begin with the script"),
+        ({"command": ["bash", "train.sh"]}, "cannot look into"),
         ({"command": ["train.py", "{microbatch}"]}, "did you mean micro_batch"),
         ({"command": ["train.py"], "lora": {"rank": 2}}, "decides that"),
         ({"factory": "models.py"}, "my_pkg.models:build"),
@@ -36,7 +36,7 @@ def test_what_the_job_alone_shows(model, words):
 
 def test_a_command_is_taken_as_it_is_typed():
     job = parse_job(tiny_job(model={"command": ["python", "a.py", "--bf16", True, "--deepspeed", {"config": None}]}))
-    assert job.model.command == ("a.py", "--bf16", "true", "--deepspeed", "{config}")
+    assert job.model.command == ("python", "a.py", "--bf16", "true", "--deepspeed", "{config}")
     assert (job.precision, job.search.engines) == ("bf16", ("deepspeed",))
     assert parse_job(job.model_dump(mode="json", exclude_unset=True)) == job
 
@@ -63,7 +63,9 @@ def test_the_commands_own_values_are_the_baseline_and_the_winner_overrules_them(
     job = parse_job(job | {"baseline": {"config": {"engine": "deepspeed", "stage": 2}}})
     assert job.baseline.config.items() >= {"activation_checkpointing": True, "micro_batch": 2}.items()
     config = Config(engine="deepspeed", stage=1, micro_batch=4, grad_accum=1)
-    launch = script_launch(launch_for(config, job, H100), config, job, H100, Script(trainer=True, reads_arguments=True))
+    live = {"gradient_checkpointing": True, flag: True, "per_device_train_batch_size": 2}
+    script = Script(trainer=True, reads_arguments=True, arguments=live)
+    launch = script_launch(launch_for(config, job, H100), config, job, H100, script)
     words = shlex.split(launch.command)
     assert (flag_value(words, flag), flag_value(words, "per_device_train_batch_size")) == ("false", "4")
 

@@ -7,16 +7,16 @@ import subprocess
 
 import pytest
 import yaml
-from autotune.jobs.typed_command import take_apart
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import autotune
-from autotune.jobs.loading import load_job
+from autotune.jobs.loading import AmendedFile, load_job
 from autotune.jobs.parse import parse_job
-from autotune.jobs.training_file import job_of_training_file
+from autotune.jobs.training_file import as_launch_job, job_of_training_file
 from autotune.local.outputs import output_names
 from autotune.trainers.baseline import baseline_config
+from autotune.trainers.commands import take_apart
 from autotune.trainers.reading import review
 from autotune_server.dashboard.form.reading import read_job
 from benchmarks.rig import choose
@@ -91,10 +91,52 @@ def test_master_weights_follow_from_the_trainer_and_the_engine(text, masters):
         ("trl", "deepspeed: absent.json", "deepspeed"),
     ],
 )
-def test_what_no_trial_can_run_is_refused_by_its_key(tmp_path, name, added, key):
+def test_what_no_synthetic_trial_can_run_is_refused_by_its_key(tmp_path, name, added, key):
     with pytest.raises(autotune.BadInput, match=key) as refused:
-        load_job(write_training_file(tmp_path, FILES[name] + added))
+        load_job(AmendedFile(write_training_file(tmp_path, FILES[name] + added), search={"synthetic": True}))
     assert refused.value.field == key
+
+
+@pytest.mark.parametrize(
+    ("name", "added", "program"),
+    [
+        ("axolotl", "peft_use_dora: true", "axolotl"),
+        ("llamafactory", "use_galore: true", "llamafactory-cli"),
+        ("trl", "use_peft: true\nuse_dora: true", "trl"),
+    ],
+)
+def test_a_method_that_autotune_has_no_code_for_is_left_to_its_framework(tmp_path, name, added, program):
+    job = parse_job(load_job(write_training_file(tmp_path, FILES[name] + added)))
+    assert (job.model.command[0], job.model.command[-1]) == (program, "train.yml")
+
+
+def test_axolotl_s_batch_size_without_an_accumulation_is_not_guessed_at():
+    with pytest.raises(autotune.BadInput) as refused:
+        job_of_training_file("base_model: a\nmicro_batch_size: 2\nbatch_size: 32\n", "a.yaml")
+    assert refused.value.field == "batch_size"
+
+
+@pytest.mark.parametrize("added", ["output_dir: runs/endpoint", "run_name: dpo", "run_name: 2026-01-15"])
+def test_a_name_does_not_decide_the_task(tmp_path, added):
+    job = parse_job(autotune.job_of(write_training_file(tmp_path, FILES["trl"] + added)))
+    assert (job.training.task, as_launch_job(job).model.command[:2]) == ("sft", ("trl", "sft"))
+
+
+def test_a_quoted_false_is_false(tmp_path):
+    text = (
+        'base_model: {model}\nsequence_len: 512\nbf16: true\ngradient_checkpointing: "false"\ntorch_compile: "false"\n'
+    )
+    baseline = candidates_of(tmp_path, text + "micro_batch_size: 1\ngradient_accumulation_steps: 2\n").baseline
+    assert not (baseline.activation_checkpointing or baseline.compile)
+
+
+def test_checkpointing_options_may_be_json_text(tmp_path):
+    line = """gradient_checkpointing_kwargs: '{"use_reentrant": false}'\n"""
+    candidates = candidates_of(tmp_path, FILES["trl"] + line)
+    plain = candidates.baseline.model_copy(update={"micro_batch": 4, "grad_accum": 2})
+    assert line in download(candidates, plain).files["train.yml"]
+    sparse = yaml.safe_load(download(candidates, plain.model_copy(update={"checkpoint_every": 2})).files["train.yml"])
+    assert sparse["gradient_checkpointing_kwargs"] == {"use_reentrant": False, "every_n_layers": 2}
 
 
 @pytest.mark.parametrize(
@@ -271,13 +313,13 @@ def test_the_form_takes_a_training_file_with_its_deepspeed_file():
         ("accelerate launch --config_file a.yaml --num_processes 2 -m pkg.run", "-m pkg.run", 2),
         ("deepspeed --include localhost:2,3 train.py", "train.py", 2),
         ("python -m torch.distributed.run --nproc_per_node 8 train.py", "train.py", 8),
-        ("trl sft --config a.yaml", "-m trl.scripts.sft --config a.yaml", None),
+        ("trl sft --config a.yaml", "--config a.yaml", None),
         ("python3 -u train.py", "train.py", None),
     ],
 )
 def test_a_command_may_start_with_its_launcher(typed, words, ranks):
     found = take_apart(typed.split())
-    assert (found.words, found.ranks) == (words.split(), ranks)
+    assert (found.words, list(found.program), found.ranks) == (typed.split(), words.split(), ranks)
 
 
 def test_on_cpu_ranks_a_framework_gets_no_fsdp_which_it_would_ignore(tmp_path):
