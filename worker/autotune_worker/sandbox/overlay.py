@@ -118,8 +118,12 @@ def _adopt(folder: Path, changes: Path) -> None:
     """Copy in advance what belongs to another user or group, since a user namespace cannot copy that on write."""
     seen = 0
     for parent, folders, files in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(".")]
         upper = changes / Path(parent).relative_to("/")
+        removed_by_trial = os.path.lexists(upper) and (upper.is_symlink() or not upper.is_dir())
+        if removed_by_trial or (seen and ("pyvenv.cfg" in files or Path(parent).name == ".git")):
+            folders.clear()
+            continue
+        folders.sort(key=lambda name: name.startswith("."))
         upper.mkdir(parents=True, exist_ok=True)
         if (seen := seen + len(folders) + len(files)) > _MOST_ADOPTED:
             return
