@@ -124,11 +124,21 @@ def resolve(words: Sequence[str]) -> Program:
     )
 
 
+def _run_launcher(words: Sequence[str]) -> None:
+    """`-m` would run a new copy of a launcher's module, in which nothing is intercepted."""
+    for module in (torchrun, accelerate_launch):
+        if tuple(words[:2]) == ("-m", module.__name__):
+            sys.argv = list(words[1:])
+            module.main()
+            return
+    run_words(words)
+
+
 def _follow(command: Command) -> tuple[Command, Program | None]:
     """Run one launcher. Return the command that it starts, or the program if the chain ends here."""
     before = dict(os.environ)
     try:
-        run_words(command.runnable)
+        _run_launcher(command.runnable)
     except _Starts as start:
         os.environ.clear()
         os.environ.update(start.env if start.words else before)
