@@ -192,3 +192,21 @@ def test_the_default_device_fits_the_workers_and_a_wait_is_announced(start_serve
     assert "needs 2 workers" in client.post("/jobs/new", data=check | {"hardware.nodes": "2"}).text
     ProtocolWorker(server.client, "large", "x")
     assert "default: cuda" in client.get("/jobs/new").text
+
+
+def test_a_pasted_file_with_a_method_of_its_framework_starts_a_job(server, client):
+    text = "model_name_or_path: checkpoint\ndataset_name: data\nuse_peft: true\nuse_dora: true\n"
+    typed = {"job": text, "model.folder": "/srv/project"}
+    form = Form(client.post("/jobs/new", data=typed | {"action": "fill"}))
+    assert form.wrong == []
+    for values in (typed, form.values):
+        reply = client.post("/jobs/new", data=values)
+        assert reply.is_redirect, Form(reply).wrong
+        job = started(server, reply).job
+        assert (job.model.command[:2], job.model.folder) == (("trl", "sft"), "/srv/project")
+        assert (job.baseline.text, job.comes_from_run("training.seq_len")) == (text, True)
+    assert started(server, client.post("/jobs/new", data=clone_of(client, reply))).job == job
+
+
+def clone_of(client, reply):
+    return Form(client.get("/jobs/new", params={"clone": reply.headers["location"].removeprefix("/jobs/")})).values

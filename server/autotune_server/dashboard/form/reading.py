@@ -59,7 +59,8 @@ def _unreadable(typed: Mapping[str, str]) -> Iterator[BadInput]:
                 read(given, typed[path])
             except BadInput as error:
                 yield BadInput(path, error.message)
-        elif given.required:
+        elif given.required and "model.command" not in typed:
+            # A command settles its own length and batch.
             yield BadInput(path, f"{path} is required")
 
 
