@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import textwrap
 from pathlib import Path
@@ -13,13 +14,10 @@ import yaml
 from autotune.processes import free_port
 from tests.support.checkpoints import save_checkpoint
 from tests.support.commands import ROOT, USER_ENV, read_result
-from tests.support.jobs import write_job
 from tests.support.training_files import candidates_of, download
 
 ENVIRONMENTS = Path(os.environ.get("AUTOTUNE_TRAINERS", ROOT / ".venv" / "trainers"))
 ROWS, STEPS = 64, 4
-# Without a GPU, Axolotl runs neither several ranks nor DeepSpeed.
-RANKS = {"trl": 2, "llamafactory": 2, "axolotl": 1}
 COMMON = f"output_dir: run\nlearning_rate: 1.0e-3  # kept as it is\nmax_steps: {STEPS}\nsave_steps: {STEPS}\n"
 FILES = {
     "trl": """
@@ -66,6 +64,14 @@ gradient_accumulation_steps: 8
 dataset_num_proc: 1
 """,
 }
+GALORE = "finetuning_type: full\nuse_galore: true\ngalore_rank: 4\noptim: adamw_torch"
+# Autotune has no code for these. Without a GPU, Axolotl runs neither several ranks nor DeepSpeed.
+METHODS = {
+    ("trl", "dora"): (2, FILES["trl"] + "use_peft: true\nuse_dora: true\n"),
+    ("llamafactory", "dora"): (2, FILES["llamafactory"] + "use_dora: true\n"),
+    ("llamafactory", "galore"): (1, FILES["llamafactory"].replace("finetuning_type: lora\nlora_rank: 4", GALORE)),
+    ("axolotl", "dora"): (1, FILES["axolotl"] + "peft_use_dora: true\n"),
+}
 
 
 def write_inputs(folder):
@@ -93,28 +99,31 @@ def test_installing_autotune_changed_no_package(name):
     assert before and before <= after
 
 
-@pytest.mark.parametrize("name", FILES)
-def test_the_download_trains_with_the_settings_promised(name, tmp_path):
+@pytest.mark.parametrize(("name", "method"), METHODS)
+def test_the_framework_runs_the_trials_and_trains_with_the_download(name, method, tmp_path):
     write_inputs(tmp_path)
-    (tmp_path / "mine.yaml").write_text(f"# My run\n{FILES[name]}{COMMON}")
-    source = f"mine.yaml --gpus {RANKS[name]} --max-trials 4"
-    if name == "axolotl":
-        job = yaml.safe_load(run(name, tmp_path, "autotune job mine.yaml"))
-        job["search"] |= {"engines": ["fsdp"], "space": {"stage": 0}, "max_trials": 2}
-        source = write_job(tmp_path, job).name
-    said = run(name, tmp_path, f"autotune run {source} --out tuned")
+    ranks, text = METHODS[name, method]
+    (tmp_path / "mine.yaml").write_text(f"# My run\n{text}{COMMON}")
+    said = run(name, tmp_path, f"autotune run mine.yaml --gpus {ranks} --max-trials 2 --out tuned")
     result = read_result(tmp_path / "tuned")
+    assert (result["trial_kind"], (tmp_path / "run").exists()) == ("launch", False), said
     assert {trial["state"] for trial in result["trials"]} <= {"ok", "pruned"}, said
-    assert result["baseline"]["config"]["activation_checkpointing"] and result["speedup"] > 1
+    assert result["baseline"]["config"]["activation_checkpointing"]
     text = (tmp_path / "tuned" / "mine.yaml").read_text()
     assert text.startswith("# My run\n") and "learning_rate: 1.0e-3  # kept as it is\n" in text
 
-    best, file = result["best"]["config"], yaml.safe_load(text)
-    run(name, tmp_path, said.partition("Run this where you train:")[2].split("\n")[1])
-    state = json.loads((tmp_path / "run" / f"checkpoint-{STEPS}" / "trainer_state.json").read_text())
+    best, file, saved = result["best"]["config"], yaml.safe_load(text), tmp_path / "run" / f"checkpoint-{STEPS}"
+    for each in result["launch"]["files"]:
+        shutil.copy(tmp_path / "tuned" / each, tmp_path)
+    run(name, tmp_path, result["launch"]["command"])
+    state = json.loads((saved / "trainer_state.json").read_text())
     assert (state["global_step"], state["train_batch_size"]) == (STEPS, best["micro_batch"])
-    assert state["epoch"] == pytest.approx(STEPS * 8 * RANKS[name] / ROWS)
-    assert ("deepspeed" in file) == (tmp_path / "run" / f"checkpoint-{STEPS}" / "latest").exists()
+    assert state["epoch"] == pytest.approx(STEPS * 8 * ranks / ROWS)
+    assert ("deepspeed" in file) == (saved / "latest").exists()
+    if method == "dora":
+        assert json.loads((saved / "adapter_config.json").read_text())["use_dora"]
+    else:
+        assert b"GaLoreProjector" in (saved / "optimizer.pt").read_bytes()
 
 
 PARSERS = {

@@ -221,3 +221,10 @@ def test_an_odd_gradient_norm_is_a_warning():
     status = JobStatus(id="x", name="x", owner="x", created_at=0, state="finished")
     [warning] = build_result(status, {}, candidates, trials).warnings
     assert "Trial 2's gradient norm is 9" in warning
+
+
+def test_a_config_that_the_framework_rejects_spends_no_trial():
+    candidates = candidates_for(max_trials=3)
+    hardware, refusals = world(candidates), [Outcome(state="crashed", reason="refused", rejected=True, seconds=1)] * 2
+    result, _ = play(candidates, lambda plan: refusals.pop() if refusals else hardware(plan))
+    assert [trial.rejected for trial in searched(result)] == [True, True, False, False, False]
