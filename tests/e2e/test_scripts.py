@@ -43,8 +43,10 @@ def test_a_dpo_script_gets_its_own_flags_and_is_told_first_what_they_cannot_carr
     result, said = tune(folder, "python trl_dpo.py")
     best = result["best"]["config"]
     assert f"--batch-size {best['micro_batch']} --accumulation {best['grad_accum']}" in result["launch"]["command"]
-    assert "gradient_checkpointing=False" in result["launch"]["calls"][0]
-    assert said.index("No flag can carry these") < said.index("python trl_dpo.py")
+    # Either may win. The script checkpoints, and has no flag for that.
+    needs_edit = not best["activation_checkpointing"]
+    assert ("gradient_checkpointing=False" in "".join(result["launch"]["calls"])) == needs_edit
+    assert ("No flag can carry these" in said[: said.index("python trl_dpo.py")]) == needs_edit
 
 
 @pytest.mark.parametrize(

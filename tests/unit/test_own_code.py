@@ -70,6 +70,16 @@ def test_the_commands_own_values_are_the_baseline_and_the_winner_overrules_them(
     assert (flag_value(words, flag), flag_value(words, "per_device_train_batch_size")) == ("false", "4")
 
 
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_script_without_flags_is_told_to_edit_only_what_differs(checkpointing):
+    job = parse_job(tiny_job(model={"command": ["a.py", "{micro_batch}", "{grad_accum}"]}))
+    config = Config(engine="fsdp", stage=0, micro_batch=4, grad_accum=1, activation_checkpointing=checkpointing)
+    script = Script(trainer=True, reads_arguments=False, arguments={"gradient_checkpointing": True})
+    launch = script_launch(launch_for(config, job, H100), config, job, H100, script)
+    assert launch.in_code.get("gradient_checkpointing") == (None if checkpointing else False)
+    assert ("gradient_checkpointing=False" in "".join(launch.calls)) != checkpointing
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["deepspeed", "fsdp"])
 def test_trls_own_parser_takes_the_printed_flags(engine):
