@@ -11,8 +11,8 @@ Check = Literal["optimizer", "weight precision", "learning rate", "samples", "lo
 CHECKS: tuple[Check, ...] = ("optimizer", "weight precision", "learning rate", "samples", "loss", "gradient norm")
 
 # Relative tolerances, by whether the arithmetic is narrower than fp32.
-_LOSS_TOLERANCE = {False: 1e-4, True: 0.01}
-_NORM_TOLERANCE = {False: 1e-3, True: 0.05}
+_LOSS_TOLERANCE = {False: 1e-4, True: 0.005}
+_NORM_TOLERANCE = {False: 1e-3, True: 0.02}
 # A trial's schedule spans a million steps, so a decay shows only in the sixth digit.
 _RATE_TOLERANCE = 1e-12
 _WEIGHT_SUM_TOLERANCE = 0.01

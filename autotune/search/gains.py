@@ -11,8 +11,10 @@ import numpy as np
 from autotune.search.standings import Standing
 from autotune.trial import BASELINE_RERUN, Trial
 
-# With nothing run twice, a run on ragged data is trusted to within this share.
-_RAGGED_NOISE = 0.1
+# With one degree of freedom, Student's interval is 13 errors wide, and would deny a doubling on a quiet GPU.
+_LEAST_FREEDOM = 3
+# Until there are that many, a run on ragged data is trusted only to within this share.
+_RAGGED_NOISE = 0.05
 _STALLED = 0.5
 
 
@@ -26,10 +28,9 @@ class Gain(NamedTuple):
 
     def range(self, confidence: float) -> tuple[float, float]:
         # It takes a third of a second to import.
-        from scipy.special import ndtri, stdtrit
+        from scipy.special import stdtrit
 
-        tail = (1 + confidence) / 2
-        reach = self.error * float(stdtrit(self.freedom, tail) if self.freedom else ndtri(tail))
+        reach = self.error * float(stdtrit(max(self.freedom, _LEAST_FREEDOM), (1 + confidence) / 2))
         return math.exp(self.mean - min(reach, 10)), math.exp(self.mean + min(reach, 10))
 
 
@@ -71,10 +72,9 @@ def gain_of(rival: Standing, baseline: Standing, trials: Sequence[Trial]) -> Gai
     speeds, covariance = np.log([run.speed for run in runs]), np.linalg.pinv(design.T @ design)
     fitted = covariance @ design.T @ speeds
     freedom = len(runs) - design.shape[1]
-    if freedom:
-        noise = math.sqrt(np.sum((speeds - design @ fitted) ** 2) / freedom)
-    else:
-        noise = _RAGGED_NOISE if any(run.ragged for run in runs) else 0
+    noise = math.sqrt(np.sum((speeds - design @ fitted) ** 2) / freedom) if freedom else 0
+    if freedom < _LEAST_FREEDOM and any(run.ragged for run in runs):
+        noise = max(noise, _RAGGED_NOISE)
     error = noise * math.sqrt(covariance[0, 0] + covariance[1, 1] - 2 * covariance[0, 1])
     # Runs can agree by luck, more closely than their own steps allow.
     least = math.hypot(_step_error(rival), _step_error(baseline))

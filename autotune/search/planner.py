@@ -25,6 +25,7 @@ _CUTOFF = 0.8
 # Ending a trial and planning the next take a moment too.
 _MARGIN_S = 1.0
 _MOST_RUNS = 8
+_CONTESTED = 0.9
 _RERUN: dict[str, Any] = {"whole_steps": True, "min_seconds": finals.FINAL_SECONDS}
 
 
@@ -78,12 +79,15 @@ def plan_next(
     if sum(map(finals.rerun_seconds, due)) < left_s and not any(t.grad_norm and t.config.plain for t in trials):
         # The others' gradients are checked against a plain config's.
         due.sort(key=lambda each: not each.config.plain)
+    # Whether there is a gain at all matters more than the ranking of configs that cannot win.
+    leader = winner(standings(trials), screened=screened)
+    contested = leader and any(each.tokens_per_s >= _CONTESTED * leader.tokens_per_s for each in due)
+    if not contested and (repeat := _repeat(candidates, trials, left_s)):
+        return repeat
     for finalist in due:
         # With no winner yet, even an unlikely re-run is better than none.
         if left_s > (finals.rerun_seconds(finalist) if has_winner else 0):
             return _checked(_final_plan(candidates, finalist, left_s), candidates, trials)
-    if repeat := _repeat(candidates, trials, left_s):
-        return repeat
     if has_winner or baseline.stands_alone(trials, candidates):
         return Done("finished", stop)
     return without_winner(candidates, trials, stop)

@@ -130,9 +130,18 @@ class Proposer:
     def _waiting(self) -> bool:
         return any(trial.state in PENDING for trial in self.trials)
 
+    def _offload_is_pointless(self) -> bool:
+        """A launch trial is dear, and on one rank offload only frees memory, which the leader does not lack."""
+        if not (self.ranked and self.candidates.facts.model.script and self.job.hardware.ranks == 1):
+            return False
+        leader, listed = self.ranked[0].config, any(values for _, values in self.job.search.space)
+        return not (listed or leader.activation_checkpointing or leader.offload_optimizer)
+
     def _prospects(self, candidates: Iterable[Candidate]) -> list[Prospect]:
         known = self.tried | self.recall.measured
         allowed = (each for each in candidates if each.config not in known and not self.holds.objection(each.config))
+        if self._offload_is_pointless():
+            allowed = (each for each in allowed if not each.config.offload_optimizer)
         chances = {each: self.feasibility.chance(each) for each in allowed}
         possible = [each for each, chance in chances.items() if chance > 0.05]
         means, deviations = self.surrogate.predict([each.features for each in possible])

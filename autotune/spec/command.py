@@ -18,7 +18,7 @@ def placeholders(job: Job) -> set[str]:
 
 def escaped(words: Sequence[str]) -> list[str]:
     """Return typed words so that nothing in them is taken for a placeholder."""
-    return [PLACEHOLDER.sub(r"{\g<0>}", word) for word in words]
+    return [re.sub(r"\{\w+\}", r"{\g<0>}", word) for word in words]
 
 
 def flag_value(words: Sequence[str], name: str) -> str | None:

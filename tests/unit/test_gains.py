@@ -2,7 +2,9 @@
 
 import random
 
-from autotune.trial import Outcome
+from autotune.search.baseline import Comparison
+from autotune.search.standings import Standing
+from autotune.trial import Outcome, Trial
 from tests.support.planning import candidates_for, play
 
 OWN = {"config": {"engine": "fsdp", "stage": 0, "micro_batch": 4}}
@@ -39,7 +41,18 @@ def test_a_real_gain_is_found_under_load_and_lies_in_its_range():
 
 def test_the_spread_of_ragged_steps_does_not_hide_a_gain():
     result = tune(lambda plan: 2000 if plan.config.micro_batch > 4 else 1000, ragged=True, spread=0.8)
-    assert (result.keep_baseline, result.speedup_range) == (False, (2, 2))
+    assert not result.keep_baseline and 1.5 < result.speedup_range[0] <= 2 <= result.speedup_range[1] < 2.5
+
+
+def test_one_run_of_the_baseline_is_enough_to_show_a_large_gain():
+    def run(micro_batch, speed, purpose):
+        config = {"engine": "fsdp", "stage": 0, "micro_batch": micro_batch, "grad_accum": 1}
+        config |= dict.fromkeys(("activation_checkpointing", "offload_optimizer", "offload_param"), False)
+        return Trial(number=0, config=config, purpose=purpose, state="ok", tokens_per_s=speed, ragged=True, **MEMORY)
+
+    own, best = run(1, 100, "baseline"), run(4, 175, "final")
+    trials = [own, run(2, 130, "search"), run(4, 155, "search"), best, run(2, 131, "final")]
+    assert not Comparison(Standing.of([own]), Standing.of([best]), trials).keep
 
 
 def test_one_stalled_run_neither_hides_a_gain_nor_inflates_it():

@@ -98,7 +98,6 @@ def test_a_printed_command_is_accepted_as_typed(launcher, value, word, choices):
     assert filled(job.model.command, config, candidates.job, "") == printed
 
 
-@pytest.mark.xfail(strict=True, reason="`escaped` leaves {{name}} alone, so it loses a pair of braces")
 def test_a_typed_template_keeps_its_double_braces():
     candidates = probed(words := ["python", "train.py", "--template", "{{bos_token}}", *FLAGS.split()], 1)
     assert shlex.split(rendered(candidates, candidates.baseline).launch.command) == words
