@@ -18,8 +18,10 @@ _WORTH_CHANGING = 0.01
 # No drift of a machine explains such a gap.
 _FAR_BEHIND = 1.5
 _DEAR_RERUN_S = 30
-# The runs are looked at after each pair, and the rival was picked for being fast, so stopping early takes more.
-_CLAIM, _STOP_EARLY = 0.95, 0.995
+# The runs are looked at after each pair, and the rival was picked for being fast, so a claim takes more than the range.
+_RANGE, _CLAIM, _STOP_EARLY = 0.95, 0.99, 0.995
+# On a machine that is not steady, two runs of the baseline can be slow alike.
+_STEADY, _LEAST_RUNS = 0.005, 4
 # A range wider than this cannot tell a real gain from none.
 _TOO_WIDE = 1.1
 
@@ -58,7 +60,7 @@ class Comparison:
 
     @property
     def range(self) -> tuple[float, float]:
-        low, high = self._gain.range(_CLAIM)
+        low, high = self._gain.range(_RANGE)
         return min(low, self.speedup), max(high, self.speedup)
 
     @property
@@ -66,7 +68,9 @@ class Comparison:
         """Return whether more runs could change the advice."""
         if self.rival.config == self.baseline.config:
             return False
-        return self._gain.range(_STOP_EARLY)[0] <= 1 and math.exp(self._gain.mean) > 1 + 3 * _WORTH_CHANGING
+        gain = math.exp(self._gain.mean)
+        few = self._gain.error > _STEADY and len(runs_of(self.trials)) < _LEAST_RUNS and gain < _FAR_BEHIND
+        return gain > 1 + 3 * _WORTH_CHANGING and (few or self._gain.range(_STOP_EARLY)[0] <= 1)
 
     @property
     def too_noisy(self) -> bool:
@@ -83,7 +87,7 @@ class Comparison:
     @property
     def keep(self) -> bool:
         same = self.rival.config == self.baseline.config
-        return same or self.range[0] <= 1 or self.speedup <= 1 + _WORTH_CHANGING
+        return same or self._gain.range(_CLAIM)[0] <= 1 or self.speedup <= 1 + _WORTH_CHANGING
 
 
 def shown_trial(trials: Sequence[Trial]) -> Trial | None:
