@@ -116,3 +116,12 @@ def test_sgd_gets_no_offload_which_would_replace_it(rig, folder):
         return any(each.config.offload_optimizer and each.config.engine == "deepspeed" for each in starts)
 
     assert (offloads("AdamW"), offloads("SGD")) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "flag"),
+    [("python -m torch.distributed.launch", "--local-rank"), ("deepspeed", "--local_rank"), ("torchrun", None)],
+)
+def test_a_rank_gets_its_number_as_its_launcher_gives_it(rig, tmp_path, launcher, flag):
+    (tmp_path / "a.py").write_text("raise SystemExit('it ran')")
+    assert resolved(rig, tmp_path, f"{launcher} {SCRIPT}").local_rank_flag == flag

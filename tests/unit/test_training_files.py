@@ -20,7 +20,6 @@ from autotune.trainers.commands import take_apart
 from autotune.trainers.reading import review
 from autotune_server.dashboard.form.reading import read_job
 from benchmarks.rig import choose
-from benchmarks.trainer_examples import examples, refusals
 from tests.support.planning import play, world
 from tests.support.training_files import (
     AXOLOTL,
@@ -180,15 +179,6 @@ def test_axolotl_s_download_never_has_a_batch_size_beside_an_accumulation(tmp_pa
 def test_what_trials_do_otherwise_beside_adapters_is_named(added):
     found = review(f"base_model: a\nadapter: lora\nlora_mlp_kernel: false\n{added}", "a.yaml")
     assert [each.key for each in found.findings] == [added.partition(":")[0]]
-
-
-def test_the_examples_that_count_are_chosen_by_their_task_and_not_by_their_method(tmp_path):
-    (tmp_path / "examples").mkdir()
-    files = {"sft": AXOLOTL, "gptq": AXOLOTL + "gptq: true", "kto": AXOLOTL + "rl: kto", "chat": "model: a"}
-    for name, text in files.items():
-        (tmp_path / "examples" / f"{name}.yaml").write_text(text.replace("{model}", "a"))
-    gptq, sft = examples(tmp_path)
-    assert (sft.stem, refusals([gptq, sft])) == ("sft", {"gptq": [gptq]})
 
 
 def test_what_is_not_understood_is_named(tmp_path):

@@ -25,8 +25,10 @@ from autotune_worker.patching import around
 class _Starts(BaseException):
     """A launcher is about to start these words, or with none, to train in its own process."""
 
-    def __init__(self, words: Sequence[str] = (), env: Any = None, ranks: int | None = None) -> None:
-        self.words, self.env, self.ranks = words, dict(env or os.environ), ranks
+    def __init__(
+        self, words: Sequence[str] = (), env: Any = None, ranks: int | None = None, local_rank_flag: str | None = None
+    ) -> None:
+        self.words, self.env, self.ranks, self.local_rank_flag = words, dict(env or os.environ), ranks, local_rank_flag
 
 
 def _intercept(accelerate_files: list[str]) -> None:
@@ -36,7 +38,10 @@ def _intercept(accelerate_files: list[str]) -> None:
             raise BadInput("command", "the launcher gets --no_python, but Autotune needs the Python script itself")
         ranks = torchrun.determine_local_world_size(str(arguments.nproc_per_node))
         module = ["-m"] if arguments.module else []
-        raise _Starts([*module, arguments.training_script, *arguments.training_script_args], ranks=ranks)
+        # Only the parser of torch.distributed.launch has `use_env`.
+        flag = None if getattr(arguments, "use_env", True) else "--local-rank"
+        words = [*module, arguments.training_script, *arguments.training_script_args]
+        raise _Starts(words, ranks=ranks, local_rank_flag=flag)
 
     @around(subprocess.Popen, "__init__")
     def _(original: Callable[..., None], process: Any, args: Any, *more: Any, **options: Any) -> None:
@@ -81,7 +86,8 @@ def _by_deepspeed(command: Command) -> Program:
     asked = parse_args([*command.launcher[1:], *script])
     excluded = asked.exclude.count(",") + 1 if ":" in asked.exclude else 0
     ranks = command.ranks or max(torch.cuda.device_count() - excluded, 1)
-    return Program(command.program, ranks=ranks, grouped=True, passes_local_rank=not asked.no_local_rank)
+    flag = None if asked.no_local_rank else "--local_rank"
+    return Program(command.program, ranks=ranks, grouped=True, local_rank_flag=flag)
 
 
 def _check_interpreter(command: Command) -> None:
@@ -145,7 +151,8 @@ def _follow(command: Command) -> tuple[Command, Program | None]:
         if not start.words:
             return command, Program(command.runnable)
         if start.ranks:
-            return command, Program(tuple(start.words), ranks=start.ranks, grouped=True)
+            flag = start.local_rank_flag
+            return command, Program(tuple(start.words), ranks=start.ranks, grouped=True, local_rank_flag=flag)
         return take_apart(start.words), None
     except SystemExit as stop:
         raise RuntimeError(f"{command.launcher[0]} exited ({stop.code}) before it started training") from None

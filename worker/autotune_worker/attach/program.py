@@ -40,8 +40,8 @@ def run_program(program: Program) -> None:
     else:
         for name in GROUP_VARIABLES:
             os.environ.pop(name, None)
-    if program.passes_local_rank:
-        words.insert(2 if words[0] == "-m" else 1, f"--local_rank={os.environ['LOCAL_RANK']}")
+    if program.local_rank_flag:
+        words.insert(2 if words[0] == "-m" else 1, f"{program.local_rank_flag}={os.environ['LOCAL_RANK']}")
     if threads := program.env.get("OMP_NUM_THREADS"):
         torch.set_num_threads(int(threads))
     sys.path[:0] = filter(None, program.env.get("PYTHONPATH", "").split(os.pathsep))

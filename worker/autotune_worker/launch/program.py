@@ -18,7 +18,8 @@ class Program:
     accelerate_file: str | None = None
     """The config file that `accelerate launch` read."""
     by_accelerate: bool = False
-    passes_local_rank: bool = False
+    local_rank_flag: str | None = None
+    """The flag in which the launcher gives each rank its number, if it does."""
 
 
 @dataclass(frozen=True)
