@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 
 from autotune.protocol import ENDED, JobStatus
 from autotune.search.candidates import Candidates
+from autotune.search.holds import Holds
 from autotune.search.reuse.evidence import Earlier, source_of
 from autotune.search.reuse.kinship import Entry, Keys, keys_of, nearest
 from autotune.search.reuse.records import Record, record_of
@@ -65,6 +66,7 @@ class Reuse:
         self, status: JobStatus, candidates: Candidates, trials: Sequence[Trial], earlier: Earlier
     ) -> tuple[dict[str, Any], Earlier]:
         """Return the columns by which later jobs find this ended one, and its evidence with any new problem added."""
+        trials = Holds(candidates.job, trials).judged(trials)
         if not (record := record_of(status, candidates.job, candidates.facts, trials, earlier.repeats)):
             return {}, earlier
         if self.store and (problem := self.store.keep(record)):
