@@ -52,7 +52,8 @@ class Held(Frozen):
     value: Any
     check: Check
     reason: str
-    trial: int
+    trial: int | None = None
+    """The trial that showed it. Null if it is held by rule, since nothing could be compared."""
     gain_forgone: float | None = None
     """Speed of the fastest trial that this rules out, over the recommendation's. Null if it is no faster."""
 

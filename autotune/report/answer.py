@@ -77,7 +77,7 @@ def _of_proof(proof: Proof, *, kept: bool) -> Findings:
     elif not kept:
         yield found("proof_same", checks=list(proof.compared), largest=max(proof.compared.values()))
     for held in proof.held:
-        yield found("held", **held.model_dump())
+        yield found("held_by_rule" if held.trial is None else "held", **held.model_dump())
         if held.gain_forgone:
             yield found("gain_forgone", knob=held.knob, gain=held.gain_forgone)
 
@@ -96,7 +96,7 @@ def build_result(
     earlier: Earlier | None = None,
 ) -> Result:
     """Return the answer so far. `candidates` is None until the probe has reported."""
-    holds = candidates and Holds(candidates.job, trials)
+    holds = candidates and Holds(candidates, trials)
     trials = holds.judged(trials) if holds else trials
     about = status.model_dump(include={"id", "name", "state", "stop_reason", "error"})
     result, findings = Result(**about, explanation="", assumed=assumed, trials=tuple(trials)), [_without_winner(status)]
@@ -173,7 +173,7 @@ def build_result(
             ),
             *(() if kept else waterfall(best, own_trial, ranked, trials, candidates)),
             memory_terms(pick, candidates),
-            *_of_proof(update["proof"], kept=bool(kept)),
+            *(_of_proof(update["proof"], kept=bool(kept)) if candidates.baseline else ()),
         ]
         if pick.trial.emulated:
             low, high = emulated_range(pick.trial.speed, machine.device)

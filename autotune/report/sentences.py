@@ -32,6 +32,7 @@ SENTENCES: dict[str, dict[str, str]] = {
         "proof_differs": "It does not train as your config does, which search.space allows: {reason}.",
         "proof_not_checked": "It is not proved to train as your config does, because {reason}.",
         "held": "{knob} stays at {value:value}: with another value, in trial {trial}, {reason}.",
+        "held_by_rule": "{knob} stays at {value:value}, since {reason}. To allow that, list {knob} in search.space.",
         "gain_forgone": "That gives up {gain:.2f}x. To allow it, list {knob} in search.space.",
     },
     "keeping": {

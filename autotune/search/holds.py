@@ -6,7 +6,7 @@ from typing import Any
 from autotune.knobs import NO_KERNELS, Config
 from autotune.parallel import Layout
 from autotune.proof import CHECKS, Check, Difference, Held, Proof, compare
-from autotune.spec import Job
+from autotune.search.candidates import Candidates
 from autotune.trial import Trial
 
 _ENGINE_KNOBS = ("engine", "stage", "offload_optimizer")
@@ -20,12 +20,21 @@ def _value(config: Config, knob: str) -> Any:
     return config.settings.get(knob)
 
 
+def _held_by_rule(candidates: Candidates) -> list[Held]:
+    """With no step of the user's to compare with, hold what is known to change the training."""
+    search = candidates.job.search
+    if not candidates.has_deepspeed_schedule or search.space.engine or "deepspeed" not in search.engines:
+        return []
+    reason = "another engine would drop the scheduler of your DeepSpeed file"
+    return [Held(knob="engine", value="deepspeed", check="learning rate", reason=reason)]
+
+
 class Holds:
-    def __init__(self, job: Job, trials: Sequence[Trial]) -> None:
-        self.job = job
+    def __init__(self, candidates: Candidates, trials: Sequence[Trial]) -> None:
+        self.job = candidates.job
         marked = [trial for trial in trials if trial.fingerprint]
         self.baseline = next((trial for trial in marked if trial.purpose == "baseline"), None)
-        self.held: list[Held] = []
+        self.held = [] if self.baseline else _held_by_rule(candidates)
         self._rejected: dict[Config, str] = {}
         compared = [(trial, self._compare(trial)) for trial in marked if trial.purpose != "baseline"]
         self._passed = [
@@ -99,7 +108,7 @@ class Holds:
         return "its first gradients could not be read from the same weights as yours"
 
     def _with_gain(self, held: Held, best: Trial, trials: Sequence[Trial]) -> Held:
-        fastest = max(trial.speed for trial in trials if _value(trial.config, held.knob) != held.value)
+        fastest = max((trial.speed for trial in trials if _value(trial.config, held.knob) != held.value), default=0)
         return held.model_copy(
             update={"gain_forgone": round(fastest / best.speed, 2) if fastest > best.speed else None}
         )

@@ -49,7 +49,7 @@ def plan_next(
     search, screened = candidates.job.search, candidates.job.screened
     # A timeout under a shorter limit than today's no longer rules its config out.
     trials = [t for t in trials if not (t.state == "timeout" and 0 < (t.seconds or 0) < search.trial_timeout_s)]
-    trials = Holds(candidates.job, trials).judged(trials)
+    trials = Holds(candidates, trials).judged(trials)
     searched = [trial for trial in trials if trial.purpose == "search"]
     left_s = search.max_minutes * 60 - probe_seconds - busy_seconds(trials) - _MARGIN_S
     # A screened job takes the whole cluster only at its end.

@@ -75,7 +75,7 @@ class Proposer:
     ) -> None:
         self.candidates, self.study = candidates, study
         self.job, self.space = candidates.job, candidates.space
-        self.holds = Holds(self.job, trials)
+        self.holds = Holds(candidates, trials)
         # The baseline has a limit of its own, and settings that no candidate shares, so only its successes teach.
         first_runs = [trial for trial in trials if trial.origin == baseline.FIRST and trial.state == "ok"]
         trials = [trial for trial in trials if trial.purpose != "baseline"]

@@ -127,7 +127,7 @@ def test_a_script_that_goes_round_its_model_is_told_that_tokens_were_not_counted
 
 
 def test_a_short_script_gives_the_steps_that_it_has(rig, folder):
-    before, candidates = files(folder), rig.probe(own_job(folder, command=[*BARE, "--steps", 12]))
+    before, candidates = files(folder), rig.probe(own_job(folder, command=[*BARE, "--steps", 14]))
     outcome = rig.run(candidates, choose(candidates, "deepspeed", 1, 2), min_seconds=60)
     assert (outcome.state, len(outcome.step_s) in (3, 4)) == ("ok", True)
     assert files(folder) == before

@@ -1,5 +1,7 @@
 """A knob that changes the training is found and held, on made-up hardware."""
 
+import json
+
 import pytest
 
 from autotune.proof import Fingerprint, compare
@@ -71,3 +73,14 @@ def test_the_tolerance_follows_the_precision(narrow, differs):
 def test_synthetic_trials_prove_nothing():
     candidates = candidates_for(max_trials=2)
     assert play(candidates, world(candidates))[0].proof.verdict == "not_checked"
+
+
+@pytest.mark.parametrize(("space", "held"), [({}, ["engine"]), ({"engine": ["deepspeed", "fsdp"]}, [])])
+def test_a_deepspeed_schedule_holds_the_engine_where_nothing_can_be_compared(space, held):
+    file = {"train_micro_batch_size_per_gpu": 2, "bf16": {"enabled": True}, "zero_optimization": {"stage": 2}}
+    file["scheduler"] = {"type": "WarmupLR", "params": {}}
+    own = {"file": "ds.json", "text": json.dumps(file)}
+    candidates = candidates_for(baseline=own, engines=["deepspeed", "fsdp"], space=space, max_trials=4)
+    result, _ = play(candidates, world(candidates))
+    assert [each.knob for each in result.proof.held] == held
+    assert any(trial.config.engine == "fsdp" for trial in result.trials) == (not held)

@@ -66,7 +66,7 @@ class Reuse:
         self, status: JobStatus, candidates: Candidates, trials: Sequence[Trial], earlier: Earlier
     ) -> tuple[dict[str, Any], Earlier]:
         """Return the columns by which later jobs find this ended one, and its evidence with any new problem added."""
-        trials = Holds(candidates.job, trials).judged(trials)
+        trials = Holds(candidates, trials).judged(trials)
         if not (record := record_of(status, candidates.job, candidates.facts, trials, earlier.repeats)):
             return {}, earlier
         if self.store and (problem := self.store.keep(record)):
