@@ -1,14 +1,14 @@
 """Fingerprints of a launch trial's first steps, and how two of them are compared."""
 
 import math
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from pydantic import Field
 
 from autotune.values import Frozen, Label
 
 Check = Literal["optimizer", "weight precision", "learning rate", "samples", "loss", "gradient norm"]
-CHECKS: tuple[Check, ...] = ("optimizer", "weight precision", "learning rate", "samples", "loss", "gradient norm")
+CHECKS: tuple[Check, ...] = get_args(Check)
 
 # Relative tolerances, by whether the arithmetic is narrower than fp32.
 _LOSS_TOLERANCE = {False: 1e-4, True: 0.005}

@@ -72,31 +72,30 @@ def plan_next(
 
     if any(trial.state in PENDING for trial in trials):
         return None
-    has_winner = winner(standings(trials), screened=screened) is not None
-    if has_winner and candidates.baseline and _baseline_is_due(trials, left_s, screened):
+    leader = winner(standings(trials), screened=screened)
+    if leader and candidates.baseline and _baseline_is_due(trials, left_s, screened):
         return _baseline_plan(candidates, candidates.baseline, baseline.RERUN, left_s, **_RERUN)
     due = finals.due(trials, candidates.job)
     if sum(map(finals.rerun_seconds, due)) < left_s and not any(t.grad_norm and t.config.plain for t in trials):
         # The others' gradients are checked against a plain config's.
         due.sort(key=lambda each: not each.config.plain)
     # Whether there is a gain at all matters more than the ranking of configs that cannot win.
-    leader = winner(standings(trials), screened=screened)
-    contested = leader and any(each.tokens_per_s >= _CONTESTED * leader.tokens_per_s for each in due)
-    if not contested and (repeat := _repeat(candidates, trials, left_s)):
+    is_clear = leader and all(each.tokens_per_s < _CONTESTED * leader.tokens_per_s for each in due)
+    if leader and is_clear and (repeat := _repeat(candidates, trials, leader, left_s)):
         return repeat
     for finalist in due:
         # With no winner yet, even an unlikely re-run is better than none.
-        if left_s > (finals.rerun_seconds(finalist) if has_winner else 0):
+        if left_s > (finals.rerun_seconds(finalist) if leader else 0):
             return _checked(_final_plan(candidates, finalist, left_s), candidates, trials)
-    if has_winner or baseline.stands_alone(trials, candidates):
+    if leader or baseline.stands_alone(trials, candidates):
         return Done("finished", stop)
     return without_winner(candidates, trials, stop)
 
 
-def _repeat(candidates: Candidates, trials: Sequence[Trial], left_s: float) -> Plan | None:
+def _repeat(candidates: Candidates, trials: Sequence[Trial], best: Standing, left_s: float) -> Plan | None:
     """Run the baseline and the winner in turn, while their runs leave the gain in doubt."""
-    own, best = baseline.standing_of(trials), winner(standings(trials), screened=candidates.job.screened)
-    if not (own and best and baseline.Comparison(own, best, trials).is_open):
+    own = baseline.standing_of(trials)
+    if not (own and baseline.Comparison(own, best, trials).is_open):
         return None
     own_reruns = sum(run.origin == baseline.RERUN for run in trials)
     if own_reruns >= _MOST_RUNS or any(trial.state == "cancelled" and trial.purpose != "search" for trial in trials):

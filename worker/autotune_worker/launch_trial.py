@@ -80,7 +80,7 @@ def run_launch_trial(
         slowest.attach()
     per_step = config.grad_accum / ENGINES[config.engine].micro_batches_from_one(config)
     batches = range(math.ceil(per_step), math.ceil(WARM_UP_STEPS * per_step))
-    stretch_batches(batches, setup.job.training.seq_len, config.micro_batch, lambda: observer.ended < WARM_UP_STEPS)
+    stretch_batches(batches, setup.job.training.seq_len, config.micro_batch, lambda: recorder.steps < WARM_UP_STEPS)
     threading.Thread(target=partial(rank_process.deliver, rank, measure), daemon=True).start()
     observer.go.acquire()
     seed_everything()

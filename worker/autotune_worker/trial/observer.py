@@ -21,7 +21,7 @@ class Observer:
         self.model: Any = None
         self.optimizer: Any = None
         self.inputs: tuple[Any, Any] = ((), {})
-        self.longest = self.ended = 0
+        self.longest = 0
         self.training = self._in_backward = False
         self.begin()
 
@@ -77,7 +77,6 @@ class Observer:
     def end_step(self, applied: bool, norm: Any) -> None:
         self.marks.append(("optimizer_s", self.meter.mark()))
         self.recorder.end_step(self.model, self.optimizer, self.losses, applied, norm)
-        self.ended += 1
         self._updates.append((applied, norm))
         if len(self._updates) == self.steps:
             self.ends.put((all(applied for applied, _ in self._updates), self._updates[0][1]))
