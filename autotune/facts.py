@@ -137,6 +137,14 @@ class Script(Frozen):
     compiles_blocks: bool = omitted(False)
     needs_weights: bool = omitted(False)
     """Whether it fails unless its checkpoint's weights are loaded."""
+    adapters: bool = omitted(False)
+    """Whether it trains PEFT's adapters."""
+    resumes: bool = omitted(False)
+    """Whether it would go on from a checkpoint."""
+    saves_directly: bool = omitted(False)
+    """Whether its code takes the weights from the model, which under sharding holds only a part."""
+    batch_dependence: str | None = omitted()
+    """Why its loss may change with the micro-batch."""
     workload: Workload | None = omitted()
 
     @property
@@ -212,6 +220,8 @@ class ModelFacts(Architecture):
     packed_away: Whole = omitted(0)
     """Every other count takes a quantised weight at its stored size. The model has this many parameters more."""
     trainable_embedding_parameters: Whole = omitted(0)
+    batch_dependence: str | None = omitted()
+    """Why the model's own loss changes with the micro-batch."""
     synthetic_cause: str | None = omitted()
     """Why a training file's own framework was not run, and what would allow that."""
     projected_parameters: Whole = omitted(0)

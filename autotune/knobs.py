@@ -170,6 +170,11 @@ class Config(_Fields):
         return self.family != ("fsdp", 0)
 
     @property
+    def shards_weights(self) -> bool:
+        """Return whether a rank's model holds only a part of the weights between steps."""
+        return self.stage == 3 or (self.engine == "fsdp" and self.uses_engine) or self.layout.divides_weights
+
+    @property
     def plain(self) -> bool:
         """Return whether it uses no compilation and no fused kernel."""
         return all(self.__dict__[name] is None for name in NO_KERNELS)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
+from autotune.dry_run import DryRun
 from autotune.knobs import Config
 from autotune.links import CollectiveKind
 from autotune.proof import Fingerprint
@@ -67,6 +68,8 @@ class Plan(Frozen):
     """Stop early when slower than this."""
     expected_grad_norm: Positive | None = omitted()
     """A plain config gave this norm on the same samples, so kernels that give another do not train the same."""
+    dry_run_s: Positive | None = omitted()
+    """After a trial that went well, the launch gets this long for a dry run."""
     estimated_allocated_gib: Number | None = None
     nvme_gib: Number = 0
     """This is the estimated room that a node's ranks need under `hardware.nvme_path`."""
@@ -137,6 +140,8 @@ class Outcome(Frozen):
     grad_norm: float | None = None
     """This is the norm of the first whole step."""
     fingerprint: Fingerprint | None = omitted()
+    dry_run: DryRun | None = omitted()
+    """Its time is not part of `seconds`."""
     seconds: Number | None = None
     """The whole trial took this long, compiling aside."""
     training_s: Number | None = None
@@ -187,6 +192,11 @@ class Trial(Outcome):
     def speed(self) -> float:
         return self.tokens_per_s or 0.0
 
+    @property
+    def busy_s(self) -> float:
+        """Return the time for which it held its devices, compiling aside."""
+        return (self.seconds or 0) + (self.dry_run.seconds if self.dry_run else 0)
+
 
 def spread_of(values: Sequence[float]) -> float | None:
     return statistics.stdev(values) / statistics.median(values) if len(values) > 1 else None
@@ -195,7 +205,10 @@ def spread_of(values: Sequence[float]) -> float | None:
 def merge(outcomes: Sequence[Outcome]) -> Outcome:
     """Return one outcome for several ranks or nodes: the root cause, with the worst memory."""
     lead = min(outcomes, key=lambda outcome: _CAUSES_FIRST.index(outcome.state))
-    return lead.model_copy(update=worst_of(outcomes))
+    # Any node may fail in a dry run, and only the first reads what was saved.
+    dry_runs = [outcome.dry_run for outcome in outcomes if outcome.dry_run]
+    dry_run = max(dry_runs, key=lambda run: (run.failure is not None, len(run.saved)), default=None)
+    return lead.model_copy(update=worst_of(outcomes) | {"dry_run": dry_run})
 
 
 def worst_of(outcomes: Sequence[Outcome]) -> dict[str, Any]:

@@ -3,13 +3,14 @@
 python -m benchmarks.launch_trials full --record FOLDER    # on a GPU; the model and the data are written to the folder
 python -m benchmarks.launch_trials                         # anywhere: print the recordings
 
-`full` and `lora` then train 104 steps with the printed command. `70b` has no weights and is emulated on 64 GPUs, so its
-winner is run once more as a synthetic trial.
+`full` and `lora` then train 104 steps with the printed command, under a cap of the promised peak plus the headroom.
+`70b` has no weights and is emulated on 64 GPUs, so its winner is run once more as a synthetic trial.
 """
 
 import argparse
 import json
 import multiprocessing
+import os
 import random
 import shlex
 import subprocess
@@ -23,6 +24,7 @@ import yaml
 from autotune.jobs.loading import AmendedFile, load_job
 from autotune.jobs.parse import parse_job
 from autotune.report.instructions import instructions
+from autotune.report.summary import Summary
 from autotune.result import Result
 from autotune.spec.presets import PRESETS
 from benchmarks.rig import DATA, Rig, brief, save
@@ -33,7 +35,20 @@ _COMMON |= {"train_sampling_strategy": "sequential", "report_to": "none"}
 _QWEN3_4B = PRESETS["qwen3-0.6b"] | {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}
 _QWEN3_4B |= {"num_attention_heads": 32, "num_key_value_heads": 8}
 _LORA = {"dtype": "bfloat16", "use_peft": True, "lora_r": 16, "lora_alpha": 16, "lora_dropout": 0.0}
+_LORA |= {"save_strategy": "steps"}
 _ALL_LAYERS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+_HEADROOM = 0.05
+# As sitecustomize, this caps the printed command without an edit to it.
+_CAP = """
+import atexit, torch
+
+def cap():
+    torch.cuda.set_per_process_memory_fraction(min({gib} * 2**30 / torch.cuda.mem_get_info()[1], 1.0))
+    keys = "reserved_bytes.all.peak", "num_alloc_retries"
+    atexit.register(lambda: print("\\nmemory", *map(torch.cuda.memory_stats().get, keys)))
+
+torch.cuda._lazy_call(cap)
+"""
 
 
 class Workload(NamedTuple):
@@ -88,14 +103,24 @@ def train(folder: Path, result: Result, lengths: list[int]) -> dict[str, Any]:
     assert result.launch and result.workload and result.workload.global_batch
     printed = instructions(result.launch, result.files, Path("tuned")).command
     last = _LOGGED_EVERY + _TIMED_STEPS
-    words = ["env", "PYTHONUNBUFFERED=1", *shlex.split(printed), "--max_steps", str(last)]
+    cap_gib = Summary(result).peak_gib / (1 - _HEADROOM)
+    outside_gib = (result.best and result.best.outside_gib) or 0
+    (folder / "cap").mkdir(exist_ok=True)
+    (folder / "cap" / "sitecustomize.py").write_text(_CAP.format(gib=cap_gib - outside_gib))
+    path = os.pathsep.join(filter(None, [str(folder / "cap"), os.environ.get("PYTHONPATH")]))
+    words = ["env", "PYTHONUNBUFFERED=1", f"PYTHONPATH={path}", *shlex.split(printed), "--max_steps", str(last)]
     with subprocess.Popen(words, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout
-        logged_at = [time.perf_counter() for line in process.stdout if line.startswith("{'loss'")]
+        lines = [(time.perf_counter(), line) for line in process.stdout]
+    logged_at = [moment for moment, line in lines if line.startswith("{'loss'")]
+    figures = [tuple(map(int, line.split()[1:])) for _, line in lines if line.startswith("memory ")]
+    reserved, retries = max(figures, default=(0, 0))
+    memory = {"cap_gib": cap_gib, "peak_gib": reserved / 2**30 + outside_gib, "retries": retries}
     batch = result.workload.global_batch
     tokens = sum(lengths[row % len(lengths)] for row in range(_LOGGED_EVERY * batch, last * batch))
     assert len(logged_at) == last // _LOGGED_EVERY, "the printed command did not train to its end"
-    return {"command": printed, "steps": _TIMED_STEPS, "tokens_per_s": tokens / (logged_at[-1] - logged_at[0])}
+    speed = tokens / (logged_at[-1] - logged_at[0])
+    return {"command": printed, "steps": _TIMED_STEPS, "tokens_per_s": speed, **memory}
 
 
 def synthetic(folder: Path, result: Result, workload: Workload) -> dict[str, Any]:
@@ -138,6 +163,12 @@ def report(file: Path) -> None:
     else:
         error = best.speed / check["tokens_per_s"] - 1
         print(f"  {check['steps']} real steps: {check['tokens_per_s']:,.0f} tokens/s; the promise is {error:+.1%}")
+    if "cap_gib" in check:
+        print(
+            "  They peaked at {peak_gib:.1f} GiB under a cap of {cap_gib:.1f}, with {retries} retries".format(**check)
+        )
+    if dry_s := sum(trial.dry_run.seconds for trial in result.trials if trial.dry_run):
+        print(f"  Dry runs took {dry_s:.0f} s, which is {dry_s / recording['wall_s']:.0%} of the job")
 
 
 def main() -> None:

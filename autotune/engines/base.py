@@ -1,6 +1,7 @@
 """Defines the questions that the rest of Autotune asks an engine, so that it never has to know which engine it has."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple
 
 from autotune.configs.paths import Data
@@ -12,6 +13,7 @@ from autotune.facts import Architecture, Machine, ModelFacts, Splits, Trace
 from autotune.knobs import ENGINE_DECLARATIONS, KNOBS, Config, KnobValue
 from autotune.links import CollectiveKind
 from autotune.parallel import Layout
+from autotune.proof import Held
 from autotune.spec.job import Job
 from autotune.values import EngineName
 
@@ -120,6 +122,10 @@ class Engine(ABC):
     def layout_obstacle(self, layout: Layout, stage: int, context: Context) -> str | None:
         """Return what this layout lacks under this engine and stage, beyond what its knobs need under any."""
         return "another engine"
+
+    def layout_harms(self, layout: Layout) -> Iterator[Held]:
+        """Return each part of this layout that changes the training or loses its model, unless the job lists it."""
+        yield from ()
 
     def beside_layout(self, layout: Layout, choices: Choices, job: Job) -> Choices:
         """Return the choices that go with this layout. A knob that is left with none rules it out."""

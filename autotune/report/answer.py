@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 from autotune.engines.registry import ENGINES
-from autotune.proof import Proof
 from autotune.protocol import JobStatus
 from autotune.report.communication import where_it_loses
 from autotune.report.diagnoses import diagnoses
@@ -14,6 +13,7 @@ from autotune.report.explain import explain, explain_kept, utilisation, where
 from autotune.report.findings import Findings, explanation, found
 from autotune.report.memory import memory_terms
 from autotune.report.projection import project, whole_run
+from autotune.report.proof import held_findings, proof_findings
 from autotune.report.reuse import drew_on, reuse_findings
 from autotune.report.suggestions import explain_infeasible
 from autotune.report.warnings import warnings
@@ -23,7 +23,7 @@ from autotune.search import baseline
 from autotune.search.candidates import Candidates
 from autotune.search.holds import Holds
 from autotune.search.reuse.evidence import Earlier
-from autotune.search.standings import standings, winner
+from autotune.search.standings import Standing, standings, winner
 from autotune.trial import PENDING, Trial, emulated_range
 
 
@@ -71,15 +71,11 @@ def _of_trial_kind(candidates: Candidates) -> Findings:
         yield found("synthetic_trials", cause=model.synthetic_cause.rstrip("."))
 
 
-def _of_proof(proof: Proof, *, kept: bool) -> Findings:
-    if proof.verdict != "same":
-        yield found("proof_differs" if proof.verdict == "differs" else "proof_not_checked", reason=proof.reason)
-    elif not kept:
-        yield found("proof_same", checks=list(proof.compared), largest=max(proof.compared.values()))
-    for held in proof.held:
-        yield found("held_by_rule" if held.trial is None else "held", **held.model_dump())
-        if held.gain_forgone:
-            yield found("gain_forgone", knob=held.knob, gain=held.gain_forgone)
+def _not_covered(best: Standing) -> tuple[str, ...]:
+    covered = {phase for run in best.runs for phase in run.proved}
+    if any(run.dry_run and run.dry_run.saved for run in best.runs):
+        covered.add("saving")
+    return tuple(each for each in NOT_COVERED if each.split()[0] not in covered)
 
 
 def _of_cut_off_baseline(trial: Trial, speedup: float) -> ResultFinding:
@@ -96,7 +92,7 @@ def build_result(
     earlier: Earlier | None = None,
 ) -> Result:
     """Return the answer so far. `candidates` is None until the probe has reported."""
-    holds = candidates and Holds(candidates, trials)
+    holds = candidates and Holds(candidates, trials, final=status.state == "finished")
     trials = holds.judged(trials) if holds else trials
     about = status.model_dump(include={"id", "name", "state", "stop_reason", "error"})
     result, findings = Result(**about, explanation="", assumed=assumed, trials=tuple(trials)), [_without_winner(status)]
@@ -152,9 +148,7 @@ def build_result(
     if best:
         update |= {
             "best": best.trial,
-            "not_covered": tuple(
-                each for each in NOT_COVERED if not any(each.split()[0] in run.proved for run in best.runs)
-            ),
+            "not_covered": _not_covered(best),
             "launch": launches[best.config.engine],
             "model_flops_utilisation": utilisation(best, candidates),
         }
@@ -173,7 +167,7 @@ def build_result(
             ),
             *(() if kept else waterfall(best, own_trial, ranked, trials, candidates)),
             memory_terms(pick, candidates),
-            *(_of_proof(update["proof"], kept=bool(kept)) if candidates.baseline else ()),
+            *proof_findings(update["proof"], pick.trial, trials, candidates),
         ]
         if pick.trial.emulated:
             low, high = emulated_range(pick.trial.speed, machine.device)
@@ -183,7 +177,7 @@ def build_result(
             findings += whole_run(job, tokens, pick.tokens_per_s, own.tokens_per_s if own else None)
     elif status.state == "infeasible":
         searched = [trial for trial in trials if trial.purpose != "baseline"]
-        findings = list(explain_infeasible(candidates, searched))
+        findings = [*explain_infeasible(candidates, searched, holds.objection), *held_findings(holds.held)]
         if job.hardware.emulated and searched:
             findings.append(found("trials_emulated", where=where(candidates)))
     if comparison and best:

@@ -13,7 +13,7 @@ from autotune.report.kernels import kernels
 from autotune.report.layout import layout_reasons
 from autotune.search.candidates import Candidates
 from autotune.search.feasibility import Feasibility
-from autotune.search.standings import Standing, ties
+from autotune.search.standings import Standing, complexity, ties
 from autotune.spec.batch import accumulations
 from autotune.trial import MEMORY_FAILURES, Trial
 
@@ -143,6 +143,16 @@ def _limits(best: Standing, trials: Sequence[Trial], candidates: Candidates) -> 
             yield found("change_too_large", change=change, needed_gib=needed)
 
 
+def _why_faster_lost(best: Standing, faster: Standing) -> str:
+    if faster.trial.fidelity == "estimated" or (faster.trial.emulated and not best.trial.emulated):
+        return "not_confirmed"
+    if best.trial.purpose == "baseline":
+        return "tie_to_yours"
+    if best.reruns and not faster.reruns:
+        return "not_confirmed"
+    return "tie_on_simplicity" if complexity(best.config) < complexity(faster.config) else "tie_on_memory"
+
+
 def _runners_up(best: Standing, ranked: Sequence[Standing]) -> Findings:
     """Return the best config of each other engine and stage, or where there is none, of the same one."""
     others = [each for each in ranked if each is not best]
@@ -155,11 +165,9 @@ def _runners_up(best: Standing, ranked: Sequence[Standing]) -> Findings:
             name = f"the same with {', '.join(f'{knob}={show(value)}' for knob, value in changed)}"
         figures = _against(best, other.trial)
         yield found("runner_up", config=name, **figures)
-        # A faster config that ran whole steps can only have lost on memory.
-        faster = other.tokens_per_s > best.tokens_per_s
-        if (faster and other.reruns) or (
-            ties(other, best) and ties(best, other) and other.trial.fidelity != "estimated"
-        ):
-            yield found("tie_on_memory" if faster else "tie")
+        if other.tokens_per_s > best.tokens_per_s:
+            yield found(_why_faster_lost(best, other))
+        elif ties(best, other) and other.trial.fidelity != "estimated":
+            yield found("tie")
         elif figures["gap"] < -0.01:
             yield from where_it_loses(best.trial, other.trial)

@@ -27,12 +27,16 @@ SENTENCES: dict[str, dict[str, str]] = {
         "{peak_gib:.2f} GiB; a candidate may take {limit_gib:.2f}.",
     },
     "proof": {
-        "proof_same": "Its first step matches yours in {checks:list}; the largest difference is {largest:.2g} of the "
-        "value.",
+        "proof_same": "It matches your own run in {checks:list}.",
+        "proof_margin": "The first gradient norms differ by {difference:.2g} of their value, and rounding alone makes "
+        "{rounding:.2g}.",
+        "no_dry_run": "Its saving was not checked, because {cause}.",
         "proof_differs": "It does not train as your config does, which search.space allows: {reason}.",
         "proof_not_checked": "It is not proved to train as your config does, because {reason}.",
         "held": "{knob} stays at {value:value}: with another value, in trial {trial}, {reason}.",
         "held_by_rule": "{knob} stays at {value:value}, since {reason}. To allow that, list {knob} in search.space.",
+        "ruled_out": "{ruled_out} is ruled out: in trial {trial}, {reason}.",
+        "ruled_out_by_rule": "{ruled_out} is ruled out, since {reason}. To allow it, list {knob} in search.space.",
         "gain_forgone": "That gives up {gain:.2f}x. To allow it, list {knob} in search.space.",
     },
     "keeping": {
@@ -134,6 +138,9 @@ SENTENCES: dict[str, dict[str, str]] = {
         "runner_up": f"\nRunner-up: {{config}}, {_RUN}.",
         "cut_off": f"\nCut off: {{config}}, {_RUN}.",
         "tie": "That is a tie.",
+        "tie_to_yours": "That lead is too small, or too uncertain, to change your config for.",
+        "tie_on_simplicity": "That is a tie, settled for the simpler config.",
+        "not_confirmed": "No re-run has confirmed that speed.",
         "tie_on_memory": "That is a tie, settled for the config with more memory to spare.",
         "screened": "\n{emulated} trials were emulated, and {real} took the whole cluster.",
     },
@@ -198,8 +205,6 @@ SENTENCES: dict[str, dict[str, str]] = {
         "reuse_problem": "Reuse of earlier trials: {problem}.",
         "no_flag": "Trainer's command line cannot take {argument}. Set it in your script, as the launch shows; "
         "without it, Trainer runs all of Liger's kernels, which is not the config that was measured.",
-        "trl_metrics": "With compiled blocks under DDP, TRL logs its own training metrics, such as entropy, with the "
-        "prefix eval_, and counts no num_tokens. The loss and the training are unchanged.",
         "file_caveat": "In your file, {message}.",
         "text_only": "Only text was run, with the vision tower frozen. Add model.images to count images.",
         "dequantised": "The checkpoint is stored in {method}, and is counted as training holds it, in {precision}.",
@@ -213,10 +218,6 @@ SENTENCES: dict[str, dict[str, str]] = {
         "broken_trial": "Trial {trial} ({config}) ended as {state}: {reason}",
         "mixed_drivers": "The trials ran under different GPU drivers ({drivers:list}), which can change speed.",
         "trial_note": "{message}",
-        "load_master_weights": "Load the model with dtype=torch.float32. Under DDP the loaded weights are the master "
-        "weights, so a checkpoint that stayed in 16 bits would train without any.",
-        "load_frozen_narrow": "Load the model with dtype={dtype}, in which trials hold its frozen weights. A "
-        "checkpoint that stayed in fp32 would need more memory.",
         "engine_caveat": "{message}",
         "slow_start": "Each trial had to load its libraries again, because {reason}.",
         "emulation": "Emulation sees no stragglers, congestion or other card's speed, and its loss means nothing.",

@@ -1,7 +1,7 @@
 """Explains with arithmetic why nothing fits, and finds the smallest changes that would fit."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from autotune.cost.memory import Estimate, estimate, host_limit_gib, limit_gib
@@ -36,17 +36,20 @@ class Margin(NamedTuple):
 _MARGINS = {"cuda": Margin(1.05, 0), "cpu": Margin(1.25, 0.15)}
 
 
-def explain_infeasible(candidates: Candidates, trials: Sequence[Trial] = ()) -> Findings:
+def explain_infeasible(
+    candidates: Candidates, trials: Sequence[Trial] = (), objection: Callable[[Config], str | None] = lambda _: None
+) -> Findings:
     job, limit = candidates.job, candidates.limit_gib
-    host_fits = [each for each in candidates.starts if each.memory.host_memory_gib <= candidates.host_limit_gib]
-    smallest = min(host_fits or candidates.starts, key=lambda each: each.memory.allocated_gib)
+    starts = [each for each in candidates.starts if not objection(each.config)] or candidates.starts
+    host_fits = [each for each in starts if each.memory.host_memory_gib <= candidates.host_limit_gib]
+    smallest = min(host_fits or starts, key=lambda each: each.memory.allocated_gib)
     memory = smallest.memory
     terms = peak_terms(memory)
     yield found(
         "nothing_fits", limit_gib=limit, config=smallest.config.label, peak_gib=memory.peak_memory_gib, terms_gib=terms
     )
-    if len(host_fits) < len(candidates.starts):
-        least = min(each.memory.host_memory_gib for each in candidates.starts if each not in host_fits)
+    if len(host_fits) < len(starts):
+        least = min(each.memory.host_memory_gib for each in starts if each not in host_fits)
         kind = "offload_needs_host" if host_fits else "host_too_small"
         yield found(kind, needed_gib=least, limit_gib=candidates.host_limit_gib)
     if failed := [trial for trial in trials if trial.state in MEMORY_FAILURES]:

@@ -4,10 +4,8 @@ import statistics
 from collections.abc import Sequence
 
 from autotune.engines.base import binds_cores
-from autotune.engines.lines import DTYPES
 from autotune.engines.registry import ENGINES
 from autotune.facts import ModelFacts
-from autotune.knobs import Config
 from autotune.report.findings import Findings, found
 from autotune.search.candidates import Candidates
 from autotune.search.standings import Standing
@@ -34,23 +32,6 @@ def caveats(job: Job, model: ModelFacts) -> Findings:
         yield found("whole_logits")
 
 
-def _loading_type(config: Config, job: Job) -> Findings:
-    """from_pretrained keeps the checkpoint's type unless it is told another, and no flag of Trainer's tells it."""
-    if job.model.own_code or job.model.quantization or job.master_bytes == job.compute_bytes:
-        return
-    if job.model.adapters or job.model.train_only:
-        yield found("load_frozen_narrow", dtype=DTYPES[job.precision])
-    elif ENGINES[config.engine].uses_autocast(config):
-        yield found("load_master_weights")
-
-
-def _mislabels_metrics(config: Config, candidates: Candidates) -> bool:
-    """Under DDP, accelerate compiles the blocks of a copy, and TRL asks the original whether it is training."""
-    script = candidates.facts.model.script
-    by_trl = script.by_trl if script else candidates.job.search.launcher == "trl"
-    return by_trl and config.compile == "blocks" and ENGINES[config.engine].uses_autocast(config)
-
-
 def warnings(best: Standing | None, trials: Sequence[Trial], candidates: Candidates) -> Findings:
     norms = {trial.number: trial.grad_norm for trial in trials if trial.grad_norm}
     usual = statistics.median(norms.values()) if len(norms) > 2 else None
@@ -74,14 +55,10 @@ def warnings(best: Standing | None, trials: Sequence[Trial], candidates: Candida
         if candidates.job.search.launcher in PLAIN_LAUNCHERS:
             unspelt = flagless(decided_arguments(best.config, candidates.job))
             yield from (found("no_flag", argument=name) for name in unspelt)
-        if candidates.job.search.launcher in ("trainer", "accelerate"):
-            yield from _loading_type(best.config, candidates.job)
         if (loading := candidates[best.config].memory.loading_gib) > candidates.host_limit_gib:
             yield found("loading_needs_host", needed_gib=loading, limit_gib=candidates.host_limit_gib)
         if candidates.facts.machine.renumbered and binds_cores(best.config, candidates.job):
             yield found("unbound_cores")
-        if _mislabels_metrics(best.config, candidates):
-            yield found("trl_metrics")
         if caveat := ENGINES[best.config.engine].caveat(best.config, candidates.job):
             yield found("engine_caveat", message=caveat)
     yield from caveats(candidates.job, candidates.facts.model)

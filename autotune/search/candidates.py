@@ -16,7 +16,7 @@ from autotune.search.layouts import check_baseline
 from autotune.search.space import SHAPE, Space
 from autotune.search.surrogate import Features, features
 from autotune.spec import Job
-from autotune.trainers.baseline import baseline_config, has_deepspeed_schedule
+from autotune.trainers.baseline import baseline_config
 
 # An estimate this near a limit may be on either side of it.
 _NEAR = 0.85
@@ -49,7 +49,6 @@ class Candidates:
         self.baseline = baseline_config(job, facts.model)
         if self.baseline:
             check_baseline(self.baseline, Context(job, facts.model, facts.machine))
-        self.has_deepspeed_schedule = bool(self.baseline) and has_deepspeed_schedule(job)
         self._known: dict[Config, Candidate] = {}
 
     @cached_property

@@ -3,77 +3,116 @@
 from collections.abc import Sequence
 from typing import Any
 
-from autotune.knobs import NO_KERNELS, Config
+from autotune.dry_run import DryRun, compare_dry_runs
+from autotune.knobs import NO_KERNELS, Config, show
 from autotune.parallel import Layout
-from autotune.proof import CHECKS, Check, Difference, Held, Proof, compare
+from autotune.proof import CHECKS, Check, Difference, Held, Proof, compare, rounding_between
 from autotune.search.candidates import Candidates
+from autotune.search.rules import Hold, by_rule, keep
 from autotune.trial import Trial
 
 _ENGINE_KNOBS = ("engine", "stage", "offload_optimizer")
-# The likeliest causes first.
+# In each of these, the likeliest causes come first.
 _DATA_KNOBS = ("micro_batch", *Layout._fields, *NO_KERNELS, *_ENGINE_KNOBS, "activation_checkpointing")
-_DATA_CHECKS: tuple[Check, ...] = ("samples", "loss", "gradient norm")
+_OUTPUT_KNOBS = (*Layout._fields, "family", "compile", *NO_KERNELS, "offload_optimizer", "micro_batch")
+_SUSPECTS: dict[Check, tuple[str, ...]] = {
+    "samples": _DATA_KNOBS,
+    "loss": _DATA_KNOBS,
+    "gradient norm": _DATA_KNOBS,
+    "update": (*_ENGINE_KNOBS, *_DATA_KNOBS),
+    "schedule": (*_ENGINE_KNOBS, "micro_batch"),
+    "log names": ("compile", *_OUTPUT_KNOBS),
+    "evaluation": _OUTPUT_KNOBS,
+    "saving": _OUTPUT_KNOBS,
+    "resuming": _OUTPUT_KNOBS[:-1],
+}
+# These do not follow from a change in the training, so each has a cause of its own.
+_OUTPUTS: tuple[Check, ...] = ("log names", "evaluation", "saving", "resuming")
 _PREFIX = "it changes the training: "
 
 
 def _value(config: Config, knob: str) -> Any:
-    return config.settings.get(knob)
+    return config.family if knob == "family" else config.settings.get(knob)
 
 
-def _held_by_rule(candidates: Candidates) -> list[Held]:
-    """With no step of the user's to compare with, hold what is known to change the training."""
-    search = candidates.job.search
-    if not candidates.has_deepspeed_schedule or search.space.engine or "deepspeed" not in search.engines:
-        return []
-    reason = "another engine would drop the scheduler of your DeepSpeed file"
-    return [Held(knob="engine", value="deepspeed", check="learning rate", reason=reason)]
+def _failures(differences: Sequence[Difference]) -> list[Difference]:
+    """Return the first difference in the training, since the later ones follow from it, and each in its outputs."""
+    failed = [each for each in differences if each.reason]
+    return [each for each in failed if each.check not in _OUTPUTS][:1] + [e for e in failed if e.check in _OUTPUTS]
 
 
 class Holds:
-    def __init__(self, candidates: Candidates, trials: Sequence[Trial]) -> None:
-        self.job = candidates.job
+    """With `final`, no more dry runs will come, so the rules stand in for those that are missing."""
+
+    def __init__(self, candidates: Candidates, trials: Sequence[Trial], *, final: bool = False) -> None:
+        self.job, self.withheld = candidates.job, candidates.space.withheld
         marked = [trial for trial in trials if trial.fingerprint]
         self.baseline = next((trial for trial in marked if trial.purpose == "baseline"), None)
-        self.held = [] if self.baseline else _held_by_rule(candidates)
-        self._rejected: dict[Config, str] = {}
+        own = self.baseline and self.baseline.fingerprint
+        self.own_dry_run = self.baseline.dry_run if self.baseline else None
+        jittered = self.own_dry_run and self.own_dry_run.first_step
+        self.rounding = rounding_between(own, jittered) if own and jittered else {}
         compared = [(trial, self._compare(trial)) for trial in marked if trial.purpose != "baseline"]
         self._passed = [
-            (trial.config, {each.check for each in differences})
+            (trial.config, {each.check for each in differences} - {each.check for each in differences if each.reason})
             for trial, differences in compared
-            if not any(each.reason for each in differences)
         ]
-        failed = [(trial, first) for trial, differences in compared if (first := _first_failure(differences))]
+        comparable = {each.check for each in compare(own, own)} if own else set()
+        if self.own_dry_run and self.own_dry_run.saved and not final:
+            comparable.add("saving")
+        saved = {trial.config.family for trial in marked if trial.dry_run and trial.dry_run.saved}
+        self._holds = by_rule(candidates, comparable, saved)
+        self._rejected: dict[Config, str] = {}
+        self._own = self.baseline.config if self.baseline else candidates.baseline
+        failed = [(trial, each) for trial, differences in compared for each in _failures(differences)]
         # A trial with fewer suspects says more, and may explain one with more.
         for trial, difference in sorted(failed, key=lambda pair: len(self._suspects(pair[0].config, pair[1].check))):
             self._blame(trial, difference)
 
-    def _compare(self, trial: Trial) -> list[Difference]:
+    @property
+    def held(self) -> list[Held]:
+        return [hold.held for hold in self._holds] + self.withheld
+
+    def _compare(self, trial: Trial, dry_run: DryRun | None = None) -> list[Difference]:
         own = self.baseline and self.baseline.fingerprint
-        return compare(own, trial.fingerprint) if own and trial.fingerprint else []
+        found = compare(own, trial.fingerprint, self.rounding) if own and trial.fingerprint else []
+        if dry_run := dry_run or trial.dry_run:
+            found += compare_dry_runs(self.own_dry_run, dry_run, values=not any(each.reason for each in found))
+        return found
 
     def _suspects(self, config: Config, check: Check) -> list[str]:
         """Return the knobs that this config changes, to values that have never passed this check."""
-        assert self.baseline
-        cleared = [self.baseline.config, *(other for other, checks in self._passed if check in checks)]
-        knobs = _DATA_KNOBS if check in _DATA_CHECKS else _ENGINE_KNOBS
-        return [knob for knob in knobs if all(_value(config, knob) != _value(other, knob) for other in cleared)]
+        cleared = [*filter(None, [self._own]), *(other for other, checks in self._passed if check in checks)]
+        knobs = dict.fromkeys(_SUSPECTS.get(check, _ENGINE_KNOBS))
+        unproved = [knob for knob in knobs if all(_value(config, knob) != _value(other, knob) for other in cleared)]
+        # With no config of the user's to go by, a knob that is at its default is no suspect.
+        return [knob for knob in unproved if self._own or knob == "family" or knob in NO_KERNELS.keys() & config.knobs]
 
     def _blame(self, trial: Trial, difference: Difference) -> None:
-        assert self.baseline and difference.reason
-        if self.objection(trial.config):
+        config, check, reason = trial.config, difference.check, difference.reason
+        assert reason
+        if self.objection(config):
             return
-        knob = next(iter(self._suspects(trial.config, difference.check)), None)
-        if knob is None:
-            self._rejected[trial.config] = difference.reason
-        elif not getattr(self.job.search.space, knob, None):
-            value = _value(self.baseline.config, knob)
-            self.held.append(
-                Held(knob=knob, value=value, check=difference.check, reason=difference.reason, trial=trial.number)
-            )
+        knob = next(iter(self._suspects(config, check)), None)
+        failure = trial.dry_run and trial.dry_run.failure
+        if knob is None or (failure and failure.kind == "out_of_memory"):
+            self._rejected[config] = reason
+            return
+        named = "stage" if knob == "family" else knob
+        if getattr(self.job.search.space, named, None):
+            return
+        if self._own and check not in _OUTPUTS:
+            self._holds.append(keep(knob, self._own, check, reason, trial.number))
+            return
+        # Another stage, or another way of compiling, may well keep the outputs.
+        value, own = _value(config, knob), self._own and _value(self._own, named)
+        ruled_out = config.method if knob == "family" else f"{knob} {show(value)}"
+        held = Held(knob=named, value=own, ruled_out=ruled_out, check=check, reason=reason, trial=trial.number)
+        self._holds.append(Hold(held, lambda other: _value(other, knob) == value))
 
     def objection(self, config: Config) -> str | None:
         """Return why this config may not be recommended."""
-        reasons = (held.reason for held in self.held if _value(config, held.knob) != held.value)
+        reasons = (hold.held.reason for hold in self._holds if hold.applies(config))
         return self._rejected.get(config) or next(reasons, None)
 
     def judged(self, trials: Sequence[Trial]) -> list[Trial]:
@@ -86,14 +125,18 @@ class Holds:
         return judged
 
     def proof(self, best: Trial, trials: Sequence[Trial]) -> Proof:
-        held = tuple(self._with_gain(each, best, trials) for each in self.held)
+        held = (*(_with_gain(hold, best, trials) for hold in self._holds), *self.withheld)
         if best.purpose == "baseline":
             return Proof(verdict="same", reason="it is your own config", held=held)
-        differences = self._compare(best)
-        compared = {each.check: float(f"{each.relative:.3g}") for each in differences}
+        dry_runs = (each.dry_run for each in trials if each.config == best.config and each.purpose != "baseline")
+        differences = self._compare(best, next(filter(None, dry_runs), None))
+        compared: dict[Check, float] = {}
+        for each in differences:
+            compared[each.check] = max(float(f"{each.relative:.3g}"), compared.get(each.check, 0))
         facts = {"compared": compared, "not_compared": [each for each in CHECKS if each not in compared], "held": held}
-        if failure := _first_failure(differences):
-            return Proof(verdict="differs", reason=failure.reason, **facts)
+        facts["rounding"] = {check: float(f"{relative:.3g}") for check, relative in self.rounding.items()}
+        if failures := _failures(differences):
+            return Proof(verdict="differs", reason=failures[0].reason, **facts)
         if "gradient norm" in compared:
             return Proof(verdict="same", **facts)
         return Proof(verdict="not_checked", reason=self._why_unchecked(best), **facts)
@@ -107,12 +150,8 @@ class Holds:
             return "an emulated rank has no real gradients"
         return "its first gradients could not be read from the same weights as yours"
 
-    def _with_gain(self, held: Held, best: Trial, trials: Sequence[Trial]) -> Held:
-        fastest = max((trial.speed for trial in trials if _value(trial.config, held.knob) != held.value), default=0)
-        return held.model_copy(
-            update={"gain_forgone": round(fastest / best.speed, 2) if fastest > best.speed else None}
-        )
 
-
-def _first_failure(differences: Sequence[Difference]) -> Difference | None:
-    return next((each for each in differences if each.reason), None)
+def _with_gain(hold: Hold, best: Trial, trials: Sequence[Trial]) -> Held:
+    fastest = max((trial.speed for trial in trials if hold.applies(trial.config)), default=0)
+    gain = round(fastest / best.speed, 2)
+    return hold.held.model_copy(update={"gain_forgone": gain if gain > 1 else None})

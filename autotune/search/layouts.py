@@ -8,9 +8,11 @@ from autotune.engines.registry import ENGINES
 from autotune.errors import BadInput
 from autotune.knobs import KNOBS, Config, knobs_of, method, show
 from autotune.parallel import Layout
+from autotune.proof import Held
 from autotune.spec.batch import accumulations
 from autotune.spec.job import Job
 from autotune.spec.search import Listed
+from autotune.trainers.reading import baseline_file
 from autotune.values import EngineName
 
 # A shorter part of a sequence cannot keep a GPU busy.
@@ -49,6 +51,13 @@ def obstacle(layout: Layout, engine: EngineName, stage: int, context: Context) -
         if lack := KNOBS[name].obstacle(degree, context):
             return lack
     return ENGINES[engine].layout_obstacle(layout, stage, context) if layout.knobs else None
+
+
+def unasked_harm(layout: Layout, engine: EngineName, job: Job) -> Held | None:
+    """Return what this layout would harm, unless the job lists its degree or the user's own config has one."""
+    theirs = baseline_file(job) if layout.knobs else None
+    asked = {*job.named_knobs, *(theirs.settings.knobs if theirs else ())}
+    return next((harm for harm in ENGINES[engine].layout_harms(layout) if harm.knob not in asked), None)
 
 
 def pinned_obstacle(layout: Layout, engine: EngineName, job: Job) -> str | None:

@@ -8,13 +8,13 @@ import optuna
 
 from autotune.engines.registry import ENGINES
 from autotune.knobs import Config
-from autotune.search import baseline, finals
+from autotune.search import baseline, dry_runs, finals
 from autotune.search.candidates import Candidates
 from autotune.search.holds import Holds
 from autotune.search.proposals import Proposal, Proposer
 from autotune.search.reuse.recall import Recall
 from autotune.search.standings import Standing, standings, winner
-from autotune.search.verdict import Done, StopReason, when_memory_is_short, without_winner
+from autotune.search.verdict import Done, StopReason, always_crashes, when_memory_is_short, without_winner
 from autotune.spec import Job
 from autotune.trial import PENDING, Plan, Trial
 
@@ -32,7 +32,7 @@ _RERUN: dict[str, Any] = {"whole_steps": True, "min_seconds": finals.FINAL_SECON
 def busy_seconds(trials: Sequence[Trial]) -> float:
     """Return the time during which at least one trial ran. Queueing and compiling are not in it."""
     total, until = 0.0, float("-inf")
-    for start, end in sorted((t.finished_at - t.seconds, t.finished_at) for t in trials if t.finished_at and t.seconds):
+    for start, end in sorted((t.finished_at - t.busy_s, t.finished_at) for t in trials if t.finished_at and t.seconds):
         total += max(end - max(start, until), 0)
         until = max(until, end)
     return total
@@ -49,16 +49,19 @@ def plan_next(
     search, screened = candidates.job.search, candidates.job.screened
     # A timeout under a shorter limit than today's no longer rules its config out.
     trials = [t for t in trials if not (t.state == "timeout" and 0 < (t.seconds or 0) < search.trial_timeout_s)]
-    trials = Holds(candidates, trials).judged(trials)
+    holds = Holds(candidates, trials)
+    trials = holds.judged(trials)
     searched = [trial for trial in trials if trial.purpose == "search"]
     left_s = search.max_minutes * 60 - probe_seconds - busy_seconds(trials) - _MARGIN_S
     # A screened job takes the whole cluster only at its end.
     if candidates.baseline and not screened and not baseline.runs_of(trials) and left_s > 0:
         # A slow baseline must leave time for the search.
-        return _baseline_plan(candidates, candidates.baseline, baseline.FIRST, left_s / 3)
-    search_left_s = left_s - _kept_for_finals(trials, candidates.job)
+        plan = _baseline_plan(candidates, candidates.baseline, baseline.FIRST, left_s / 3)
+        return dry_runs.added(plan, candidates, holds, left_s / 4)
+    search_left_s = left_s - _kept_for_finals(trials, candidates.job) - dry_runs.kept_seconds(candidates, trials)
     durations = [trial.seconds for trial in searched if trial.state == "ok" and trial.seconds]
-    proposal = when_memory_is_short(candidates, trials, Proposer(candidates, trials, study, recall).propose())
+    proposal = Proposer(candidates, trials, study, recall, holds).propose()
+    proposal = None if always_crashes(candidates, trials) else when_memory_is_short(candidates, trials, holds, proposal)
 
     stop: StopReason
     if not proposal:
@@ -74,7 +77,12 @@ def plan_next(
         return None
     leader = winner(standings(trials), screened=screened)
     if leader and candidates.baseline and _baseline_is_due(trials, left_s, screened):
-        return _baseline_plan(candidates, candidates.baseline, baseline.RERUN, left_s, **_RERUN)
+        plan = _baseline_plan(candidates, candidates.baseline, baseline.RERUN, left_s, **_RERUN)
+        return plan if holds.baseline else dry_runs.added(plan, candidates, holds, left_s / 3)
+    if leader and dry_runs.is_due(leader, candidates, trials, left_s):
+        # It comes before the other re-runs, since a failure sends the search on.
+        plan = _final_plan(candidates, leader, left_s)
+        return dry_runs.added(plan, candidates, holds, left_s - finals.rerun_seconds(leader))
     due = finals.due(trials, candidates.job)
     if sum(map(finals.rerun_seconds, due)) < left_s and not any(t.grad_norm and t.config.plain for t in trials):
         # The others' gradients are checked against a plain config's.
@@ -89,7 +97,7 @@ def plan_next(
             return _checked(_final_plan(candidates, finalist, left_s), candidates, trials)
     if leader or baseline.stands_alone(trials, candidates):
         return Done("finished", stop)
-    return without_winner(candidates, trials, stop)
+    return without_winner(candidates, trials, holds, stop)
 
 
 def _repeat(candidates: Candidates, trials: Sequence[Trial], best: Standing, left_s: float) -> Plan | None:

@@ -71,11 +71,11 @@ def _shape(config: Config) -> tuple[object, ...]:
 
 class Proposer:
     def __init__(
-        self, candidates: Candidates, trials: Sequence[Trial], study: optuna.Study, recall: Recall | None = None
+        self, candidates: Candidates, trials: Sequence[Trial], study: optuna.Study, recall: Recall | None, holds: Holds
     ) -> None:
         self.candidates, self.study = candidates, study
         self.job, self.space = candidates.job, candidates.space
-        self.holds = Holds(candidates, trials)
+        self.holds = holds
         # The baseline has a limit of its own, and settings that no candidate shares, so only its successes teach.
         first_runs = [trial for trial in trials if trial.origin == baseline.FIRST and trial.state == "ok"]
         trials = [trial for trial in trials if trial.purpose != "baseline"]
@@ -99,7 +99,8 @@ class Proposer:
         self.prices = CompilePrices(trials, candidates.facts.model.blocks)
 
     def propose(self) -> Proposal | None:
-        if again := next((config for config in self.recall.shortlist if config not in self.tried), None):
+        shortlist = (config for config in self.recall.shortlist if not self.holds.objection(config))
+        if again := next((config for config in shortlist if config not in self.tried), None):
             return Proposal(again, "earlier best")
         if self.recall.shortlist and "same_job" in self.recall.searched_out and (self.ranked or self._waiting()):
             return None
@@ -224,7 +225,8 @@ class Proposer:
         for each in sorted(failed, key=speeds.__getitem__, reverse=True):
             config = self.space.with_last_resorts(each.config)
             could_win = speeds[each] > max(self.best.values(), default=-math.inf) + _WORTH_RESCUING
-            if could_win and config not in self.tried and self.feasibility.fill(each) < each.memory.fragmentation:
+            is_new = config not in self.tried and not self.holds.objection(config)
+            if could_win and is_new and self.feasibility.fill(each) < each.memory.fragmentation:
                 return Proposal(config, "rescue")
         return None
 

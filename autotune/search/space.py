@@ -10,6 +10,7 @@ from autotune.errors import BadInput
 from autotune.facts import Machine, ModelFacts, Script
 from autotune.knobs import KNOBS, NO_KERNELS, Config, KnobValue, knobs_of
 from autotune.parallel import Layout
+from autotune.proof import Held
 from autotune.search import layouts
 from autotune.search.choices import check_named, choices_of
 from autotune.spec.batch import accumulations, possible_sample_ranks
@@ -108,6 +109,8 @@ class Space:
         self.offloads = {family: offloads(job, family) for family in self.families}
         if model.script and job.hardware.ranks == 1:
             self._keep_what_one_rank_gains(model.script)
+        self.withheld: list[Held] = []
+        """Layouts that could run, and are left out since they harm the training."""
         self.layouts = self._layouts(context, wide=wide and context.tries_switches)
         self.families = list(self.layouts)
         used = {layout.sample_ranks for each in self.layouts.values() for layout in each}
@@ -141,6 +144,10 @@ class Space:
             lack = layouts.obstacle(layout, *family, context) or layouts.pinned_obstacle(layout, family[0], self.job)
             if not (lack or self._offloads(family, layout)):
                 lack = "a config without offload"
+            if not lack and (harm := layouts.unasked_harm(layout, family[0], self.job)):
+                lack = f"to be listed in search.space, since {harm.reason}"
+                if harm not in self.withheld:
+                    self.withheld.append(harm)
             if not lack:
                 found.setdefault(family, []).append(layout)
             elif layout.knobs and accumulations(self.job, layout.sample_ranks):

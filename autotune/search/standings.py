@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from autotune.knobs import Config
+from autotune.knobs import NO_KERNELS, Config
 from autotune.trial import PENDING, Trial, spread_of, worst_of
 from autotune.values import EngineName
 
@@ -78,7 +78,7 @@ def standings(trials: Sequence[Trial]) -> list[Standing]:
 
 
 def winner(ranked: Sequence[Standing], engine: EngineName | None = None, *, screened: bool = False) -> Standing | None:
-    """Return the fastest config that ran whole steps; on a tie, the one with more memory to spare.
+    """Return the fastest config that ran whole steps; on a tie, the simplest, and then the smallest.
 
     A config that saves much memory counts as tied even if it is a little slower.
     """
@@ -91,7 +91,13 @@ def winner(ranked: Sequence[Standing], engine: EngineName | None = None, *, scre
         each for each in whole if (ties(top, each) or _spares_enough(top, each)) and (each.reruns or not top.reruns)
     ]
     # Reserved memory grows to fill a roomy card, so live tensors say more about what is spare.
-    return min(tied, key=lambda each: round(each.trial.allocated_gib or 0, 2))
+    return min(tied, key=lambda each: (complexity(each.config), round(each.trial.allocated_gib or 0, 2)))
+
+
+def complexity(config: Config) -> int:
+    """Count the parts that a user would have to set up, and that could go wrong."""
+    kernels = sum(name in config.knobs for name in NO_KERNELS)
+    return kernels + len(config.layout.knobs) + config.needs_edits + config.offload_optimizer + config.uses_engine
 
 
 def _spares_enough(top: Standing, other: Standing) -> bool:

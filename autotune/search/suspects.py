@@ -36,7 +36,19 @@ def suspects(trials: Sequence[Trial]) -> list[Suspect]:
                 found.append(kernel)
             else:
                 unexplained.append(config)
-    return found + _within_families(unexplained, sound)
+    return found + _within_families(unexplained, sound) + _repeated(trials, sound)
+
+
+def _repeated(trials: Sequence[Trial], sound: list[Config]) -> list[Suspect]:
+    """Where one error ends several configs, blame the values that they share and that no sound config has."""
+    by_error = defaultdict(set)
+    for trial in trials:
+        if trial.state == "crashed":
+            by_error[trial.reason].add(trial.config)
+    proven = {item for config in sound for item in config.settings.items()}
+    repeats = (configs for configs in by_error.values() if sound and len(configs) >= _CRASHES_TO_GIVE_UP)
+    shared = (set.intersection(*(set(config.settings.items()) for config in configs)) - proven for configs in repeats)
+    return [dict(values) for values in shared if values]
 
 
 def _kernels(config: Config) -> list[Suspect]:

@@ -7,6 +7,7 @@ from typing import Literal
 from autotune.protocol import JobError
 from autotune.search.candidates import Candidate, Candidates
 from autotune.search.feasibility import Feasibility
+from autotune.search.holds import Holds
 from autotune.search.proposals import Proposal
 from autotune.search.standings import standings
 from autotune.trial import BROKEN, MEMORY_FAILURES, PENDING, Trial
@@ -17,6 +18,7 @@ StopReason = Literal["converged", "max_trials", "max_minutes", "no_candidates"]
 _DOUBT_AFTER, _GIVE_UP_AFTER = 3, 8
 # The estimate cannot tell apart configs that are closer than this.
 _CLEARLY_SMALLER = 0.9
+_SAME_CRASHES = 3
 
 
 @dataclass(frozen=True)
@@ -32,41 +34,54 @@ def _only_memory_failures(trials: Sequence[Trial]) -> list[Trial]:
     return judged if all(trial.state in MEMORY_FAILURES for trial in judged) else []
 
 
-def _smallest_untried(candidates: Candidates, trials: Sequence[Trial]) -> list[Candidate]:
+def always_crashes(candidates: Candidates, trials: Sequence[Trial]) -> bool:
+    """Return whether one error has ended every trial, in every engine, so that no config can be its cause."""
+    judged = [trial for trial in trials if trial.purpose == "search" and trial.state not in (*PENDING, "cancelled")]
+    if len({(trial.state, trial.reason) for trial in judged}) != 1 or judged[0].state != "crashed":
+        return False
+    alike = [trial.config for trial in trials if trial.reason == judged[0].reason]
+    every_engine = {config.engine for config in alike} >= {engine for engine, _ in candidates.space.families}
+    return len(alike) >= _SAME_CRASHES and every_engine and any(config.plain for config in alike)
+
+
+def _smallest_untried(candidates: Candidates, trials: Sequence[Trial], holds: Holds) -> list[Candidate]:
     """Return each engine's smallest config that the host can hold, unless a trial has tried it or ruled it out."""
     trials = [trial for trial in trials if trial.purpose != "baseline"]
     feasibility, tried = Feasibility(candidates, trials), {trial.config for trial in trials}
-    hosted = [each for each in candidates.starts if feasibility.host_gib(each) <= candidates.host_limit_gib]
+    allowed = [each for each in candidates.starts if not holds.objection(each.config)]
+    hosted = [each for each in allowed if feasibility.host_gib(each) <= candidates.host_limit_gib]
     by_size = sorted(hosted, key=lambda each: each.memory.peak_memory_gib)
     smallest = {each.config.engine: each for each in reversed(by_size)}.values()
     return [each for each in by_size if each in smallest and not (each.config in tried or feasibility.ruled_out(each))]
 
 
-def when_memory_is_short(candidates: Candidates, trials: Sequence[Trial], usual: Proposal | None) -> Proposal | None:
+def when_memory_is_short(
+    candidates: Candidates, trials: Sequence[Trial], holds: Holds, usual: Proposal | None
+) -> Proposal | None:
     """Return what to try in place of the usual proposal, so that the budget settles whether anything fits."""
     failures = len(_only_memory_failures(trials))
     is_last = sum(trial.purpose == "search" for trial in trials) + 1 >= candidates.job.search.max_trials
     if usual and failures and (failures >= _DOUBT_AFTER or is_last):
-        if smallest := _smallest_untried(candidates, trials):
+        if smallest := _smallest_untried(candidates, trials, holds):
             return Proposal(smallest[0].config, "smallest")
         if failures >= _GIVE_UP_AFTER:
             return None
     return usual
 
 
-def _hope(candidates: Candidates, failed: Sequence[Trial]) -> Candidate | None:
+def _hope(candidates: Candidates, failed: Sequence[Trial], holds: Holds) -> Candidate | None:
     """Return an untried config that is clearly smaller than all that failed, and is expected to fit."""
     feasibility = Feasibility(candidates, failed)
     least_gib = min(candidates[trial.config].memory.peak_memory_gib for trial in failed)
     hopes = (
         each
-        for each in _smallest_untried(candidates, failed)
+        for each in _smallest_untried(candidates, failed, holds)
         if each.memory.peak_memory_gib < _CLEARLY_SMALLER * least_gib and feasibility.chance(each) > 0.5
     )
     return next(hopes, None)
 
 
-def without_winner(candidates: Candidates, trials: Sequence[Trial], stop: StopReason) -> Done:
+def without_winner(candidates: Candidates, trials: Sequence[Trial], holds: Holds, stop: StopReason) -> Done:
     trials = [trial for trial in trials if trial.purpose != "baseline"]
     cut_short = [trial for trial in trials if trial.state == "cancelled"]
     too_large = [trial for trial in trials if trial.state in MEMORY_FAILURES]
@@ -75,7 +90,7 @@ def without_winner(candidates: Candidates, trials: Sequence[Trial], stop: StopRe
         last, log_tail = broken[-1], broken[-1].log_tail or None
         message = f"no config ran to its end; trial {last.number} ended as {last.state}: {last.reason}"
     elif out_of_budget and _only_memory_failures(trials):
-        if not (hope := _hope(candidates, too_large)):
+        if not (hope := _hope(candidates, too_large, holds)):
             return Done("infeasible", stop)
         message = (
             f"search.{stop} ran out before a config fitted; raise it, since {hope.config.label} is estimated at "

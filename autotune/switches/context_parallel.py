@@ -9,8 +9,8 @@ def _obstacle(degree: int, context: Context) -> str | None:
         return lack
     if context.model.script and "context_parallel" not in context.job.named_knobs:
         return "search.space.context_parallel, with which you vouch for your script's batches"
-    if context.by_trl and context.job.training.packing:
-        return "a run without packing, since TRL's packed samples would attend to one another"
+    if context.job.training.packing:
+        return "a run without packing, since packed samples would attend to one another"
     if "context" not in context.splits.ways:
         return "a model whose every layer attends to the whole sequence, by SDPA or flash attention"
     return None if context.job.training.seq_len % degree == 0 else f"a training.seq_len that {degree} divides"

@@ -63,13 +63,6 @@ def baseline_config(job: Job, model: Architecture) -> Config | None:
     return Config(**{knob: value for knob, value in knobs.items() if knob in acting})
 
 
-def has_deepspeed_schedule(job: Job) -> bool:
-    """Return whether the learning-rate schedule is in the user's DeepSpeed file, which no other engine reads."""
-    theirs = baseline_file(job) if job.baseline else None
-    document = theirs.documents.get("deepspeed") if theirs else None
-    return bool(document and document.data and document.data.get("scheduler"))
-
-
 def _usable_file(job: Job) -> UserFile | None:
     assert job.baseline
     name, field = job.baseline.file or "baseline.text", "baseline.file" if job.baseline.file else "baseline.text"

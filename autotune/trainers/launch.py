@@ -14,7 +14,7 @@ from autotune.spec.job import Job
 from autotune.trainers.changes import changes
 from autotune.trainers.exports import exports, file_names, file_request
 from autotune.trainers.launchers import FIRST_NODE, NODE_RANK, command, torchrun
-from autotune.trainers.methods import method_calls
+from autotune.trainers.methods import method_calls, saving_calls
 from autotune.trainers.plain_python import apply_call, plain_python
 
 # HfArgumentParser calls `dict` on this flag's text, which fails.
@@ -45,10 +45,11 @@ def launch_for(
         env=env,
         command=command(env, torchrun(job), ["train.py", *as_flags(arguments)]),
         calls=(
-            *method_calls(job),
+            *method_calls(config, job),
             *engine.calls(config, job),
             *assignments(arguments),
             *[apply_call(config)] * job.needs_apply(config),
+            *saving_calls(config, job),
         ),
         requires=_requires(config, job, machine),
         number_types={

@@ -1,7 +1,11 @@
 """Spells the parts of a job's method that a script sets up itself, since Trainer has no argument for them."""
 
 from autotune.engines.lines import DTYPES, TRAINABLE, optimizer_call
+from autotune.engines.registry import ENGINES
+from autotune.knobs import Config
 from autotune.spec.job import Job
+
+_SAVE = "trainer.save_model()  # at the end; model.save_pretrained() would save only one rank's part"
 
 
 def qat_lines(job: Job) -> list[str]:
@@ -11,7 +15,7 @@ def qat_lines(job: Job) -> list[str]:
     return ["from autotune.edits.qat import fake_quantise", f"fake_quantise(model, {arguments})"]
 
 
-def method_calls(job: Job) -> tuple[str, ...]:
+def method_calls(config: Config, job: Job) -> tuple[str, ...]:
     if job.model.own_code:
         return ()
     dtype, calls = DTYPES[job.precision], []
@@ -23,10 +27,19 @@ def method_calls(job: Job) -> tuple[str, ...]:
         )
         options = nf4 if job.model.quantization == "nf4" else "load_in_8bit=True"
         calls.append(f"from_pretrained(..., dtype={dtype}, quantization_config=BitsAndBytesConfig({options}))")
-    elif job.master_bytes < 4:
+    elif job.master_bytes < 4 or ((job.model.adapters or job.model.train_only) and job.compute_bytes < 4):
         calls.append(f"from_pretrained(..., dtype={dtype})")
+    elif job.compute_bytes < 4 and ENGINES[config.engine].uses_autocast(config):
+        # from_pretrained keeps the checkpoint's type, and under DDP the loaded weights are the master weights.
+        calls.append("from_pretrained(..., dtype=torch.float32)")
     calls += qat_lines(job)
     if not job.optimizer.flag:
         calls += [f"import {job.optimizer.module}", TRAINABLE]
         calls.append(f"Trainer(..., optimizers=({optimizer_call(job, 'training_args.learning_rate')}, None))")
     return tuple(calls)
+
+
+def saving_calls(config: Config, job: Job) -> list[str]:
+    """No trial sees the script that trains a described model, so the launch itself says how to save."""
+    by_trainer = ENGINES[config.engine].has_trainer and job.search.launcher != "torch" and not job.model.own_code
+    return [_SAVE] if by_trainer and config.shards_weights else []

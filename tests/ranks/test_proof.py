@@ -1,8 +1,10 @@
 """Fingerprints of real launch trials: sound configs match, and each way of changing the training shows."""
 
+from typing import get_args
+
 import pytest
 
-from autotune.proof import CHECKS, compare
+from autotune.proof import StepCheck, compare
 from benchmarks.rig import choose
 from tests.support.own_code import own_job
 
@@ -52,13 +54,15 @@ def test_sound_configs_match_in_every_check(rig, folder):
         ddp.model_copy(update={"stage": 3, "reduce_bucket_size": None}),
     ):
         differences = compare(own, fingerprint(rig, candidates, config))
-        assert [(each.check, each.reason) for each in differences] == [(check, None) for check in CHECKS], config.label
+        assert [(each.check, each.reason) for each in differences] == [
+            (check, None) for check in get_args(StepCheck)
+        ], config.label
 
 
 def test_a_mean_loss_changes_with_the_micro_batch(rig, folder):
     candidates = probe(rig, folder, "MeanLoss")
     own, other = (fingerprint(rig, candidates, choose(candidates, "fsdp", 0, size)) for size in (1, 4))
-    assert [each.check for each in compare(own, other) if each.reason] == ["loss", "gradient norm"]
+    assert [each.check for each in compare(own, other) if each.reason] == ["loss", "gradient norm", "update"]
 
 
 def test_an_emulated_rank_plays_the_slowest_and_counts_mean_tokens(rig, folder):

@@ -222,8 +222,9 @@ def test_each_launcher_gets_its_own_spelling(qwen):
 def test_the_result_says_in_which_type_to_load_the_model_where_that_matters(space, model, said):
     usual = recorded("qwen3-0.6b", space=space, kernels=False)
     candidates = Candidates(usual.job.changed("model", **model), usual.facts)
-    warned = " ".join(play(candidates, world(candidates))[0].warnings)
-    assert re.findall(r"Load the model with (dtype=torch\.\w+)", warned) == said
+    calls = " ".join(play(candidates, world(candidates))[0].launch.calls)
+    assert re.findall(r"from_pretrained\(\.\.\., (dtype=torch\.\w+)", calls) == said
+    assert ("trainer.save_model()" in calls) == (space["stage"] == 3)
 
 
 @pytest.mark.parametrize(
@@ -243,9 +244,10 @@ def test_the_download_loads_no_kernel_from_the_hub_that_trials_did_not_run(qwen,
     assert ("USE_HUB_KERNELS=0" in launch.command, "USE_HUB_KERNELS=0" in launch.accelerate_command) == (off, off)
 
 
-@pytest.mark.parametrize(("launcher", "stage", "warned"), [("trl", 0, True), ("trl", 2, False), ("trainer", 0, False)])
-def test_trl_users_are_told_when_compiling_renames_their_metrics(launcher, stage, warned):
-    pinned = {"stage": stage, "compile": "blocks", "micro_batch": 4}
-    candidates = recorded("qwen3-0.6b", launcher=launcher, engines=("fsdp",), space=pinned, max_trials=1)
+@pytest.mark.parametrize(("launcher", "stage", "held"), [("trl", 0, True), ("trl", 2, False), ("trainer", 0, False)])
+def test_compiling_never_renames_the_metrics_of_trl(launcher, stage, held):
+    pinned = {"stage": stage, "micro_batch": 4}
+    candidates = recorded("qwen3-0.6b", launcher=launcher, engines=("fsdp",), space=pinned)
     result, _ = play(candidates, world(candidates))
-    assert ("trl_metrics" in {each.kind for each in result.findings}) == warned
+    assert any(trial.config.compile == "blocks" for trial in result.trials) != held
+    assert [each.check for each in result.proof.held] == ["log names"] * held

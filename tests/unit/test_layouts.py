@@ -67,8 +67,32 @@ def candidates_for(batch=16, model="llama", length=4096, hardware=(), baseline=N
     return Candidates(job, Facts(model=facts(model, length), machine=machine))
 
 
+SLOW_LINK = {"emulate": {"intra_node_gb_per_s": 10}}
+
+
 def layouts_of(candidates):
     return {each.config.layout for each in candidates.starts}
+
+
+@pytest.mark.parametrize(
+    ("options", "ruled_out"),
+    [
+        ({"batch": 8, "length": 512, "hardware": SLOW_LINK}, {"AutoTP", "Tensor parallelism under FSDP2"}),
+        ({"batch": 2, "model": "experts"}, {"AutoEP", "Ulysses", "Expert parallelism under FSDP2"}),
+    ],
+)
+def test_a_layout_that_harms_the_training_is_searched_only_when_listed(options, ruled_out):
+    candidates = candidates_for(edits=True, **options)
+    result, _ = play(candidates, world(candidates))
+    assert {held.ruled_out for held in result.proof.held} & ruled_out
+    for config in (each.config for each in candidates.starts if each.config.layout.knobs):
+        assert (config.engine, list(config.layout.knobs)) == ("fsdp", ["context_parallel"])
+
+
+def test_packed_samples_are_never_divided():
+    usual = candidates_for(length=2**17, hardware={"memory_gib": 24})
+    assert len(layouts_of(usual)) > 1
+    assert layouts_of(Candidates(usual.job.changed("training", packing=True), usual.facts)) == {Layout()}
 
 
 def test_a_job_that_needs_no_layout_searches_none():
@@ -80,7 +104,7 @@ def test_a_job_that_needs_no_layout_searches_none():
     [
         ("batch", {"batch": 2}),
         ("memory", {"length": 2**17, "hardware": {"memory_gib": 24}}),
-        ("network", {"batch": 8, "length": 512, "hardware": {"emulate": {"intra_node_gb_per_s": 10}}}),
+        ("network", {"batch": 8, "length": 512, "hardware": SLOW_LINK, "space": {"tensor_parallel": [1, 2, 4]}}),
     ],
 )
 def test_layouts_are_searched_when_they_can_help(cause, options):
@@ -260,16 +284,17 @@ def test_an_imbalance_costs_memory_only_under_expert_parallelism_and_is_stated()
     assert "getting 2 times the tokens" in " ".join(play(only, world(only))[0].warnings)
 
 
-def trl_file(folder, more=""):
+def trl_file(folder, more="", **space):
     text = f"model_name_or_path: org/model\nmax_length: {2**17}\nper_device_train_batch_size: 1\n{more}"
     job = parse_job(autotune.job_of(write_training_file(folder, text), 8)).changed("hardware", memory_gib=24)
+    job = job.changed("search", space=job.search.space.model_copy(update=space))
     model = facts("llama", 2**17).model_copy(update={"chunked_head": True})
     return Candidates(job, Facts(model=model, machine=H100))
 
 
 @pytest.mark.parametrize(("more", "multiple"), [("", 128), ("pad_to_multiple_of: 3", 3)])
 def test_a_long_trl_file_comes_back_with_divided_sequences(tmp_path, more, multiple):
-    candidates = trl_file(tmp_path, more)
+    candidates = trl_file(tmp_path, more, context_parallel=(1, 2, 4, 8))
     divided = {each.config.engine: each.config for each in candidates.starts if each.config.context_parallel}
     assert divided.keys() == {"deepspeed", "fsdp"}
     for engine, config in divided.items():

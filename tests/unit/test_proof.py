@@ -9,8 +9,19 @@ from tests.support.planning import candidates_for, play, searched, world
 
 OWN = {"config": {"engine": "fsdp", "stage": 0, "micro_batch": 2}}
 SAME = Fingerprint(
-    optimizer="Adam ()", weight_bits=32, learning_rates=(1e-3, 1e-3), samples=7, weight_sum=3, loss=2, grad_norm=4
+    optimizer="Adam ()",
+    state_bits=32,
+    weight_bits=32,
+    clipping=1,
+    learning_rates=(1e-3, 1e-3),
+    samples=7,
+    weight_sum=3,
+    loss=2,
+    grad_norm=4,
+    update=(1, 2),
+    log_names=("loss",),
 )
+DRY_RUN_CHECKS = ("schedule", "evaluation", "saving", "resuming")
 
 
 def tune(change, **search):
@@ -31,7 +42,7 @@ def by_micro_batch(config):
 
 def test_a_config_that_trains_the_same_is_proved():
     result = tune(lambda config: {"loss": 2 + 1e-6 * config.micro_batch})
-    assert (result.proof.verdict, result.proof.held, result.proof.not_compared) == ("same", (), ())
+    assert (result.proof.verdict, result.proof.held, result.proof.not_compared) == ("same", (), DRY_RUN_CHECKS)
     assert result.best.config.micro_batch > 2
 
 
@@ -51,7 +62,16 @@ def test_a_listed_knob_may_change_the_training_and_the_answer_says_so():
 
 
 @pytest.mark.parametrize(
-    "change", [{"optimizer": "SGD ()"}, {"weight_bits": 16}, {"learning_rates": (1e-3, 0.999999e-3)}, {"loss": 3}]
+    "change",
+    [
+        {"optimizer": "SGD ()"},
+        {"weight_bits": 16},
+        {"learning_rates": (1e-3, 0.999999e-3)},
+        {"loss": 3},
+        {"clipping": 0.05},
+        {"state_bits": 8},
+        {"update": (2, 1)},
+    ],
 )
 def test_an_engine_that_changes_the_training_is_held_and_not_the_micro_batch(change):
     result = tune(lambda config: change if config.engine == "deepspeed" else {})
@@ -61,13 +81,22 @@ def test_an_engine_that_changes_the_training_is_held_and_not_the_micro_batch(cha
 
 def test_gradients_from_other_weights_are_not_compared():
     result = tune(lambda config: {"weight_sum": config.micro_batch, **by_micro_batch(config)})
-    assert (result.proof.verdict, result.proof.not_compared) == ("not_checked", ("loss", "gradient norm"))
+    assert (result.proof.verdict, result.proof.not_compared) == (
+        "not_checked",
+        ("loss", "gradient norm", "update", *DRY_RUN_CHECKS),
+    )
 
 
 @pytest.mark.parametrize(("narrow", "differs"), [(False, True), (True, False)])
 def test_the_tolerance_follows_the_precision(narrow, differs):
-    other = SAME.model_copy(update={"grad_norm": 4.04, "narrow": narrow})
+    other = SAME.model_copy(update={"grad_norm": 4.06, "narrow": narrow})
     assert any(each.reason for each in compare(SAME, other)) == differs
+
+
+@pytest.mark.parametrize(("rounding", "differs"), [(0.0001, True), (0.004, False)])
+def test_the_tolerance_follows_what_rounding_does_in_the_job(rounding, differs):
+    other = SAME.model_copy(update={"grad_norm": 4.06, "narrow": True})
+    assert any(each.reason for each in compare(SAME, other, {"gradient norm": rounding})) == differs
 
 
 def test_synthetic_trials_prove_nothing():

@@ -27,11 +27,9 @@ from autotune_worker.trial.observer import Observer
 from autotune_worker.trial.slowest import SlowestShare
 
 
-def _attach(observer: Observer, setup: Setup, rank: Rank, in_code: dict[str, Any]) -> None:
+def attach_loop(observer: Observer, setup: Setup, rank: Rank) -> None:
     script = setup.architecture.script
     assert script
-    if script.trainer:
-        trainer.observe(setup.config, in_code, rank.folder)
     if script.loop == "lightning":
         lightning.observe(observer, rank.folder)
     elif setup.config.engine == "deepspeed":
@@ -47,41 +45,15 @@ def _attach(observer: Observer, setup: Setup, rank: Rank, in_code: dict[str, Any
     torch.nn.modules.module.register_module_parameter_registration_hook(lambda *_: note_building())
 
 
-def run_launch_trial(
-    program: Program,
-    in_code: dict[str, Any],
-    runner_type: type[Runner],
-    rank: Rank,
-    setup: Setup,
-    plan: Plan,
-    meter: Meter,
-    peers: Peers | None,
-    guarded: Callable[..., Outcome],
-) -> None:
-    """Never returns: the loop's thread leaves the rank's result. `guarded` turns lack of memory into an outcome."""
+def run_watched(program: Program, observer: Observer, rank: Rank, watch: Callable[[], Any]) -> None:
+    """Never returns: what `watch` returns, in a thread of its own, is the rank's result."""
 
-    def on_first_pass() -> None:
-        # Before this, a script may rightly write its data caches.
-        stop_saving()
-        rank.training_file.touch()
+    def on_device() -> Any:
+        if rank.device == "cuda":
+            torch.cuda.set_device(rank.device_index)
+        return watch()
 
-    def measure() -> Outcome:
-        if setup.device.type == "cuda":
-            torch.cuda.set_device(setup.device)
-        loop = LaunchLoop(runner_type, observer, slowest, setup, plan, meter, peers)
-        return guarded(lambda: loop.run(rank.phase_file.write_text))
-
-    config, script = setup.config, setup.architecture.script
-    recorder = Recorder(emulated=plan.emulated, by_trainer=bool(script and script.trainer))
-    observer = Observer(meter, recorder, on_first_pass)
-    _attach(observer, setup, rank, in_code)
-    slowest = SlowestShare(config.micro_batch, setup.job.hardware.ranks // config.layout.sample_ranks)
-    if plan.emulated:
-        slowest.attach()
-    per_step = config.grad_accum / ENGINES[config.engine].micro_batches_from_one(config)
-    batches = range(math.ceil(per_step), math.ceil(WARM_UP_STEPS * per_step))
-    stretch_batches(batches, setup.job.training.seq_len, config.micro_batch, lambda: recorder.steps < WARM_UP_STEPS)
-    threading.Thread(target=partial(rank_process.deliver, rank, measure), daemon=True).start()
+    threading.Thread(target=partial(rank_process.deliver, rank, on_device), daemon=True).start()
     observer.go.acquire()
     seed_everything()
     try:
@@ -93,3 +65,40 @@ def run_launch_trial(
     else:
         observer.ends.put(None)
     threading.Event().wait()
+
+
+def run_launch_trial(
+    program: Program,
+    in_code: dict[str, Any],
+    runner_type: type[Runner],
+    rank: Rank,
+    setup: Setup,
+    plan: Plan,
+    meter: Meter,
+    peers: Peers | None,
+    guarded: Callable[..., Outcome],
+) -> None:
+    """Never returns. `guarded` turns lack of memory into an outcome."""
+
+    def on_first_pass() -> None:
+        # Before this, a script may rightly write its data caches.
+        stop_saving()
+        rank.training_file.touch()
+
+    def measure() -> Outcome:
+        loop = LaunchLoop(runner_type, observer, slowest, setup, plan, meter, peers)
+        return guarded(lambda: loop.run(rank.phase_file.write_text))
+
+    config, script = setup.config, setup.architecture.script
+    recorder = Recorder(setup, emulated=plan.emulated)
+    observer = Observer(meter, recorder, on_first_pass)
+    if script and script.trainer:
+        trainer.observe(config, in_code, rank.folder, recorder)
+    attach_loop(observer, setup, rank)
+    slowest = SlowestShare(config.micro_batch, setup.job.hardware.ranks // config.layout.sample_ranks)
+    if plan.emulated:
+        slowest.attach()
+    per_step = config.grad_accum / ENGINES[config.engine].micro_batches_from_one(config)
+    batches = range(math.ceil(per_step), math.ceil(WARM_UP_STEPS * per_step))
+    stretch_batches(batches, setup.job.training.seq_len, config.micro_batch, lambda: recorder.steps < WARM_UP_STEPS)
+    run_watched(program, observer, rank, measure)

@@ -18,8 +18,9 @@ from autotune.trial import Outcome, Plan
 from autotune.values import EngineName
 from autotune_worker.attach import launchers, trl
 from autotune_worker.attach.outputs import stop_reporting
+from autotune_worker.dry_run import run_dry
 from autotune_worker.emulation import Peers, emulated_peers
-from autotune_worker.launch.program import CommandProbe, NeedsWeights, Program
+from autotune_worker.launch.program import CommandProbe, DryRunOrder, NeedsWeights, Program
 from autotune_worker.launch.progress import Progress, note
 from autotune_worker.launch.rank import MachineFault, Rank
 from autotune_worker.launch_trial import run_launch_trial
@@ -105,7 +106,16 @@ def launch_trial(rank: Rank, order: tuple[Assignment, Program]) -> Outcome:
     return trial(rank, *order)
 
 
-def trial(rank: Rank, assignment: Assignment, program: Program | None = None) -> Outcome:
+def dry_run(rank: Rank, order: DryRunOrder) -> Outcome | None:
+    assert order.assignment.plan
+    if isinstance(started := _start(rank, order.assignment, order.program), Outcome):
+        return started
+    setup, meter = started
+    run_dry(order, rank, setup, meter, partial(_guarded, meter, order.assignment.plan))
+    return None
+
+
+def _start(rank: Rank, assignment: Assignment, program: Program | None) -> tuple[Setup, Meter] | Outcome:
     plan, architecture, job = assignment.plan, assignment.architecture, assignment.job
     assert plan and architecture and assignment.engine_file is not None
     # An engine may start CUDA as it loads, and would do so on the first card.
@@ -124,9 +134,17 @@ def trial(rank: Rank, assignment: Assignment, program: Program | None = None) ->
     meter = meter_for(device, rank)
     # A model that would take much of the limit before it is sharded is built already sharded.
     large = 4 * architecture.parameters > 0.25 * plan.limit_gib * 2**30
-    setup = Setup(job, plan.config, architecture, file, device, sharded_build=large)
-    peers = emulated_peers() or (Peers(assignment.links) if assignment.links else None)
     meter.cap(plan.limit_gib)
+    return Setup(job, plan.config, architecture, file, device, sharded_build=large), meter
+
+
+def trial(rank: Rank, assignment: Assignment, program: Program | None = None) -> Outcome:
+    plan, job = assignment.plan, assignment.job
+    assert plan
+    if isinstance(started := _start(rank, assignment, program), Outcome):
+        return started
+    (setup, meter), runner_type = started, runner_class(plan.config.engine)
+    peers = emulated_peers() or (Peers(assignment.links) if assignment.links else None)
     guarded = partial(_guarded, meter, plan)
     if program:
         run_launch_trial(program, assignment.in_code, runner_type, rank, setup, plan, meter, peers, guarded)
@@ -135,7 +153,7 @@ def trial(rank: Rank, assignment: Assignment, program: Program | None = None) ->
     return guarded(lambda: TrialLoop(runner_type(setup), setup, plan, meter, peers).run(rank.phase_file.write_text))
 
 
-def _guarded(meter: Meter, plan: Plan, run: Callable[[], Outcome]) -> Outcome:
+def _guarded(meter: Meter, plan: Plan, run: Callable[[], Answer]) -> Answer | Outcome:
     """A lack of memory is an outcome, not a crash."""
     try:
         return run()

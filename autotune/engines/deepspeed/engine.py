@@ -1,5 +1,6 @@
 """Answers for DeepSpeed ZeRO, and writes its ds_config.json."""
 
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from autotune.configs.paths import Data, get
@@ -21,6 +22,7 @@ from autotune.engines.mesh import mesh_variables
 from autotune.facts import Architecture, ModelFacts, Splits
 from autotune.knobs import Config
 from autotune.parallel import Layout
+from autotune.proof import Held
 from autotune.spec.job import Job
 
 
@@ -56,6 +58,9 @@ class DeepSpeed(Engine):
 
     def layout_obstacle(self, layout: Layout, stage: int, context: Context) -> str | None:
         return layouts.obstacle(layout, stage, context)
+
+    def layout_harms(self, layout: Layout) -> Iterator[Held]:
+        return (layouts.HARMS[name] for name in layout.knobs if name in layouts.HARMS)
 
     def attention(self, degree: int, job: Job, splits: Splits) -> Attention:
         return layouts.attention(degree, job, splits)

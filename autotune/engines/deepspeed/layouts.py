@@ -8,7 +8,16 @@ from autotune.engines.deepspeed.keys import TOTAL, ZERO
 from autotune.facts import Splits
 from autotune.knobs import Config
 from autotune.parallel import Layout
+from autotune.proof import Held
 from autotune.spec.job import Job
+
+_NO_MODEL = "Trainer saves no weights under it that from_pretrained loads"
+_REWEIGHTS = "it weighs all micro-batches alike, however many tokens they have"
+HARMS = {
+    "context_parallel": Held(knob="context_parallel", value=1, ruled_out="Ulysses", check="loss", reason=_REWEIGHTS),
+    "tensor_parallel": Held(knob="tensor_parallel", value=1, ruled_out="AutoTP", check="saving", reason=_NO_MODEL),
+    "expert_parallel": Held(knob="expert_parallel", value=1, ruled_out="AutoEP", check="saving", reason=_NO_MODEL),
+}
 
 
 def obstacle(layout: Layout, stage: int, context: Context) -> str | None:

@@ -1,5 +1,6 @@
 """Answers for PyTorch DDP and FSDP2, and writes the fsdp_config.json that Trainer reads."""
 
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from autotune.configs.paths import Data, leaves
@@ -17,6 +18,7 @@ from autotune.engines.mesh import mesh_variables
 from autotune.facts import Architecture, ModelFacts, Splits
 from autotune.knobs import Config
 from autotune.parallel import Layout
+from autotune.proof import Held
 from autotune.spec.job import Job
 from autotune.spec.search import PLAIN_LAUNCHERS
 
@@ -59,6 +61,9 @@ class Fsdp(Engine):
 
     def beside_layout(self, layout: Layout, choices: Choices, job: Job) -> Choices:
         return layouts.choices_beside(layout, choices, job)
+
+    def layout_harms(self, layout: Layout) -> Iterator[Held]:
+        return (layouts.HARMS[name] for name in layout.knobs if name in layouts.HARMS)
 
     def attention(self, degree: int, job: Job, splits: Splits) -> Attention:
         return layouts.attention(degree, job, splits)

@@ -8,7 +8,14 @@ from autotune.engines.base import Attention, Choices, routing_caveats
 from autotune.facts import Splits
 from autotune.knobs import Config
 from autotune.parallel import Layout
+from autotune.proof import Held
 from autotune.spec.job import Job
+
+_NO_RESUME = "Trainer saves only the weights under it, so training cannot resume"
+HARMS = {
+    knob: Held(knob=knob, value=1, ruled_out=f"{name} under FSDP2", check="resuming", reason=_NO_RESUME)
+    for knob, name in (("tensor_parallel", "Tensor parallelism"), ("expert_parallel", "Expert parallelism"))
+}
 
 
 def obstacle(layout: Layout, stage: int, context: Context) -> str | None:

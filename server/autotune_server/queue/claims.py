@@ -163,7 +163,8 @@ def _lease(
     job = parse_spec(trial.job.spec)
     # Links and the model take a timeout each. The user's code may be tried twice.
     probe_s = 2 * PROBE_TIMEOUT_S + (2 * job.search.trial_timeout_s if not trial.plan and may_run_code(job) else 0)
-    allowed_s = (trial.plan["timeout_s"] if trial.plan else probe_s) + 2 * settings.lease_s
+    work_s = trial.plan["timeout_s"] + trial.plan.get("dry_run_s", 0) if trial.plan else probe_s
+    allowed_s = work_s + 2 * settings.lease_s
     made = [
         LeaseRow(
             token=secrets.token_urlsafe(24),

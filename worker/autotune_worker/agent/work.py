@@ -19,8 +19,9 @@ from autotune.scratch import scratch_folder
 from autotune.spec import Job
 from autotune.trainers.reading import training_file_of
 from autotune.trial import Plan
-from autotune_worker.agent import commands
+from autotune_worker.agent import caches, commands
 from autotune_worker.agent.collectives import advice, hang, measure_links, place_of, try_collectives
+from autotune_worker.agent.dry_runs import dry_run
 from autotune_worker.agent.failures import crash, no_verdict, trial_finding, trouble
 from autotune_worker.agent.probing import failed, probe_model
 from autotune_worker.launch.launcher import Launcher
@@ -140,16 +141,26 @@ def _trials(launcher: Launcher, assignments: Sequence[Assignment], should_stop: 
         prepared = [_prepare(launcher, assignment, should_stop, stack) for assignment in assignments]
         specs = [spec for spec in prepared if isinstance(spec, LaunchSpec)]
         results = iter(_run(launcher, specs, should_stop) if specs else ())
-    findings = []
-    for assignment, spec in zip(assignments, prepared, strict=True):
-        assert assignment.plan
-        if isinstance(spec, Finding):
-            findings.append(spec)
-            continue
-        finding = trial_finding(ended := next(results), spec, assignment.plan)
-        by_framework = assignment.command and training_file_of(assignment.job)
-        findings.append(_as_rejected(finding) if by_framework and not ended.built_model else finding)
+        findings = []
+        for assignment, spec in zip(assignments, prepared, strict=True):
+            if isinstance(spec, Finding):
+                findings.append(spec)
+            else:
+                findings.append(_finding(launcher, assignment, spec, next(results), should_stop))
     return findings
+
+
+def _finding(
+    launcher: Launcher, assignment: Assignment, spec: LaunchSpec, ended: LaunchResult, should_stop: Callable[[], bool]
+) -> Finding:
+    assert assignment.plan
+    finding = trial_finding(ended, spec, assignment.plan)
+    if assignment.command and training_file_of(assignment.job) and not ended.built_model:
+        return _as_rejected(finding)
+    if assignment.plan.dry_run_s and (outcome := finding.outcome) and outcome.state == "ok":
+        outcome = outcome.model_copy(update={"dry_run": dry_run(launcher, spec, should_stop)})
+        return Finding(handed_back=True) if should_stop() else finding.model_copy(update={"outcome": outcome})
+    return finding
 
 
 def _as_rejected(finding: Finding) -> Finding:
@@ -161,6 +172,10 @@ def _as_rejected(finding: Finding) -> Finding:
 
 def _run(launcher: Launcher, specs: list[LaunchSpec], should_stop: Callable[[], bool]) -> list[LaunchResult]:
     results, scratch = launcher.run_side_by_side(specs, should_stop), specs[0].scratch
+    # Nodes would have to agree to start again, so there the next trial gains from the repair.
+    repaired = [caches.repair(launcher.cache, ended) for ended in results]
+    if any(repaired) and specs[0].nodes == 1:
+        results = launcher.run_side_by_side(specs, should_stop)
     if not (scratch and isinstance(specs[0].argument, tuple)):
         return results
     if any(ended.trained for ended in results):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from autotune_worker.attach.lengths import longest_sample
 from autotune_worker.attach.reading import Reading
-from autotune_worker.patching import around, disable
+from autotune_worker.patching import around
 from autotune_worker.trial.observer import Observer
 
 
@@ -45,7 +45,6 @@ def observe(observer: Observer) -> None:
         if observer.model is None and (engine.client_optimizer or engine.optimizer_name()):
             observer.optimizer = engine.optimizer
             observer.watch(engine)
-            disable(deepspeed.DeepSpeedEngine, "save_checkpoint", "save_16bit_model")
 
     @around(deepspeed.DeepSpeedEngine, "step")
     def _(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> None:

@@ -83,6 +83,7 @@ def observe(observer: Observer, scratch: Path) -> None:
         @around(package.strategies.Strategy, "training_step")
         def _(original: Callable[..., Any], strategy: Any, *args: Any, **kwargs: Any) -> Any:
             observer.model, observer.optimizer = strategy.lightning_module, strategy.optimizers[0]
+            observer.recorder.note_model(observer.model)
             observer.note_batch(None, args, kwargs)
             return original(strategy, *args, **kwargs)
 

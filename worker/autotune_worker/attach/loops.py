@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from autotune_worker.attach.lengths import Longest, longest_sample, tokens_in
 from autotune_worker.attach.reading import Reading, batch_size_of
 from autotune_worker.patching import around, disable, replace
+from autotune_worker.trial.fingerprint import clipping_limit
 from autotune_worker.trial.observer import Observer, rows_in
 
 
@@ -65,6 +66,10 @@ class FirstStep:
         replace(torch.amp.GradScaler, "step", self._note_step)
         self.hooks.append(register_optimizer_step_pre_hook(self._note_step))
         around(accelerate.Accelerator, "prepare")(self._prepare)
+        replace(accelerate.Accelerator, "load_state", self._note_resume)
+
+    def _note_resume(self, *_: Any, **__: Any) -> None:
+        self.reading.resumes = True
 
     def _note_forward(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         self.model, self.inputs = self.model or module, (args, kwargs)
@@ -94,8 +99,7 @@ class FirstStep:
             self.finish()
 
     def _note_clipping(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        limit = kwargs.get("max_norm", next((value for value in args if isinstance(value, int | float)), 0))
-        self.reading.arguments["max_grad_norm"] = min(float(limit), 1e9)
+        self.reading.arguments["max_grad_norm"] = clipping_limit(args, kwargs)
         self._note_step()
         return torch.zeros(())
 

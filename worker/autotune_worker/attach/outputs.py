@@ -2,6 +2,7 @@
 
 import io
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 from unittest.mock import MagicMock
@@ -86,3 +87,5 @@ def stop_saving() -> None:
     disable(transformers.Trainer, "save_model", "save_state")
     disable(transformers.PreTrainedModel, "save_pretrained")
     disable(accelerate.Accelerator, "save_state", "save_model", "save")
+    if engine := getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", None):
+        disable(engine, "save_checkpoint", "save_16bit_model")

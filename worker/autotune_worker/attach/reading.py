@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from autotune.spec.optimizers import OptimizerName
+from autotune_worker.attach import risks
 from autotune_worker.attach.lengths import Longest
 from autotune_worker.patching import around
 
@@ -53,10 +54,14 @@ class Reading:
     in_trainer: bool = False
     """Whether a trainer has been made, which prepares models for its own purposes."""
     reads_arguments: bool = False
+    resumes: bool = False
+    saves_directly: bool = False
+    batch_dependence: str | None = None
     _flags: dict[str, tuple[str, Any]] = field(default_factory=dict)
 
     def stop(self, model: torch.nn.Module, loop: str, trainer_name: str) -> NoReturn:
         self.model, self.loop, self.trainer_name = model, loop, trainer_name
+        self.saves_directly = risks.saves_directly()
         raise Stopped
 
     def set_batch(self, micro_batch: int, grad_accum: int) -> None:

@@ -12,13 +12,16 @@ import torch
 import transformers
 from transformers.integrations import deepspeed as deepspeed_integration
 
+from autotune.dry_run import STEPS
 from autotune.errors import BadInput
 from autotune.knobs import Config
 from autotune.spec.command import CHECKPOINTING_FLAGS
+from autotune_worker.attach import risks
 from autotune_worker.attach.lengths import longest_sample
 from autotune_worker.attach.reading import Reading
 from autotune_worker.patching import around, disable, replace
 from autotune_worker.switches import checkpointing
+from autotune_worker.trial.fingerprint import Recorder
 
 _COPIED = (
     *("per_device_train_batch_size", "gradient_accumulation_steps", "max_grad_norm", "bf16", "fp16", "use_cpu"),
@@ -29,9 +32,9 @@ _COPIED = (
 _ENDLESS = 10**6
 
 
-def _set_arguments(settings: Callable[[Any], dict[str, Any]], scratch: Path) -> None:
+def _set_arguments(settings: Callable[[Any], dict[str, Any]], output: Path) -> None:
     """Override TrainingArguments, however the script makes them. Trainer then reports and uploads nothing."""
-    quiet = {"report_to": "none", "push_to_hub": False, "output_dir": str(scratch / "output"), "disable_tqdm": True}
+    quiet = {"report_to": "none", "push_to_hub": False, "output_dir": str(output), "disable_tqdm": True}
     quiet |= {"auto_find_batch_size": False, "eval_on_start": False}
 
     @around(transformers.TrainingArguments, "__post_init__")
@@ -45,6 +48,8 @@ def _set_arguments(settings: Callable[[Any], dict[str, Any]], scratch: Path) -> 
             setattr(arguments, name, value)
         original(arguments)
 
+
+def _skip_evaluation() -> None:
     replace(transformers.Trainer, "evaluate", lambda *_, **__: defaultdict(float))
 
 
@@ -78,8 +83,19 @@ def _schedule(trainer: Any, loader: Any) -> str:
     return f"{kind} from {arguments.learning_rate:g} over {steps:,} steps, {warm_up:,} of warm-up"
 
 
+def _link_checkpoints(own_output: str | None, output: Path) -> None:
+    """Let a script that looks for its last checkpoint find it."""
+    for checkpoint in Path(own_output).glob("checkpoint-*") if own_output else ():
+        output.mkdir(exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            (output / checkpoint.name).symlink_to(checkpoint.absolute())
+
+
 def describe(reading: Reading, scratch: Path) -> None:
+    output = scratch / "output"
+
     def without_a_gpu(arguments: Any) -> dict[str, Any]:
+        _link_checkpoints(arguments.output_dir, output)
         if torch.cuda.is_available():
             return {}
         # An estimate for a GPU may be made on a machine that has none.
@@ -87,7 +103,8 @@ def describe(reading: Reading, scratch: Path) -> None:
         vars(arguments)["_replaced"] = {name: getattr(arguments, name) for name in wanted}
         return wanted
 
-    _set_arguments(without_a_gpu, scratch)
+    _set_arguments(without_a_gpu, output)
+    _skip_evaluation()
     # Under ZeRO-3, the model would be built in parts.
     disable(deepspeed_integration, "set_hf_deepspeed_config")
 
@@ -97,7 +114,8 @@ def describe(reading: Reading, scratch: Path) -> None:
         original(trainer, *args, **kwargs)
 
     @around(transformers.Trainer, "train")
-    def _(_: Any, trainer: Any, *__: Any, **___: Any) -> None:
+    def _(_: Any, trainer: Any, resume_from_checkpoint: Any = None, *__: Any, **___: Any) -> None:
+        reading.resumes = bool(resume_from_checkpoint)
         arguments, classes = trainer.args, type(trainer).__mro__
         name = classes[0].__name__
         if getattr(arguments, "num_generations", None):
@@ -114,6 +132,7 @@ def describe(reading: Reading, scratch: Path) -> None:
         reading.optimizer = trainer.optimizer
         model = trainer.model
         base = model.get_base_model() if hasattr(model, "get_base_model") else model
+        reading.batch_dependence = risks.trainer_batch_dependence(trainer)
         by_trl = any(kind.__module__.startswith("trl.") for kind in classes)
         reading.training = {
             "packing": getattr(arguments, "packing", None) or getattr(arguments, "sample_packing", None),
@@ -126,13 +145,50 @@ def describe(reading: Reading, scratch: Path) -> None:
         reading.stop(model, "trainer", name)
 
 
-class _OnlySteps(transformers.TrainerCallback):  # type: ignore[misc]
-    """Comes after Trainer's own callbacks, and overrules their wish to evaluate and save."""
+class _Logs(transformers.TrainerCallback):  # type: ignore[misc]
+    """These callbacks come after Trainer's own, and overrule their wishes."""
 
-    def on_step_end(self, _: Any, __: Any, control: Any, **___: Any) -> None:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+
+    def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
+        self.recorder.logs.append(dict(logs))
+
+
+class _OnlySteps(_Logs):
+    def on_step_end(self, arguments: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_evaluate = control.should_save = False
+        control.should_log |= state.global_step == 1 and arguments.logging_strategy != "no"
+
+    def on_epoch_end(self, _: Any, __: Any, control: Any, **___: Any) -> None:
         control.should_evaluate = control.should_save = False
 
-    on_epoch_end = on_step_end
+
+class ShortRun(_Logs):
+    """Logs every step, evaluates and saves before the last of a few, and ends. The schedule keeps its real length."""
+
+    def __init__(self, recorder: Recorder, *, only_weights: bool) -> None:
+        super().__init__(recorder)
+        self.only_weights = only_weights
+        self.total_steps: int | None = None
+        self.resumable = False
+
+    def on_train_begin(self, arguments: Any, state: Any, *_: Any, **__: Any) -> None:
+        self.total_steps = state.max_steps
+        arguments.save_only_model |= self.only_weights and not arguments.load_best_model_at_end
+
+    def on_step_end(self, arguments: Any, state: Any, control: Any, **_: Any) -> None:
+        is_due = state.global_step == STEPS - 1
+        control.should_log = arguments.logging_strategy != "no"
+        control.should_evaluate = is_due and arguments.eval_strategy != "no"
+        control.should_save = is_due and arguments.save_strategy != "no"
+        control.should_training_stop |= state.global_step >= STEPS
+
+    def on_epoch_end(self, _: Any, __: Any, control: Any, **___: Any) -> None:
+        control.should_evaluate = control.should_save = False
+
+    def on_save(self, arguments: Any, *_: Any, **__: Any) -> None:
+        self.resumable = not arguments.save_only_model
 
 
 def _check(trainer: Any, config: Config) -> None:
@@ -149,16 +205,39 @@ def _check(trainer: Any, config: Config) -> None:
             raise RuntimeError(f"the launch sets {what} to {wanted}, but the trainer ends up with {live}")
 
 
-def observe(config: Config, in_code: dict[str, Any], scratch: Path) -> None:
+def observe(config: Config, in_code: dict[str, Any], scratch: Path, recorder: Recorder) -> None:
     """Make Trainer take nothing but steps, from no checkpoint and without end. accelerate or DeepSpeed reports them.
 
     `in_code` holds the arguments that the answer tells the user to put into their script.
     """
-    _set_arguments(lambda _: in_code, scratch)
+    _set_arguments(lambda _: in_code, scratch / "output")
+    _skip_evaluation()
 
     @around(transformers.Trainer, "train")
     def _(original: Callable[..., Any], trainer: Any, *_: Any, **__: Any) -> Any:
         _check(trainer, config)
         trainer.args.max_steps = _ENDLESS
-        trainer.add_callback(_OnlySteps)
+        trainer.add_callback(_OnlySteps(recorder))
         return original(trainer)
+
+
+def run_briefly(
+    config: Config, in_code: dict[str, Any], output: Path, phase_file: Path, callback: ShortRun, *, resume: bool
+) -> None:
+    """Make Trainer take a dry run, or resume from the checkpoint of one."""
+    _set_arguments(lambda _: in_code, output)
+
+    @around(transformers.Trainer, "evaluate")
+    def _(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not callback.recorder.steps:
+            return defaultdict(float)
+        phase_file.write_text("evaluation")
+        metrics = original(*args, **kwargs)
+        phase_file.write_text("saving")
+        return metrics
+
+    @around(transformers.Trainer, "train")
+    def _(original: Callable[..., Any], trainer: Any, *_: Any, **__: Any) -> Any:
+        _check(trainer, config)
+        trainer.add_callback(callback)
+        return original(trainer, str(output / f"checkpoint-{STEPS - 1}") if resume else None)

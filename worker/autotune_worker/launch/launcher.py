@@ -53,9 +53,10 @@ class Launcher:
         )
         # torch takes the first ninja on PATH, and one of another version builds everything again.
         os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ.get('PATH', os.defpath)}"
-        os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(_operator_cache(machine)))
+        self.cache = _operator_cache(machine)
+        os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(self.cache))
         # Inductor's own default is under /tmp, which a reboot or a new container empties.
-        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(_operator_cache(machine) / "inductor"))
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(self.cache / "inductor"))
         _remove_sockets_at_death()
         multiprocessing.set_forkserver_preload(_PRELOAD)
         multiprocessing.forkserver.ensure_running()
@@ -110,7 +111,7 @@ class Launcher:
                 scratch.forget_since(min(began))
 
         (operators := Path(os.environ["TORCH_EXTENSIONS_DIR"])).mkdir(parents=True, exist_ok=True)
-        own_caches = [operators] if operators == _operator_cache(self.machine) else []
+        own_caches = [operators] if operators == self.cache else []
         writable = [*folders, *own_caches, *(path for spec in specs for path in spec.writable)]
         return stack.enter_context(scratch.sandbox(writable, os.environ | specs[0].env))
 

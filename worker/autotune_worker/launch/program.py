@@ -1,7 +1,10 @@
 """What a launcher would start on each rank, and the probe's order to run it."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from autotune.dry_run import DryRun
+from autotune.protocol import Assignment
 from autotune.spec import Job
 
 
@@ -36,3 +39,22 @@ class NeedsWeights:
     """The program failed after it was given a model without weights, which may be why."""
 
     problem: str
+
+
+@dataclass(frozen=True)
+class DryRunOrder:
+    assignment: Assignment
+    program: Program
+    folder: Path
+    """Outlasts the ranks, so that a resume finds its checkpoint."""
+    resume: bool = False
+
+    @property
+    def draft(self) -> Path:
+        return self.folder / "steps.json"
+
+
+@dataclass(frozen=True)
+class DryRunReport:
+    run: DryRun
+    resumable: bool = False

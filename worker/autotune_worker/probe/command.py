@@ -137,6 +137,12 @@ def _script(order: CommandProbe, reading: Reading, *, bare: bool) -> Script:
         and not (arguments.get("deepspeed") or arguments.get("fsdp")),
         compiles_blocks=program.env.get("ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION", "").lower() == "true",
         needs_weights=not order.skips_weights,
+        adapters=hasattr(model, "peft_config"),
+        resumes=reading.resumes,
+        saves_directly=reading.saves_directly,
+        batch_dependence=reading.batch_dependence
+        if reading.loop == "trainer"
+        else "your loop has a loss of its own, which may be taken over each micro-batch",
     )
 
 

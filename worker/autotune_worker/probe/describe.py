@@ -14,6 +14,7 @@ from autotune.jobs.rules import MAX_PARAMETERS
 from autotune.spec import Job
 from autotune.spec.command import placeholders
 from autotune.trainers.reading import training_file_of
+from autotune_worker.attach.risks import model_batch_dependence
 from autotune_worker.probe.architecture import resolve
 from autotune_worker.probe.causes import cause
 from autotune_worker.probe.counts import count, projections
@@ -89,6 +90,7 @@ def describe_model(job: Job, architecture: Architecture, base: Callable[[bool], 
         fp32_buffers_checkpointed=widened[1] if widened else None,
         switches=switches,
         splits=splits(model, architecture),
+        batch_dependence=None if job.model.own_code else model_batch_dependence(model),
     )
 
 

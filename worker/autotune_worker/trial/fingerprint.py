@@ -1,20 +1,24 @@
 """Records the fingerprint of a program's first steps."""
 
+import itertools
 import math
 import random
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import accelerate
 import numpy as np
 import torch
-from torch.distributed.tensor import DTensor
 
+from autotune.dry_run import Step
 from autotune.proof import Fingerprint
 from autotune_worker.patching import around
 from autotune_worker.training.group import total
+from autotune_worker.training.runner import Setup
+from autotune_worker.trial.sketches import WeightSample, rounded, sketch, whole
 
+NO_CLIPPING = 1e9
 _SEED = 0
 _RATES = 3
 _IGNORED_LABEL = -100
@@ -32,10 +36,6 @@ def seed_everything() -> None:
     torch.manual_seed(_SEED)
 
 
-def _whole(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
 def _innermost(optimizer: Any) -> Any:
     while hasattr(optimizer, "optimizer"):
         optimizer = optimizer.optimizer
@@ -44,12 +44,22 @@ def _innermost(optimizer: Any) -> Any:
 
 def _describe(optimizer: Any) -> str:
     name, parts = type(optimizer).__name__, []
-    groups = optimizer.param_groups
+    # Between steps, ZeRO-3 leaves every group empty.
+    groups = [group for group in optimizer.param_groups if group["params"]] or optimizer.param_groups
     for key in _HYPERPARAMETERS:
-        values = {", ".join(f"{each:g}" for each in np.ravel(group[key])) for group in groups if group.get(key)}
-        if values:
+        if any(group.get(key) for group in groups):
+            values = {", ".join(f"{each:g}" for each in np.ravel(group.get(key) or 0)) for group in groups}
             parts.append(f"{key} {' and '.join(sorted(values))}")
+    if name in _ADAMS and any(group.get("weight_decay") for group in groups):
+        decoupled = getattr(optimizer, "adam_w_mode", None) or groups[0].get("decoupled_weight_decay")
+        parts.append("decoupled" if decoupled or name == "AdamW" else "L2")
+    if len(rates := {float(group.get("initial_lr") or group.get("lr") or 0) for group in groups}) > 1:
+        parts.append(f"{len(rates)} learning rates")
     return f"{'Adam' if name in _ADAMS else name} ({'; '.join(parts)})"[:500]
+
+
+def _bits(tensors: Iterable[Any]) -> int | None:
+    return min((8 * each.element_size() for each in tensors if torch.is_tensor(each) and each.dim()), default=None)
 
 
 def _token_checksum(batch: Mapping[str, Any]) -> torch.Tensor | None:
@@ -64,32 +74,81 @@ def _token_checksum(batch: Mapping[str, Any]) -> torch.Tensor | None:
     return ((ids.long() + 1) ** 2 % _PRIME).sum()
 
 
-class Recorder:
-    """The observer calls it in the program's thread. `fingerprint` is called while the program waits."""
+def _jitter(model: Any, unit: float) -> Any:
+    """Move the first layer's output by one unit of rounding, after which every later rounding falls anew."""
 
-    def __init__(self, *, emulated: bool, by_trainer: bool) -> None:
-        self.emulated, self.by_trainer = emulated, by_trainer
+    def disturb(_: Any, __: Any, output: Any) -> Any:
+        if not (isinstance(output, torch.Tensor) and output.is_floating_point()):
+            return output
+        # No random number is drawn, so the samples stay the same.
+        noise = torch.arange(output.numel(), device=output.device).cos().view(output.shape)
+        return (output * (1 + unit * noise)).to(output.dtype)
+
+    layers = (module for module in model.modules() if isinstance(getattr(module, "weight", None), torch.Tensor))
+    # A vision tower comes first in its model, and need not run.
+    first = model.get_input_embeddings() if getattr(model, "main_input_name", "") == "input_ids" else None
+    return (first or next(layers, model)).register_forward_hook(disturb)
+
+
+class Recorder:
+    """The observer calls it in the program's thread. The results are asked for while the program waits.
+
+    It records `clean_steps` steps with dropout off. With `jitter`, the first of them is rounded otherwise.
+    """
+
+    def __init__(self, setup: Setup, *, emulated: bool, clean_steps: int = 1, jitter: bool = False) -> None:
+        self.setup, self.emulated, self.clean_steps, self.jitter = setup, emulated, clean_steps, jitter
         self.steps = 0
         self.rates: list[float] = []
         self.fields: dict[str, Any] = {}
+        self.logs: list[dict[str, Any]] = []
+        self.overflowed = False
+        self._sample: WeightSample | None = None
+        self._weights: list[torch.Tensor] = []
+        """Before the first clean step, and after each."""
+        self._samples: list[float] = []
         self._noise: list[tuple[torch.nn.Module, str, float]] = []
         self._checksums: list[torch.Tensor | None] = []
+        self._jitter_hook: Any = None
         self._clipped_norm: Any = None
-        self._overflowed = False
+        self._clipping = 0.0
         for owner in (torch.nn.utils, accelerate.Accelerator):
             around(owner, "clip_grad_norm_")(self._note_clipping)
 
     def _note_clipping(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._clipping = clipping_limit(args, kwargs)
         self._clipped_norm = original(*args, **kwargs)
         return self._clipped_norm
 
+    def note_model(self, model: torch.nn.Module) -> None:
+        """Within a forward pass, FSDP2 shows gathered copies in place of the weights."""
+        config = self.setup.config
+        if not (self._sample or self.emulated or config.layout.divides_weights or config.on_nvme):
+            self._sample = WeightSample(model)
+
     def note_batch(self, model: torch.nn.Module, batch: Mapping[str, Any]) -> None:
-        if self.steps or self.emulated:
+        if self.steps >= self.clean_steps or self.emulated:
             return
-        if not self._checksums:
+        if not (self.steps or self._checksums):
             self._silence_noise(model)
             self._sum_weights(model)
+            self._read_weights()
+            if self.jitter:
+                self._jitter_hook = _jitter(getattr(model, "module", model), self._rounding_unit())
         self._checksums.append(_token_checksum(batch))
+
+    def _read_weights(self) -> None:
+        if self._sample:
+            self._weights.append(self._sample.read())
+
+    def _is_narrow(self) -> bool:
+        tf32 = torch.cuda.is_available() and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        return self.setup.job.precision != "fp32" or tf32 or self.fields.get("narrow", False)
+
+    def _rounding_unit(self) -> float:
+        if not self._is_narrow():
+            return torch.finfo(torch.float32).eps
+        return torch.finfo(torch.bfloat16 if self.setup.job.precision == "bf16" else torch.float16).eps / 2
 
     def _silence_noise(self, model: torch.nn.Module) -> None:
         for module in model.modules():
@@ -102,62 +161,103 @@ class Recorder:
     @torch.no_grad()
     def _sum_weights(self, model: torch.nn.Module) -> None:
         """Weights are rounded to bf16 first, so that an engine's cast does not change the sum."""
-        whole = sharded = 0.0
+        unsharded = sharded = 0.0
         for weight in (each for each in model.parameters() if each.requires_grad):
             if hasattr(weight, "ds_tensor"):
                 sharded += weight.ds_tensor.bfloat16().sum(dtype=torch.float32).item()
             else:
-                whole += _whole(weight.bfloat16().sum(dtype=torch.float32)).item()
+                unsharded += whole(weight.bfloat16().sum(dtype=torch.float32)).item()
         narrow = any(weight.element_size() < 4 for weight in model.parameters())
-        self.fields |= {"whole": whole, "sharded": sharded, "narrow": narrow}
+        self.fields |= {"whole": unsharded, "sharded": sharded, "narrow": narrow}
 
     def note_backward(self, optimizer: Any) -> None:
         """Engines step their schedules at different moments, but none before the step's first backward pass."""
-        if optimizer and len(self.rates) == self.steps < _RATES and not self._overflowed:
+        if optimizer and len(self.rates) == self.steps < _RATES and not self.overflowed:
             self.rates.append(max(float(group.get("lr") or 0) for group in _innermost(optimizer).param_groups))
 
     def end_step(self, model: Any, optimizer: Any, losses: list[torch.Tensor], applied: bool, norm: Any) -> None:
         self.steps += 1
-        self._overflowed |= not applied
-        if self.steps > 1:
+        self.overflowed |= not applied
+        if self.steps > self.clean_steps:
             return
-        for module, name, value in self._noise:
-            setattr(module, name, value)
-        if not optimizer:
-            return
-        optimizer = _innermost(optimizer)
-        # Between steps, ZeRO-3 leaves its weights only in the optimizer's state.
-        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-        weights += [weight for weight in getattr(optimizer, "state", ()) if isinstance(weight, torch.Tensor)]
-        self.fields["optimizer"] = _describe(optimizer)
-        self.fields["weight_bits"] = min((8 * weight.element_size() for weight in weights), default=None)
+        if self._jitter_hook:
+            self._jitter_hook.remove()
+        if self.steps == self.clean_steps:
+            for module, name, value in self._noise:
+                setattr(module, name, value)
+        checksums, self._checksums = self._checksums, []
+        counted = [each.item() for each in checksums if each is not None]
+        self._samples.append(sum(counted) if len(counted) == len(checksums) >= len(losses) else math.nan)
         # Without a whole call of the model, its dropout was not switched off.
-        if self.emulated or not applied or not self._checksums:
+        if is_clean := bool(checksums) and not self.overflowed:
+            self._read_weights()
+        if self.steps > 1 or not optimizer:
             return
-        self.fields["grad_norm"] = self._grad_norm(model, norm)
-        if self.by_trainer:
-            # Only Trainer is known to scale its losses so that they add up to the step's.
-            self.fields["loss"] = torch.stack(losses).float().sum().item()
-        if len(self._checksums) >= len(losses) and all(each is not None for each in self._checksums):
-            self.fields["samples"] = sum(each.item() for each in self._checksums if each is not None)
+        self.fields["applied"] = applied
+        self._note_optimizer(model, _innermost(optimizer))
+        if is_clean:
+            self.fields["grad_norm"] = self._grad_norm(model, norm)
+            if (script := self.setup.architecture.script) and script.trainer:
+                # Only Trainer is known to scale its losses so that they add up to the step's.
+                self.fields["loss"] = torch.stack(losses).float().sum().item()
+
+    def _note_optimizer(self, model: Any, optimizer: Any) -> None:
+        state = getattr(optimizer, "state", {})
+        # Between steps, ZeRO-3 leaves its weights only in the optimizer's state.
+        weights = [*(weight for group in optimizer.param_groups for weight in group["params"]), *state]
+        moments = (each for entry in state.values() if isinstance(entry, Mapping) for each in entry.values())
+        self.fields |= {"optimizer": _describe(optimizer), "weight_bits": _bits(weights), "state_bits": _bits(moments)}
+        if self.setup.config.engine == "deepspeed":
+            self._clipping = model.gradient_clipping()
+        self.fields["clipping"] = self._clipping if self._clipping < NO_CLIPPING else 0
 
     def _grad_norm(self, model: torch.nn.Module, engine_norm: Any) -> float | None:
         norm = self._clipped_norm if engine_norm is None else engine_norm
         if norm is None:
             norm = torch.nn.utils.get_total_norm([each.grad for each in model.parameters() if each.grad is not None])
-        value = _whole(torch.as_tensor(norm)).item()
+        value = whole(torch.as_tensor(norm)).item()
         return value if value and math.isfinite(value) else None
 
-    def fingerprint(self, *, mixed_precision: bool, copies: int) -> Fingerprint:
-        """Add up the ranks' parts. `copies` is the number of ranks that take the same tokens."""
-        own, ranks = self.fields, total(1)
-        # Every rank must take part in every sum, and one that lacks a value spoils it.
-        loss, samples, sharded = (total(own.get(name, math.nan)) for name in ("loss", "samples", "sharded"))
-        sums = {"loss": loss / ranks, "samples": samples / copies, "weight_sum": own.get("whole", 0) + sharded}
-        tf32 = torch.cuda.is_available() and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    def clean(self) -> tuple[Step, ...]:
+        """Return the clean steps. Every rank must call this, and one that lacks a checksum spoils it."""
+        updates = [rounded(sketch(after - before)) for before, after in itertools.pairwise(self._weights)]
+        steps = []
+        for number, part in enumerate(self._samples):
+            samples = total(part) / self.setup.config.layout.tensor_parallel
+            rate = self.rates[number] if number < len(self.rates) else None
+            update = updates[number] if number < len(updates) else ()
+            steps.append(Step(learning_rate=rate, samples=samples if math.isfinite(samples) else None, update=update))
+        return tuple(steps)
+
+    def moved(self) -> float | None:
+        """Return how far the clean steps have moved the weights, relative to their size."""
+        if len(self._weights) <= min(self.steps, self.clean_steps):
+            return None
+        first, last = self._weights[0], self._weights[-1]
+        ratio = ((last - first).norm() / last.norm()).item()
+        return ratio if math.isfinite(ratio) else None
+
+    def fingerprint(self) -> Fingerprint:
+        """Add up the ranks' parts. Every rank must call this."""
+        own, first = self.fields, self.clean()[0]
+        loss, sharded = (total(own.get(name, math.nan)) for name in ("loss", "sharded"))
+        sums = {"loss": loss / total(1), "weight_sum": own.get("whole", 0) + sharded}
         return Fingerprint(
-            **{name: own.get(name) for name in ("optimizer", "weight_bits", "grad_norm")},
+            **{name: own.get(name) for name in ("optimizer", "weight_bits", "state_bits", "clipping", "grad_norm")},
             **{name: value for name, value in sums.items() if math.isfinite(value)},
             learning_rates=tuple(self.rates),
-            narrow=mixed_precision or tf32 or own.get("narrow", False),
+            samples=first.samples,
+            update=first.update,
+            log_names=names_in(self.logs[:1]) if own.get("applied") else (),
+            narrow=self._is_narrow(),
         )
+
+
+def clipping_limit(args: Any, kwargs: Any) -> float:
+    """Return the limit in a call of torch's or accelerate's clip_grad_norm_."""
+    limit = kwargs.get("max_norm", next((value for value in args if isinstance(value, int | float)), 0))
+    return min(float(limit), NO_CLIPPING)
+
+
+def names_in(logs: Iterable[Mapping[str, Any]]) -> tuple[str, ...]:
+    return tuple(sorted({str(name)[:100] for log in logs for name in log}))[:200]

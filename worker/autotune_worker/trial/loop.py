@@ -74,9 +74,7 @@ class LaunchLoop(Loop):
         for _ in range(WARM_UP_STEPS):
             step = self._applied_step(self.accum, 0)
             self.meter.cap(self.plan.limit_gib)
-        self.fingerprint = self.observer.recorder.fingerprint(
-            mixed_precision=self.setup.job.precision != "fp32", copies=self.setup.config.layout.tensor_parallel
-        )
+        self.fingerprint = self.observer.recorder.fingerprint()
         # In real training the host prepares a batch while the GPU ends the step before, which a pause would prevent.
         # Only Trainer is sure to have enough steps left.
         if self.plan.whole_steps and (script := self.setup.architecture.script) and script.trainer:

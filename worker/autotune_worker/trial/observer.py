@@ -36,6 +36,7 @@ class Observer:
 
     def watch(self, model: torch.nn.Module) -> None:
         self.model = model
+        self.recorder.note_model(model)
         model.register_forward_pre_hook(self.note_batch, with_kwargs=True)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
