@@ -46,6 +46,8 @@ class Launch(Frozen):
     accelerate_command: str | None = None
     python: str = ""
     """This is the same settings as a few lines of plain PyTorch."""
+    shards_weights: bool = omitted(False)
+    """Whether a rank holds only a part of the model, which must then be saved through the trainer."""
     needs_own_loop: bool = False
     """Trainer cannot run this engine, or the model is a factory's, so `python` is the way to train."""
     requires: dict[str, str] = Field(default_factory=dict)

@@ -74,6 +74,8 @@ def instructions(launch: Launch, texts: Mapping[str, str], folder: Path | None =
     notes = ["Replace train.py with your script, and add its own arguments."] * bool(
         (launch.python or launch.accelerate_command) and words
     )
+    if launch.shards_weights and launch.accelerate_command and not own_loop:
+        notes.append("Save with trainer.save_model(), since model.save_pretrained() would hold only one rank's part.")
     if FIRST_NODE in command:
         slurm = f" Under Slurm, {SBATCH_FILE} does that." * (SBATCH_FILE in offered)
         notes.append(f"Run it on each node, with {FIRST_NODE} and {NODE_RANK} filled in.{slurm}")

@@ -14,7 +14,7 @@ from autotune.spec.job import Job
 from autotune.trainers.changes import changes
 from autotune.trainers.exports import exports, file_names, file_request
 from autotune.trainers.launchers import FIRST_NODE, NODE_RANK, command, torchrun
-from autotune.trainers.methods import method_calls, saving_calls
+from autotune.trainers.methods import method_calls
 from autotune.trainers.plain_python import apply_call, plain_python
 
 # HfArgumentParser calls `dict` on this flag's text, which fails.
@@ -49,7 +49,6 @@ def launch_for(
             *engine.calls(config, job),
             *assignments(arguments),
             *[apply_call(config)] * job.needs_apply(config),
-            *saving_calls(config, job),
         ),
         requires=_requires(config, job, machine),
         number_types={
@@ -61,6 +60,7 @@ def launch_for(
         accelerate_command=_accelerate_command(config, job, machine, accelerate_file) if engine.has_trainer else None,
         python=plain_python(request, limit_gib(job, machine)) if request and not config.layout.knobs else "",
         needs_own_loop=bool(job.model.factory) or not engine.has_trainer,
+        shards_weights=config.shards_weights,
         changes=changes(config, job, model, files) if model else (),
     )
 

@@ -5,8 +5,6 @@ from autotune.engines.registry import ENGINES
 from autotune.knobs import Config
 from autotune.spec.job import Job
 
-_SAVE = "trainer.save_model()  # at the end; model.save_pretrained() would save only one rank's part"
-
 
 def qat_lines(job: Job) -> list[str]:
     if not (qat := job.model.qat):
@@ -37,9 +35,3 @@ def method_calls(config: Config, job: Job) -> tuple[str, ...]:
         calls += [f"import {job.optimizer.module}", TRAINABLE]
         calls.append(f"Trainer(..., optimizers=({optimizer_call(job, 'training_args.learning_rate')}, None))")
     return tuple(calls)
-
-
-def saving_calls(config: Config, job: Job) -> list[str]:
-    """No trial sees the script that trains a described model, so the launch itself says how to save."""
-    by_trainer = ENGINES[config.engine].has_trainer and job.search.launcher != "torch" and not job.model.own_code
-    return [_SAVE] if by_trainer and config.shards_weights else []

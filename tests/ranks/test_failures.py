@@ -16,6 +16,7 @@ from autotune_worker.launch.spec import LaunchSpec
 from benchmarks.rig import choose
 from tests.support.hub import REASON
 from tests.support.jobs import tiny_job
+from tests.support.own_code import command_job, plain_loop, run_baseline
 from tests.support.ranks import probe
 
 
@@ -198,3 +199,14 @@ def test_only_a_wrong_name_on_the_hub_is_the_job_s_fault(rig, monkeypatch, statu
         503: (False, None, True),
     }[status]
     assert status == 200 or REASON in (finding.fault or finding.error.message)
+
+
+def test_a_damaged_cache_is_rebuilt_and_blamed_on_no_config(rig, tmp_path, monkeypatch):
+    monkeypatch.setattr(rig.launcher, "cache", tmp_path / "cache")
+    library = tmp_path / "cache" / "operator" / "operator.so"
+    load = f"import ctypes; os.path.exists({str(library)!r}) and ctypes.CDLL({str(library)!r})"
+    (tmp_path / "loop.py").write_text(plain_loop("", in_step=load))
+    candidates = rig.probe(command_job(tmp_path, "python loop.py"))
+    library.parent.mkdir(parents=True)
+    library.write_bytes(b"\x7fELF")
+    assert (run_baseline(rig, candidates).outcome.state, library.exists()) == ("ok", False)

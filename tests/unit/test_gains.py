@@ -5,7 +5,7 @@ import random
 from autotune.search.baseline import Comparison
 from autotune.search.standings import Standing
 from autotune.trial import Outcome, Trial
-from tests.support.planning import candidates_for, play
+from tests.support.planning import candidates_for, play, world
 
 OWN = {"config": {"engine": "fsdp", "stage": 0, "micro_batch": 4}}
 SPACE = {"micro_batch": [4, 8, 16], "stage": [0]}
@@ -77,3 +77,37 @@ def test_if_only_the_baseline_runs_it_is_the_answer():
     crashed = Outcome(state="crashed", reason="it broke", seconds=1)
     result, _ = play(candidates, lambda plan: ran if plan.purpose == "baseline" else crashed)
     assert (result.state, result.keep_baseline, result.best) == ("finished", True, result.baseline)
+
+
+def test_a_tie_goes_to_the_simplest_config_and_the_runner_up_says_so():
+    candidates = candidates_for(
+        space={"micro_batch": 8, "stage": [0, 3]}, engines=["fsdp"], kernels=False, max_trials=2
+    )
+
+    def run(plan):
+        sharded = plan.config.uses_engine
+        memory = MEMORY | {"allocated_gib": 4 if sharded else 5}
+        return Outcome(state="ok", tokens_per_s=1001 if sharded else 1000, step_s=(0.5, 0.5), **memory)
+
+    result, _ = play(candidates, run)
+    assert (result.best.config.method, "settled for the simpler config" in result.explanation) == ("DDP", True)
+
+
+def test_a_faster_runner_up_that_lost_to_the_user_s_config_says_so():
+    result = tune(lambda plan: 1005 if plan.config.micro_batch > 4 else 1000)
+    kinds = {finding.kind for finding in result.findings}
+    assert result.keep_baseline and "tie_to_yours" in kinds and "tie_on_memory" not in kinds
+
+
+def test_a_crash_that_every_config_meets_ends_the_search_early():
+    candidates = candidates_for(baseline=OWN, hardware={"devices_per_node": 2}, engines=["deepspeed", "fsdp"])
+    result, _ = play(candidates, lambda plan: Outcome(state="crashed", reason="KeyError: 'text'", seconds=1))
+    assert (result.state, len(result.trials)) == ("failed", 4)
+    assert "KeyError: 'text'" in result.error.message
+
+
+def test_a_crash_that_one_value_causes_is_met_twice_at_most():
+    candidates = candidates_for(hardware={"devices_per_node": 2}, engines=["deepspeed", "fsdp"])
+    result, _ = play(candidates, world(candidates, lambda config: 0 if config.micro_batch == 8 else 1))
+    assert result.state == "finished"
+    assert sum(trial.state == "crashed" for trial in result.trials) <= 2

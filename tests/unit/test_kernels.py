@@ -12,6 +12,7 @@ from autotune.errors import BadInput
 from autotune.facts import Facts
 from autotune.knobs import NO_KERNELS, Config
 from autotune.report.fit import review_for_job
+from autotune.report.instructions import instructions
 from autotune.report.suggestions import explain_infeasible
 from autotune.search.candidates import Candidates
 from autotune.spec.model import Lora
@@ -222,9 +223,10 @@ def test_each_launcher_gets_its_own_spelling(qwen):
 def test_the_result_says_in_which_type_to_load_the_model_where_that_matters(space, model, said):
     usual = recorded("qwen3-0.6b", space=space, kernels=False)
     candidates = Candidates(usual.job.changed("model", **model), usual.facts)
-    calls = " ".join(play(candidates, world(candidates))[0].launch.calls)
+    result, _ = play(candidates, world(candidates))
+    calls, note = " ".join(result.launch.calls), instructions(result.launch, result.files, None).note
     assert re.findall(r"from_pretrained\(\.\.\., (dtype=torch\.\w+)", calls) == said
-    assert ("trainer.save_model()" in calls) == (space["stage"] == 3)
+    assert ("trainer.save_model()" in note) == (space["stage"] == 3)
 
 
 @pytest.mark.parametrize(

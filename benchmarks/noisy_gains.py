@@ -1,0 +1,123 @@
+"""Counts false and found gains in real jobs, while other processes come and go on the same cores.
+
+python -m benchmarks.noisy_gains --record    # about half an hour on two cores
+python -m benchmarks.noisy_gains             # print the recording
+
+The script does a fixed amount of work for each sample and for each pass, so the true gain of one pass over two is known.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import random
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import optuna
+
+from autotune.jobs.loading import TypedCommand, load_job
+from autotune.jobs.parse import parse_job
+from autotune.protocol import JobStatus
+from autotune.report.answer import build_result
+from autotune.result import Result
+from autotune.search.candidates import Candidates
+from autotune.search.planner import Done, plan_next
+from autotune.search.study import record
+from autotune.trial import Trial
+from benchmarks.rig import DATA, Rig, save
+
+_JOBS = {1.0: 50, 1.3: 20}
+_FILE = DATA / "noisy-gains.json"
+_SCRIPT = """
+import argparse, torch
+parser = argparse.ArgumentParser()
+for name in ("batch_size", "accumulation", "pass_work"):
+    parser.add_argument(f"--{name}", type=int)
+arguments = parser.parse_args()
+torch.set_num_threads(1)
+model = torch.nn.Sequential(torch.nn.Embedding(50, 8), torch.nn.Linear(8, 50))
+optimizer = torch.optim.SGD(model.parameters())
+loader = torch.utils.data.DataLoader(torch.randint(50, (8000, 16)), batch_size=arguments.batch_size)
+for number, rows in enumerate(loader, 1):
+    sum(range(len(rows) * 1_000_000 + arguments.pass_work))
+    loss = torch.nn.functional.cross_entropy(model(rows).flatten(0, 1), rows.flatten())
+    (loss / arguments.accumulation).backward()
+    if number % arguments.accumulation == 0:
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+
+
+def disturb(seed: int) -> None:
+    """Take a core for a few seconds, and leave it for a few."""
+    chance = random.Random(seed)
+    while True:
+        time.sleep(chance.uniform(0.5, 6))
+        until = time.monotonic() + chance.uniform(0.5, 6)
+        while time.monotonic() < until:
+            pass
+
+
+def tune(rig: Rig, candidates: Candidates) -> Result:
+    study, trials = optuna.create_study(direction="maximize"), list[Trial]()
+    while not isinstance(plan := plan_next(candidates, trials, study), Done):
+        assert plan
+        outcome = rig.run(candidates, plan.config, **{name: value for name, value in plan if name != "config"})
+        trials.append(Trial.of(len(trials), plan, outcome, time.time()))
+        record(study, trials, candidates)
+    return build_result(JobStatus(id="x", name="x", owner="x", created_at=0, **vars(plan)), {}, candidates, trials)
+
+
+def run_jobs(rig: Rig, gain: float, count: int) -> list[dict[str, Any]]:
+    # (8 + 2 x pass) / (8 + pass) is the gain, in units of a sample's work.
+    pass_work = round(8_000_000 * (gain - 1) / (2 - gain))
+    words = f"python work.py --batch_size 4 --accumulation 2 --pass_work {pass_work}".split()
+    settings = {"hardware.device": "cpu", "search.space.micro_batch": [4, 8]}
+    candidates = rig.probe(parse_job(load_job(TypedCommand(tuple(words), settings), "cpu")))
+    rows = []
+    for _ in range(count):
+        result = tune(rig, candidates)
+        runs = [[trial.config.micro_batch, round(trial.speed)] for trial in result.trials]
+        rows.append({"gain": gain, "claimed": not result.keep_baseline, "range": result.speedup_range, "runs": runs})
+    return rows
+
+
+def record_jobs() -> None:
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    # One more than the cores, so that at times a trial must share its own.
+    others = [
+        multiprocessing.Process(target=disturb, args=(seed,), daemon=True)
+        for seed in range(len(os.sched_getaffinity(0)) + 1)
+    ]
+    for process in others:
+        process.start()
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        Path("work.py").write_text(_SCRIPT)
+        rig = Rig("cpu")
+        save(_FILE, {"jobs": [row for gain, count in _JOBS.items() for row in run_jobs(rig, gain, count)]})
+
+
+def report() -> None:
+    for gain in _JOBS:
+        jobs = [job for job in json.loads(_FILE.read_text())["jobs"] if job["gain"] == gain]
+        claimed = [job for job in jobs if job["claimed"]]
+        right = sum(job["range"][0] <= gain <= job["range"][1] for job in claimed)
+        print(
+            f"A true gain of {gain}x: {len(claimed)} of {len(jobs)} jobs claim one, and {right} of their ranges hold it"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--record", action="store_true")
+    if parser.parse_args().record:
+        record_jobs()
+    report()
+
+
+if __name__ == "__main__":
+    main()
