@@ -42,8 +42,9 @@ class _Tolerance(NamedTuple):
 
 
 _TOLERANCES: dict[Check, _Tolerance] = {
-    "loss": _Tolerance(8, 1e-4, 0.002, 0.005),
-    "gradient norm": _Tolerance(8, 1e-3, 0.01, 0.02),
+    # FSDP2 returns the loss and the norm in bf16, which alone moves each by up to 0.4%.
+    "loss": _Tolerance(8, 1e-4, 0.007, 0.01),
+    "gradient norm": _Tolerance(8, 1e-3, 0.015, 0.02),
     # Adam's first update is the gradient's sign, which rounding flips wherever the gradient is near zero.
     "update": _Tolerance(3, 0.05, 0.5, 0.8),
 }

@@ -3,7 +3,7 @@
 python -m benchmarks.noisy_gains --record    # about half an hour on two cores
 python -m benchmarks.noisy_gains             # print the recording
 
-The script does a fixed amount of work for each sample and for each pass, so the true gain of one pass over two is known.
+The script does a fixed amount of work for each sample and for each pass, so the gain of one pass over two is known.
 """
 
 import argparse

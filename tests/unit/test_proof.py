@@ -95,7 +95,7 @@ def test_the_tolerance_follows_the_precision(narrow, differs):
 
 @pytest.mark.parametrize(("rounding", "differs"), [(0.0001, True), (0.004, False)])
 def test_the_tolerance_follows_what_rounding_does_in_the_job(rounding, differs):
-    other = SAME.model_copy(update={"grad_norm": 4.06, "narrow": True})
+    other = SAME.model_copy(update={"grad_norm": 4.1, "narrow": True})
     assert any(each.reason for each in compare(SAME, other, {"gradient norm": rounding})) == differs
 
 
