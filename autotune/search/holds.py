@@ -35,6 +35,10 @@ def _value(config: Config, knob: str) -> Any:
     return config.family if knob == "family" else config.settings.get(knob)
 
 
+def _public_name(knob: str) -> str:
+    return "stage" if knob == "family" else knob
+
+
 def _failures(differences: Sequence[Difference]) -> list[Difference]:
     """Return the first difference in the training, since the later ones follow from it, and each in its outputs."""
     failed = [each for each in differences if each.reason]
@@ -63,6 +67,7 @@ class Holds:
         saved = {trial.config.family for trial in marked if trial.dry_run and trial.dry_run.saved}
         self._holds = by_rule(candidates, comparable, saved)
         self._rejected: dict[Config, str] = {}
+        self._allowed: dict[tuple[str, Any], Trial] = {}
         self._own = self.baseline.config if self.baseline else candidates.baseline
         failed = [(trial, each) for trial, differences in compared for each in _failures(differences)]
         # A trial with fewer suspects says more, and may explain one with more.
@@ -89,18 +94,25 @@ class Holds:
         return [knob for knob in unproved if self._own or knob == "family" or knob in NO_KERNELS.keys() & config.knobs]
 
     def _blame(self, trial: Trial, difference: Difference) -> None:
-        config, check, reason = trial.config, difference.check, difference.reason
-        assert reason
+        config = trial.config
+        assert difference.reason
         if self.objection(config):
             return
-        knob = next(iter(self._suspects(config, check)), None)
+        knob = next(iter(self._suspects(config, difference.check)), None)
         failure = trial.dry_run and trial.dry_run.failure
         if knob is None or (failure and failure.kind == "out_of_memory"):
-            self._rejected[config] = reason
-            return
-        named = "stage" if knob == "family" else knob
-        if getattr(self.job.search.space, named, None):
-            return
+            self._rejected[config] = difference.reason
+        elif self._is_listed(knob):
+            self._blame_second_cause(trial, knob)
+        else:
+            self._hold(knob, trial, difference)
+
+    def _is_listed(self, knob: str) -> bool:
+        return bool(getattr(self.job.search.space, _public_name(knob), None))
+
+    def _hold(self, knob: str, trial: Trial, difference: Difference) -> None:
+        config, check, reason, named = trial.config, difference.check, difference.reason, _public_name(knob)
+        assert reason
         if self._own and check not in _OUTPUTS:
             self._holds.append(keep(knob, self._own, check, reason, trial.number))
             return
@@ -109,6 +121,16 @@ class Holds:
         ruled_out = config.method if knob == "family" else f"{knob} {show(value)}"
         held = Held(knob=named, value=own, ruled_out=ruled_out, check=check, reason=reason, trial=trial.number)
         self._holds.append(Hold(held, lambda other: _value(other, knob) == value))
+
+    def _blame_second_cause(self, trial: Trial, listed: str) -> None:
+        """A listed knob may hide another cause. That shows beside the simplest trial with the same listed value."""
+        peer = self._allowed.setdefault((listed, _value(trial.config, listed)), trial)
+        assert peer.fingerprint and trial.fingerprint
+        for difference in _failures(compare(peer.fingerprint, trial.fingerprint, self.rounding)):
+            suspects = self._suspects(trial.config, difference.check)
+            knob = next((each for each in suspects if _value(trial.config, each) != _value(peer.config, each)), None)
+            if knob and not self._is_listed(knob):
+                self._hold(knob, trial, difference)
 
     def objection(self, config: Config) -> str | None:
         """Return why this config may not be recommended."""

@@ -61,6 +61,15 @@ def test_a_listed_knob_may_change_the_training_and_the_answer_says_so():
     assert "does not train as your config does" in result.explanation
 
 
+def test_a_listed_knob_does_not_hide_a_second_cause():
+    def change(config):
+        return {"grad_norm": 8 / config.micro_batch * (2 if config.engine == "deepspeed" else 1)}
+
+    result = tune(change, space={"micro_batch": [16]})
+    assert [held.knob for held in result.proof.held] == ["engine"]
+    assert (result.best.config.micro_batch, list(result.best_by_engine)) == (16, ["fsdp"])
+
+
 @pytest.mark.parametrize(
     "change",
     [
