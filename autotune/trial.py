@@ -28,6 +28,8 @@ Fidelity = Literal["measured", "emulated", "estimated"]
 Purpose = Literal["search", "final", "baseline"]
 
 BASELINE_RERUN = "baseline re-run"
+# Longest timing of a finalist on ragged data.
+RAGGED_FINAL_S = 30
 PENDING: tuple[TrialState, ...] = ("queued", "running")
 MEMORY_FAILURES: tuple[TrialState, ...] = ("out_of_memory", "host_out_of_memory")
 BROKEN: tuple[TrialState, ...] = ("timeout", "crashed", "diverged")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from autotune.engines.registry import ENGINES
 from autotune.search.standings import Standing, standings, winner
 from autotune.spec import Job
-from autotune.trial import Trial
+from autotune.trial import RAGGED_FINAL_S, Trial
 
 FINAL_SECONDS = 2.0
 _FINALISTS = 3
@@ -15,8 +15,8 @@ _REACH = 0.97
 _SCREENED_REACH = 0.9
 # After one re-run each, only those still this close are run again.
 _CLOSE = 0.99
-# On ragged data, a re-run takes about this many steps, or this long.
-_RAGGED_STEPS, _RAGGED_S = 40, 30
+# On ragged data, a re-run takes about this many steps.
+_RAGGED_STEPS = 40
 _MAX_RERUNS = 8
 _DEAR_S, _STEADY = 20, 0.01
 
@@ -63,5 +63,5 @@ def rerun_seconds(standing: Standing) -> float:
     step_s = max(trial.step_s, default=0)
     warm_up_s = max((trial.seconds or 0) - (sum(trial.step_s) if trial.fidelity != "estimated" else 0), 0)
     if trial.ragged:
-        return warm_up_s + min(_RAGGED_STEPS * statistics.mean(trial.step_s), _RAGGED_S + step_s)
+        return warm_up_s + min(_RAGGED_STEPS * statistics.mean(trial.step_s), RAGGED_FINAL_S + step_s)
     return warm_up_s + max(3 * step_s, FINAL_SECONDS + step_s)

@@ -14,7 +14,7 @@ import torch
 
 from autotune.proof import Fingerprint
 from autotune.spec.search import PLAIN_LAUNCHERS
-from autotune.trial import Outcome, Plan, Split, TrialState, spread_of
+from autotune.trial import RAGGED_FINAL_S, Outcome, Plan, Split, TrialState, spread_of
 from autotune_worker.emulation import Peers
 from autotune_worker.training.group import total, worst
 from autotune_worker.training.meters import Meter
@@ -36,7 +36,7 @@ _RAGGED = 0.02
 _SEARCH_STEPS, _SEARCH_S = 8, 8
 _LEAST_RAGGED_STEPS = 4
 # A finalist goes on until the standard error of its speed is this small, within these limits.
-_FINAL_ERROR, _FINAL_STEPS, _FINAL_S = 0.015, (32, 100), 30
+_FINAL_ERROR, _FINAL_STEPS = 0.015, (32, 100)
 # Kernels are planned, and memory is reserved, for each new length. Most lengths have come by this step.
 _SETTLING_STEPS = 8
 
@@ -140,7 +140,8 @@ class LaunchLoop(Loop):
             return steps < _SEARCH_STEPS and spent_s < _SEARCH_S
         rates = [self._rate(step) for step in self.timed[len(self.timed) // 4 :]]
         error = statistics.stdev(rates) / statistics.mean(rates) / math.sqrt(len(rates))
-        return spent_s < _FINAL_S and steps < _FINAL_STEPS[1] and (steps < _FINAL_STEPS[0] or error > _FINAL_ERROR)
+        within_limits = spent_s < RAGGED_FINAL_S and steps < _FINAL_STEPS[1]
+        return within_limits and (steps < _FINAL_STEPS[0] or error > _FINAL_ERROR)
 
     def _outcome(self, state: TrialState, reason: str | None) -> Outcome:
         outcome = super()._outcome(state, reason).model_copy(update={"fingerprint": self.fingerprint})
