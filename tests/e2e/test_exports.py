@@ -56,6 +56,15 @@ def test_trainer_trains_with_the_user_s_revised_file(tmp_path, text, launcher, e
     assert summary["losses"][-1] < summary["losses"][0]
 
 
+def test_zero3_by_accelerate_loads_a_checkpoint_on_cpu_ranks(tmp_path):
+    candidates = probed(baseline_job(accelerate("MULTI_CPU", {"mixed_precision": "no"})))
+    launch = export(candidates, choose(candidates, "deepspeed", 3, 2), tmp_path)
+    command = launch.accelerate_command.replace(" launch ", f" launch --main_process_port {free_port()} ")
+    save_checkpoint(tmp_path / "checkpoint")
+    summary = train_with(tmp_path, {"command": f"{command} --checkpoint checkpoint"}, PRESETS["tiny"], 32)
+    assert (summary["global_batch"], summary["optimizer"]) == (8, "DeepSpeedZeroOptimizer_Stage3")
+
+
 @pytest.mark.parametrize(("engine", "launcher"), [("fsdp", "command"), ("deepspeed", "accelerate_command")])
 def test_the_float8_download_really_converts_the_layers(rig, tmp_path, engine, launcher):
     training = {"precision": "bf16", "allow_float8": True}

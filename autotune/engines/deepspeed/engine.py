@@ -33,7 +33,7 @@ class DeepSpeed(Engine):
     space_rules = "deepspeed offloads the optimizer from stage 1, and parameters with it at stage 3"
     file_arguments = ("deepspeed",)
     key_reasons: ClassVar = {
-        (TOTAL,): "It is the global batch that ran, and is left out where several ranks train on one sample",
+        (TOTAL,): "It is the global batch that ran, and is left out where DeepSpeed would count the ranks otherwise",
         ("gradient_clipping", "bf16", "fp16", "bfloat16"): "It states the job's own setting, as every loader reads it",
         ("autotuning",): "With this block, DeepSpeed stops training after a few steps",
         ("gather_16bit_weights_on_model_save",): "Without it, a model saved at stage 3 holds no weights",
@@ -124,6 +124,7 @@ class DeepSpeed(Engine):
         if not (job.optimizer.offloads or job.optimizer.by_matrix):
             file["zero_allow_untested_optimizer"] = True
         layouts.spell(file, config.layout)
+        revision.drop_total_on_cpu(file, config, job)
         return file
 
     def trainer_arguments(self, config: Config, job: Job) -> dict[str, Any]:

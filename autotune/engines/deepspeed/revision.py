@@ -6,7 +6,7 @@ from autotune.configs.paths import Data, get, put
 from autotune.configs.schema import AUTO
 from autotune.engines.deepspeed import file as meaning
 from autotune.engines.deepspeed import layouts
-from autotune.engines.deepspeed.keys import ACCUM, AUTO_PATHS, BATCH_KEYS, MICRO, OFFLOADS, ZERO
+from autotune.engines.deepspeed.keys import ACCUM, AUTO_PATHS, BATCH_KEYS, MICRO, OFFLOADS, TOTAL, ZERO
 from autotune.engines.deepspeed.offload import offload_blocks
 from autotune.facts import Architecture
 from autotune.knobs import Config
@@ -51,7 +51,14 @@ def revised(theirs: Data, config: Config, job: Job, model: Architecture, *, base
     if config.stage and not job.optimizer.offloads:
         file["zero_allow_untested_optimizer"] = True
     layouts.spell(file, config.layout)
+    drop_total_on_cpu(file, config, job)
     return file
+
+
+def drop_total_on_cpu(file: Data, config: Config, job: Job) -> None:
+    """On CPU ranks, ZeRO-3 loads the model before DeepSpeed knows of the other ranks, and would refuse the total."""
+    if config.stage == 3 and job.hardware.device == "cpu":
+        file.pop(TOTAL, None)
 
 
 def job_values(config: Config, job: Job) -> Data:

@@ -5,7 +5,6 @@ import json
 
 from autotune.configs.findings import finding
 from autotune.configs.paths import Data, get, put
-from autotune.engines.deepspeed.keys import TOTAL
 from autotune.engines.fsdp.lines import bucket_cap_mb
 from autotune.engines.fsdp.settings import CLASSES, STRATEGIES
 from autotune.spec.command import CHECKPOINTING_FLAGS
@@ -108,18 +107,12 @@ def revise_arguments(file: Data, tuned: Tuned) -> None:
     assign(file, f"fsdp_{CLASSES}", None)
 
 
-def _deepspeed_block(tuned: Tuned) -> Data:
-    """On CPU ranks, ZeRO-3 builds the model before DeepSpeed knows of the other ranks, and would refuse the total."""
-    early = tuned.config.stage == 3 and tuned.job.hardware.device == "cpu"
-    return {key: value for key, value in tuned.engine_file.items() if not (early and key == TOTAL)}
-
-
 def revise_shared(file: Data, tuned: Tuned) -> None:
     config = tuned.config
     assign(file, ACCUMULATION, config.grad_accum, 1)
     assign(file, "torch_compile", bool(config.compile), False)
     # The contents stand in the file, so that it trains from any folder.
-    assign(file, "deepspeed", _deepspeed_block(tuned) if "deepspeed" in tuned.arguments else None)
+    assign(file, "deepspeed", tuned.engine_file if "deepspeed" in tuned.arguments else None)
     if "ddp_bucket_cap_mb" in tuned.arguments and tuned.job.hardware.ranks > 1:
         assign(file, "ddp_bucket_cap_mb", bucket_cap_mb(config), DDP_BUCKET_MB)
     if config.sync_each_micro_batch not in (None, bool(get(file, SYNC))):
