@@ -1,9 +1,10 @@
 """Counts false and found gains in real jobs, while other processes come and go on the same cores.
 
-python -m benchmarks.noisy_gains --record    # about half an hour on two cores
+python -m benchmarks.noisy_gains --record    # about an hour on two cores
 python -m benchmarks.noisy_gains             # print the recording
 
 The script does a fixed amount of work for each sample and for each pass, so the gain of one pass over two is known.
+The work is hashing, since the speed of a Python loop changes with the state of the heap.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import os
 import random
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +34,7 @@ from benchmarks.rig import DATA, Rig, save
 _JOBS = {1.0: 50, 1.3: 20}
 _FILE = DATA / "noisy-gains.json"
 _SCRIPT = """
-import argparse, torch
+import argparse, hashlib, torch
 parser = argparse.ArgumentParser()
 for name in ("batch_size", "accumulation", "pass_work"):
     parser.add_argument(f"--{name}", type=int)
@@ -42,7 +44,7 @@ model = torch.nn.Sequential(torch.nn.Embedding(50, 8), torch.nn.Linear(8, 50))
 optimizer = torch.optim.SGD(model.parameters())
 loader = torch.utils.data.DataLoader(torch.randint(50, (8000, 16)), batch_size=arguments.batch_size)
 for number, rows in enumerate(loader, 1):
-    sum(range(len(rows) * 1_000_000 + arguments.pass_work))
+    hashlib.pbkdf2_hmac("sha256", b"", b"", len(rows) * 50_000 + arguments.pass_work)
     loss = torch.nn.functional.cross_entropy(model(rows).flatten(0, 1), rows.flatten())
     (loss / arguments.accumulation).backward()
     if number % arguments.accumulation == 0:
@@ -71,18 +73,16 @@ def tune(rig: Rig, candidates: Candidates) -> Result:
     return build_result(JobStatus(id="x", name="x", owner="x", created_at=0, **vars(plan)), {}, candidates, trials)
 
 
-def run_jobs(rig: Rig, gain: float, count: int) -> list[dict[str, Any]]:
+def run_jobs(rig: Rig, gain: float, count: int) -> Iterator[dict[str, Any]]:
     # (8 + 2 x pass) / (8 + pass) is the gain, in units of a sample's work.
-    pass_work = round(8_000_000 * (gain - 1) / (2 - gain))
+    pass_work = round(400_000 * (gain - 1) / (2 - gain))
     words = f"python work.py --batch_size 4 --accumulation 2 --pass_work {pass_work}".split()
     settings = {"hardware.device": "cpu", "search.space.micro_batch": [4, 8]}
     candidates = rig.probe(parse_job(load_job(TypedCommand(tuple(words), settings), "cpu")))
-    rows = []
     for _ in range(count):
         result = tune(rig, candidates)
         runs = [[trial.config.micro_batch, round(trial.speed)] for trial in result.trials]
-        rows.append({"gain": gain, "claimed": not result.keep_baseline, "range": result.speedup_range, "runs": runs})
-    return rows
+        yield {"gain": gain, "claimed": not result.keep_baseline, "range": result.speedup_range, "runs": runs}
 
 
 def record_jobs() -> None:
@@ -97,8 +97,11 @@ def record_jobs() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         Path("work.py").write_text(_SCRIPT)
-        rig = Rig("cpu")
-        save(_FILE, {"jobs": [row for gain, count in _JOBS.items() for row in run_jobs(rig, gain, count)]})
+        rig, rows = Rig("cpu"), []
+        for gain, count in _JOBS.items():
+            for row in run_jobs(rig, gain, count):
+                rows.append(row)
+                save(_FILE, {"jobs": rows})
 
 
 def report() -> None:
