@@ -112,6 +112,16 @@ class Workload(Frozen):
     """A stamp of each file that the run read, by its path."""
 
 
+class Loader(Frozen):
+    """Trainer's training loader, over a data set with an index."""
+
+    workers: Whole
+    prefetch_factor: Count
+    sample_s: Number
+    """Time that one process takes to load and collate a sample."""
+    sample_bytes: Whole
+
+
 class Script(Frozen):
     """How the user's command trains."""
 
@@ -145,6 +155,7 @@ class Script(Frozen):
     """Whether its code takes the weights from the model, which under sharding holds only a part."""
     batch_dependence: str | None = omitted()
     """Why its loss may change with the micro-batch."""
+    loader: Loader | None = omitted()
     workload: Workload | None = omitted()
 
     @property

@@ -64,7 +64,7 @@ class Fingerprint(Frozen):
     learning_rates: Annotated[tuple[float, ...], Field(max_length=10)] = ()
     """One for each of the first steps."""
     samples: float | None = None
-    """Checksum of the step's tokens on all ranks, whatever their order and padding."""
+    """Checksum of the step's tokens or pixels on all ranks, whatever their order and padding."""
     weight_sum: float | None = None
     """Checksum of the trainable weights before the step."""
     loss: float | None = None

@@ -18,7 +18,7 @@ API = "/api/v1"
 MAX_LOG_CHARS = 64_000
 MAX_PAGE = 1000
 PROBE_TIMEOUT_S = 300
-PROTOCOL = 3
+PROTOCOL = 4
 """Version of these messages. A server works only with workers and clients of its own version."""
 PROTOCOL_HEADER = "Autotune-Protocol"
 WORKER_ID = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$"

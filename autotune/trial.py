@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
+from autotune.breakdown import Part
 from autotune.dry_run import DryRun
 from autotune.knobs import Config
 from autotune.links import CollectiveKind
@@ -83,6 +84,8 @@ class Split(Frozen):
     forward_s: Number
     backward_s: Number
     optimizer_s: Number
+    input_s: Number = omitted(0)
+    """Waiting for the DataLoader, in a launch trial."""
 
 
 class Collective(Frozen):
@@ -116,6 +119,8 @@ class Outcome(Frozen):
     ragged: bool = omitted(False)
     """Whether its steps differ in their tokens, so that their times vary without any noise."""
     split: Split | None = None
+    breakdown: dict[Part, Number] = omitted({})
+    """Shares of the timed steps, which add up to 1."""
     collectives: Annotated[tuple[Collective, ...], Field(max_length=100)] = ()
     exposed_s: Number | None = None
     """This says how much shorter the step is when communication is free. It is part of the split, not added to it."""

@@ -11,6 +11,7 @@ from autotune.cli.doctor import doctor
 from autotune.cli.estimate import estimate
 from autotune.cli.job import job
 from autotune.cli.plan import plan
+from autotune.cli.profile import profile
 from autotune.cli.run import run
 from autotune.cli.scale import scale
 from autotune.cli.script import script
@@ -25,7 +26,8 @@ app = typer.Typer(
 for command in (run, scale, estimate, plan, check, job, doctor, *remote.COMMANDS):
     app.command()(command)
 # Whatever follows the script's name is the script's.
-app.command(context_settings={"allow_interspersed_args": False})(script)
+for wrapper in (script, profile):
+    app.command(context_settings={"allow_interspersed_args": False})(wrapper)
 app.add_typer(tokens.app, name="token")
 
 

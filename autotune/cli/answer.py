@@ -1,11 +1,12 @@
 """Shows a result on the terminal: the headline, what to do, why, and then the rest."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rich.text import Text
 
-from autotune.cli.display import INDENT, aligned, bar, figure, heading, paragraph, say, table
+from autotune.breakdown import Part
+from autotune.cli.display import INDENT, aligned, bar, figure, heading, paragraph, say, stacked_bar, table
 from autotune.knobs import show
 from autotune.local.progress import PURPOSES, origin
 from autotune.report.instructions import instructions
@@ -90,6 +91,14 @@ def show_memory(memory: Memory, *, details: bool) -> None:
     paragraph(memory.note, "dim")
 
 
+def show_breakdowns(breakdowns: Mapping[str, Mapping[Part, float]]) -> None:
+    rows = (
+        (title, stacked_bar(shares), ", ".join(f"{part} {share:.0%}" for part, share in shares.items()))
+        for title, shares in breakdowns.items()
+    )
+    aligned(("=A step's time", "=", ""), rows)
+
+
 def _show_lines(title: str, lines: Sequence[str], style: str = "") -> None:
     if title and lines:
         heading(title)
@@ -135,8 +144,11 @@ def _show_why(summary: Summary, *, details: bool) -> None:
         most = max(each.after or 0 for each in summary.bars)
         rows = (_row(each, most, first=not number) for number, each in enumerate(summary.bars))
         aligned(("One change at a time", "=", ">Tokens/s", ">Gain", "=Origin"), rows)
-    if summary.memory:
+    if summary.breakdowns:
         print(end="\n" * bool(summary.bars))
+        show_breakdowns(summary.breakdowns)
+    if summary.memory:
+        print(end="\n" * bool(summary.bars or summary.breakdowns))
         show_memory(summary.memory, details=details)
     if summary.diagnoses:
         print(end="\n" * bool(summary.bars or summary.memory))

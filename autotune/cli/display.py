@@ -1,7 +1,7 @@
 """Holds the pieces from which the commands make their output: tables, paragraphs and bars."""
 
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from rich import box
 from rich.console import Console
@@ -9,12 +9,21 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
+from autotune.breakdown import Part
 from autotune.command import BAD_INPUT, FAILED, NOTHING_FITS, plain
 from autotune.local.progress import say as say
 from autotune.result import Result
 
 INDENT = "  "
 _MOST_COLUMNS = 110
+_PART_COLOURS: dict[Part, str] = {
+    "input": "yellow",
+    "padding": "red",
+    "communication": "magenta",
+    "forward": "blue",
+    "backward": "cyan",
+    "optimizer": "green",
+}
 
 
 def _print(grid: Table | Padding) -> None:
@@ -68,10 +77,23 @@ def paragraph(text: str, style: str = "", indent: str = INDENT) -> None:
         say(indent + line, style)
 
 
+def _bar_width(console: Console) -> int:
+    return 12 if console.is_terminal and console.width < 100 else 24
+
+
+def stacked_bar(shares: Mapping[Part, float]) -> Text:
+    """Return one bar of all parts. Each is drawn in its first letter, so that it needs no colour."""
+    width, drawn, reached = _bar_width(Console()), Text(), 0.0
+    for part, share in shares.items():
+        reached += share / sum(shares.values())
+        drawn.append(part[0] * (round(reached * width) - len(drawn)), f"reverse {_PART_COLOURS[part]}")
+    return drawn
+
+
 def bar(start: float, end: float, style: str = "", *, estimated: bool = False) -> Text:
     """Return a bar between two shares of the whole width. It differs by its pattern, and not by colour alone."""
     console = Console()
-    width = 12 if console.is_terminal and console.width < 100 else 24
+    width = _bar_width(console)
     mark = ("#:" if console.options.ascii_only else "\N{FULL BLOCK}\N{LIGHT SHADE}")[estimated]
     first = min(round(start * width), width - 1)
     return Text((" " * first + mark * max(round(end * width) - first, 1)).ljust(width), style)

@@ -1,6 +1,7 @@
 """`autotune script` tunes a training command as it is typed, with no job file."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -12,15 +13,22 @@ from autotune.cli.run import finish
 from autotune.jobs.loading import TypedCommand
 from autotune.trainers.commands import take_apart
 
+Command = Annotated[list[str], typer.Argument(metavar="[LAUNCHER] SCRIPT [ARGUMENTS]...", help="As you run it today.")]
+SeqLen = Annotated[int | None, typer.Option(min=1, help="Tokens in the longest sample. Default: as in your data.")]
+Devices = Annotated[int | None, typer.Option(min=1, help="Ranks on this machine. Default: the command's.")]
+
+
+def typed_command(command: list[str], fields: Mapping[str, float | None], emulate: bool) -> TypedCommand:
+    typed = take_apart(command)
+    # The worker must choose its GPUs, and load its libraries, under the same variables as the command would.
+    os.environ.update(typed.env | ({"CUDA_VISIBLE_DEVICES": typed.gpus} if typed.gpus else {}))
+    return TypedCommand(tuple(command), {path: value for path, value in fields.items() if value}, emulate)
+
 
 def script(
-    command: Annotated[
-        list[str], typer.Argument(metavar="[LAUNCHER] SCRIPT [ARGUMENTS]...", help="As you run it today.")
-    ],
-    seq_len: Annotated[
-        int | None, typer.Option(min=1, help="Tokens in the longest sample. Default: as in your data.")
-    ] = None,
-    devices: Annotated[int | None, typer.Option(min=1, help="Ranks on this machine. Default: the command's.")] = None,
+    command: Command,
+    seq_len: SeqLen = None,
+    devices: Devices = None,
     global_batch: Annotated[int | None, typer.Option(help="Default: the file's limits, else today's.")] = None,
     emulate: Emulate = False,
     max_trials: MaxTrials = None,
@@ -31,9 +39,6 @@ def script(
     details: Details = False,
 ) -> None:
     """Tune the command that you train with. Autotune's options go before it."""
-    typed = take_apart(command)
-    # The worker must choose its GPUs, and load its libraries, under the same variables as the command would.
-    os.environ.update(typed.env | ({"CUDA_VISIBLE_DEVICES": typed.gpus} if typed.gpus else {}))
     fields = {
         "training.seq_len": seq_len,
         "training.global_batch": global_batch,
@@ -42,5 +47,5 @@ def script(
         "search.max_minutes": max_minutes,
         "search.trial_timeout_s": trial_timeout,
     }
-    source = TypedCommand(tuple(command), {path: value for path, value in fields.items() if value}, emulate)
+    source = typed_command(command, fields, emulate)
     finish(api.tune(source, out, fresh=fresh, raise_on_error=False), out, details)

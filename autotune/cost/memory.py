@@ -12,6 +12,7 @@ from autotune.facts import Facts, Machine, ModelFacts
 from autotune.knobs import Config
 from autotune.links import Links
 from autotune.spec import Job
+from autotune.switches import dataloader_workers
 from autotune.values import GIB
 
 # The CUDA context with its loaded kernels; then each NCCL communicator, and its buffers for peers.
@@ -114,6 +115,7 @@ def estimate(config: Config, job: Job, facts: Facts, length_share: float = 1) ->
     else:
         outside = machine.outside_gib or _OUTSIDE_GIB["cpu"]
         host_state, host = state.total() / GIB, allocated + outside
+    host += dataloader_workers.host_gib(config, model.script.loader if model.script else None)
     ranks = job.hardware.devices_per_node
     return Estimate(
         terms={name: size / GIB for name, size in terms.items() if size},

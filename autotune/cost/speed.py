@@ -8,7 +8,7 @@ from autotune.cost.network import links_for, network_s
 from autotune.cost.offload import host_elements, offload_s
 from autotune.cost.switches import MicroStep
 from autotune.engines.registry import ENGINES
-from autotune.facts import Facts
+from autotune.facts import Facts, Loader
 from autotune.knobs import Config
 from autotune.spec import Job
 
@@ -35,6 +35,14 @@ class Forecast:
     """This is samples a second if nothing but the device's forward and backward took time."""
     shares: dict[str, float]
     """This says how much of the step each kind of work accounts for. They add up to 1."""
+
+
+def _waiting_s(config: Config, loader: Loader, step_s: float) -> float:
+    loading_s = loader.sample_s * config.micro_batch * config.grad_accum
+    if not config.dataloader_workers:
+        return loading_s
+    order = _OVERLAP["cuda"]
+    return float((step_s**order + (loading_s / config.dataloader_workers) ** order) ** (1 / order) - step_s)
 
 
 def forecast(config: Config, job: Job, facts: Facts) -> Forecast:
@@ -74,6 +82,8 @@ def forecast(config: Config, job: Job, facts: Facts) -> Forecast:
         parts["offload"] = offload_s(config, job, facts)
         shard -= host_elements(config, job, facts)
     parts["optimizer"] = engine.update_s(config, model, shard / memory_rate)
+    if model.script and model.script.loader:
+        parts["input"] = _waiting_s(config, model.script.loader, sum(parts.values()))
     step_s = sum(parts.values())
     batch = job.samples_per_step(config)
     return Forecast(

@@ -88,5 +88,6 @@ def _other_work(best: Trial, other: Trial, phase: str | None = None) -> list[str
         "more of the update on the CPU": theirs.offload_optimizer and theirs.partly_offloaded < ours.partly_offloaded,
         "swapping with the drive": theirs.on_nvme > ours.on_nvme,
     }
-    causes = update if phase == "optimizer_s" else passes if phase else passes | update
+    loading = {"fewer loader workers": (theirs.dataloader_workers or 0) < (ours.dataloader_workers or 0)}
+    causes = {"optimizer_s": update, "input_s": loading, None: passes | update | loading}.get(phase, passes)
     return [cause for cause, holds in causes.items() if holds]

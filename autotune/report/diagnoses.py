@@ -57,12 +57,31 @@ def _gathering(trial: Trial, subject: str, candidates: Candidates) -> Findings:
         yield found("gathered_again", subject=subject, bytes=gathered, copies=copies, **steps)
 
 
+def _input(trial: Trial, subject: str, candidates: Candidates) -> Findings:
+    if (share := trial.breakdown.get("input", 0)) < _NOTABLE:
+        return
+    workers, script = trial.config.dataloader_workers or 0, candidates.facts.model.script
+    yield found("waits_for_input", subject=subject, share=share)
+    more = candidates.space.choices.get(trial.config.engine, {}).get("dataloader_workers", (0,))
+    if max(more) > workers:
+        yield found("more_workers", workers=max(more))
+    else:
+        yield found("cheaper_samples" if script and script.loader else "own_loader")
+
+
+def _padding(trial: Trial, subject: str) -> Findings:
+    if (share := trial.breakdown.get("padding", 0)) >= _BOUND:
+        yield found("computes_padding", subject=subject, share=share)
+
+
 def _of_trial(trial: Trial, subject: str, candidates: Candidates) -> Findings:
     yield from _overflow(trial, subject)
     if trial.allocator_retries and trial.peak_memory_gib:
         yield found(
             "retries_in_warm_up" if trial.step_s else "retries", subject=subject, retries=trial.allocator_retries
         )
+    yield from _input(trial, subject, candidates)
+    yield from _padding(trial, subject)
     yield from _host_optimizer(trial, subject, candidates)
     yield from _gathering(trial, subject, candidates)
     if (trial.core_wait or 0) >= _STARVED:

@@ -105,7 +105,7 @@ def _cut_off_default(best: Standing, ranked: Sequence[Standing], trials: Sequenc
 
 def _time(best: Standing, candidates: Candidates) -> Findings:
     if split := best.trial.split:
-        total = split.forward_s + split.backward_s + split.optimizer_s
+        total = sum(seconds for _, seconds in split)
         yield found("step_time", seconds=total, **{name.removesuffix("_s"): part / total for name, part in split})
         if split.optimizer_s > 0.25 * total:
             yield found("large_update")

@@ -192,6 +192,12 @@ SENTENCES: dict[str, dict[str, str]] = {
         "gathered_again": "\nIn {subject}, {method} gathers the weights again for each of its {micro_batches} "
         "micro-batches: {bytes:size} a step, or {copies:.1f} times the model. Accumulation saves it no gathering, "
         "while DDP sends only the gradients, once a step.",
+        "waits_for_input": "\nIn {subject}, {share:.0%} of a step is spent waiting for the loader.",
+        "more_workers": "Worker processes would load while it trains: --dataloader_num_workers {workers}.",
+        "cheaper_samples": "More workers would need more cores, so prepare the samples in advance.",
+        "own_loader": "Autotune leaves this DataLoader as it is. Raise its num_workers; a stream must then be "
+        "divided among the workers.",
+        "computes_padding": "\nIn {subject}, about {share:.0%} of a step is spent on padding.",
         "starved": "\nIn {subject}, the ranks are starved of cores. One waited for a core for {share:.0%} of the timed "
         "steps, with {cores:#core} for {ranks:#rank}. Ask the launcher for more (srun --cpus-per-task, "
         "docker --cpus), or stop what else runs on them.",

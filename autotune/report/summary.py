@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from autotune.breakdown import Part
 from autotune.report.findings import paragraphs
 from autotune.report.words import batch_in_words, batch_legend, in_words, workload_in_words
 from autotune.result import Launch, Result
@@ -228,6 +229,16 @@ class Summary:
             for change, trial in (("Your config", own), ("All changes together", best)):
                 run = {"tokens_per_s": trial.speed, "fidelity": trial.fidelity, "trial": trial.number}
                 yield {"change": change, "reason": "", "config": trial.config.label, **run}
+
+    @property
+    def breakdowns(self) -> dict[str, dict[Part, float]]:
+        """Return the shares of a step that are large enough to show, for the baseline and the recommendation."""
+        trials = {"Your config": self.result.baseline, "Recommended": None if self.keeps else self.trial}
+        return {
+            title: {part: share for part, share in trial.breakdown.items() if share >= 0.005}
+            for title, trial in trials.items()
+            if trial and trial.breakdown
+        }
 
     @property
     def memory(self) -> Memory | None:

@@ -13,8 +13,9 @@ from autotune.trial import Trial
 
 _ENGINE_KNOBS = ("engine", "stage", "offload_optimizer")
 # In each of these, the likeliest causes come first.
-_DATA_KNOBS = ("micro_batch", *Layout._fields, *NO_KERNELS, *_ENGINE_KNOBS, "activation_checkpointing")
-_OUTPUT_KNOBS = (*Layout._fields, "family", "compile", *NO_KERNELS, "offload_optimizer", "micro_batch")
+_BATCH_KNOBS = ("dataloader_workers", "micro_batch")
+_DATA_KNOBS = (*_BATCH_KNOBS, *Layout._fields, *NO_KERNELS, *_ENGINE_KNOBS, "activation_checkpointing")
+_OUTPUT_KNOBS = (*Layout._fields, "family", "compile", *NO_KERNELS, "offload_optimizer", *_BATCH_KNOBS)
 _SUSPECTS: dict[Check, tuple[str, ...]] = {
     "samples": _DATA_KNOBS,
     "loss": _DATA_KNOBS,

@@ -8,6 +8,7 @@ import optuna
 
 from autotune.engines.registry import ENGINES
 from autotune.knobs import Config
+from autotune.protocol import JobError
 from autotune.search import baseline, dry_runs, finals
 from autotune.search.candidates import Candidates
 from autotune.search.holds import Holds
@@ -53,6 +54,8 @@ def plan_next(
     trials = holds.judged(trials)
     searched = [trial for trial in trials if trial.purpose == "search"]
     left_s = search.max_minutes * 60 - probe_seconds - busy_seconds(trials) - _MARGIN_S
+    if search.profile:
+        return _profile(candidates, trials, left_s)
     # A screened job takes the whole cluster only at its end.
     if candidates.baseline and not screened and not baseline.runs_of(trials) and left_s > 0:
         # A slow baseline must leave time for the search.
@@ -98,6 +101,20 @@ def plan_next(
     if leader or baseline.stands_alone(trials, candidates):
         return Done("finished", stop)
     return without_winner(candidates, trials, holds, stop)
+
+
+def _profile(candidates: Candidates, trials: Sequence[Trial], left_s: float) -> Plan | Done | None:
+    if not candidates.baseline:
+        message = "there is no run to profile; give a baseline, or a command that runs as it is"
+        return Done("failed", "no_candidates", JobError(kind="bad_input", field="search.profile", message=message))
+    if not trials:
+        return _baseline_plan(candidates, candidates.baseline, baseline.FIRST, max(left_s, _MARGIN_S), **_RERUN)
+    if (trial := trials[-1]).state in PENDING:
+        return None
+    if trial.state == "ok":
+        return Done("finished", "max_trials")
+    message = f"your run ended as {trial.state.replace('_', ' ')}: {trial.reason}"
+    return Done("failed", "max_trials", JobError(kind="trials", message=message, log_tail=trial.log_tail or None))
 
 
 def _repeat(candidates: Candidates, trials: Sequence[Trial], best: Standing, left_s: float) -> Plan | None:

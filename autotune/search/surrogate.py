@@ -23,6 +23,7 @@ _DOUBT = {
     "network": (0.7, 0.3),
     "optimizer": (0.4, 0.3),
     "offload": (0.6, 0.3),
+    "input": (0.5, 0.02),
 }
 _NOISE = {"cuda": 0.005, "cpu": 0.03}
 

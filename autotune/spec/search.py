@@ -67,6 +67,8 @@ class Search(Budget):
     """Allow answers that need one added line, `autotune.apply(model, "tuned")`. `launcher: torch` implies it."""
     synthetic: bool = omitted(False)
     """Give a training file synthetic trials, even where its framework could run."""
+    profile: bool = omitted(False)
+    """Run only the baseline, as `autotune profile` does."""
     reuse: bool = omitted(True)
     """Start from what earlier jobs measured. With false, the job draws on none, and no later job draws on it."""
     screen: bool = omitted(False)

@@ -11,6 +11,7 @@ from autotune.knobs import KNOBS, Config, show
 from autotune.result import Launch
 from autotune.spec.command import CHECKPOINTING_FLAGS, PLACEHOLDER, flag_value, placeholders, without_flag
 from autotune.spec.job import Job
+from autotune.switches.dataloader_workers import loader_arguments
 from autotune.trainers.commands import RANK_FLAGS, Command, take_apart
 from autotune.trainers.frameworks.arguments import ACCUMULATION, DDP_BUCKET_MB, MICRO_BATCH
 from autotune.trainers.frameworks.registry import FRAMEWORKS
@@ -141,7 +142,7 @@ def _trainer_settings(
     if not as_typed:
         wanted |= _merged_mappings(wanted, live, config)
     # A file of the user's may have the same name as the tuned one.
-    return {
+    return loader_arguments(config, script.loader) | {
         name: value
         for name, value in wanted.items()
         if (value and name in FILE_ARGUMENTS) or _differs(name, value, live.get(name))

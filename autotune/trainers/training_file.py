@@ -12,11 +12,12 @@ from autotune.facts import Architecture, Machine, Script
 from autotune.knobs import Config
 from autotune.result import Launch
 from autotune.spec.job import Job
+from autotune.switches.dataloader_workers import loader_arguments
 from autotune.trainers.baseline import baseline_config
 from autotune.trainers.commands import Command, take_apart
 from autotune.trainers.exports import file_names, file_request
 from autotune.trainers.frameworks.arguments import ACCUMULATION, MICRO_BATCH
-from autotune.trainers.frameworks.base import BATCH_KEYS, ENGINE_KEYS, Framework, Tuned
+from autotune.trainers.frameworks.base import BATCH_KEYS, ENGINE_KEYS, Framework, Tuned, assign
 from autotune.trainers.frameworks.registry import FRAMEWORKS, framework_of
 from autotune.trainers.launch import decided_arguments
 from autotune.trainers.reading import training_file_of
@@ -42,6 +43,8 @@ def _revised(
     engine_file = ENGINES[config.engine].download(file_request(config, job, model, baseline)).data
     revised = {key: copy.deepcopy(value) for key, value in data.items() if key not in framework.launcher_keys}
     framework.revise(revised, Tuned(config, job, machine, engine_file, decided_arguments(config, job, machine)))
+    for key, value in loader_arguments(config, model.script.loader if model.script else None).items():
+        assign(revised, key, value)
     return revised
 
 

@@ -1,11 +1,13 @@
 """`autotune script` on scripts for TRL, accelerate and Lightning, and the commands that it prints."""
 
+import json
 import shutil
 
 import pytest
 
 from autotune.processes import free_port
 from tests.support.commands import ROOT, autotune, launch_in, read_result
+from tests.support.own_code import files
 
 
 def tune(folder, line):
@@ -69,3 +71,18 @@ def test_a_loop_that_cannot_be_hooked_is_stopped_at_its_first_step(folder):
     (folder / "loop.py").write_text(loop)
     done = autotune("script", "--seq-len", 8, "loop.py", cwd=folder)
     assert (done.returncode, "without calling a torch.nn.Module" in done.stderr) == (2, True)
+
+
+def test_a_script_that_waits_for_input_is_profiled_and_gets_workers(folder):
+    line = "python images.py --use_cpu true --max_steps 12 --per_device_train_batch_size 8"
+    result, said = tune(folder, line)
+    assert "A step's time" in said and "input " in said
+    assert result["best"]["config"]["dataloader_workers"] and result["proof"]["verdict"] == "same"
+    assert "train_loss" in train(folder, result["launch"]["command"])
+
+    before = files(folder)
+    done = autotune("profile", "--json", *line.split(), cwd=folder)
+    assert done.returncode == 0, done.stderr
+    profile = json.loads(done.stdout)
+    assert profile["breakdown"]["input"] > 0 and "--dataloader_num_workers" in " ".join(profile["advice"])
+    assert files(folder) == before

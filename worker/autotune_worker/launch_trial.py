@@ -20,8 +20,10 @@ from autotune_worker.launch.program import Program
 from autotune_worker.launch.rank import Rank
 from autotune_worker.training.meters import Meter
 from autotune_worker.training.runner import Runner, Setup
+from autotune_worker.trial.augmentation import seed_first_batches
 from autotune_worker.trial.batches import stretch_batches
 from autotune_worker.trial.fingerprint import Recorder, seed_everything
+from autotune_worker.trial.loaders import watch_loaders
 from autotune_worker.trial.loop import WARM_UP_STEPS, LaunchLoop
 from autotune_worker.trial.observer import Observer
 from autotune_worker.trial.slowest import SlowestShare
@@ -38,6 +40,9 @@ def attach_loop(observer: Observer, setup: Setup, rank: Rank) -> None:
         loops.observe_torch(observer)
     else:
         loops.observe_accelerate(observer)
+    # accelerate fetches one batch ahead.
+    seed_first_batches(observer.recorder.clean_steps * setup.config.grad_accum + 1)
+    watch_loaders(observer)
     if rank.emulating and not script.needs_weights:
         weights.skip_in_trial(setup.device)
 

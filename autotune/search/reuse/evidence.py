@@ -87,7 +87,7 @@ def _observation(trial: Trial, job: Job, facts: Facts) -> Observation:
 def _choices(job: Job) -> object:
     search, hardware = job.search, job.hardware
     limits = search.headroom, hardware.memory_gib, hardware.host_memory_gib
-    return set(search.engines), search.space, search.kernels, search.edits, limits
+    return set(search.engines), search.space, search.kernels, search.edits, search.profile, limits
 
 
 def _same_space(record: Record, candidates: Candidates) -> bool:

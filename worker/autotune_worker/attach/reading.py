@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 import transformers
 
+from autotune.facts import Loader
 from autotune.spec.optimizers import OptimizerName
 from autotune_worker.attach import risks
 from autotune_worker.attach.lengths import Longest
@@ -44,6 +45,7 @@ class Reading:
     """Further fields of the job's `training`."""
     optimizer: Any = None
     schedule: str = ""
+    loader: Loader | None = None
     longest: Longest | None = None
     max_length: int | None = None
     """The limit that the trainer itself sets on a sample."""

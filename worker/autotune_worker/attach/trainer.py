@@ -18,6 +18,7 @@ from autotune.knobs import Config
 from autotune.spec.command import CHECKPOINTING_FLAGS
 from autotune_worker.attach import risks
 from autotune_worker.attach.lengths import longest_sample
+from autotune_worker.attach.loader import describe_loader
 from autotune_worker.attach.reading import Reading
 from autotune_worker.patching import around, disable, replace
 from autotune_worker.switches import checkpointing
@@ -125,6 +126,9 @@ def describe(reading: Reading, scratch: Path) -> None:
         loader = trainer.get_train_dataloader()
         reading.schedule = _schedule(trainer, loader)
         reading.longest = longest_sample(loader, arguments.per_device_train_batch_size)
+        # A data set that cannot be read here leaves its loader untuned, and fails in the baseline if it is broken.
+        with contextlib.suppress(Exception):
+            reading.loader = describe_loader(loader, arguments.per_device_train_batch_size)
         reading.max_length = getattr(arguments, "max_length", None) or getattr(arguments, "max_seq_length", None)
         # An optimizer that needs real weights counts as unknown, which rules out every engine that would replace it.
         with contextlib.suppress(Exception):

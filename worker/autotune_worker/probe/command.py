@@ -139,6 +139,7 @@ def _script(order: CommandProbe, reading: Reading, *, bare: bool) -> Script:
         needs_weights=not order.skips_weights,
         adapters=hasattr(model, "peft_config"),
         resumes=reading.resumes,
+        loader=reading.loader,
         saves_directly=reading.saves_directly,
         batch_dependence=reading.batch_dependence
         if reading.loop == "trainer"

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from autotune.breakdown import Part, breakdown_of
 from autotune.trial import Collective, Outcome, Plan, Split, TrialState, spread_of
 from autotune.values import LaterPhase
 from autotune_worker.emulation import Peers
@@ -62,6 +63,8 @@ class Step:
     host_cost_s: float = 0
     """Standing in for the collectives held the step up for this long, which `seconds` leaves out."""
     device_bound: float = 0
+    tokens: float = 0
+    """Real tokens on all ranks, where they were counted."""
 
 
 def _scaled(split: Split, factor: float) -> Split:
@@ -120,6 +123,10 @@ class Loop(ABC):
     def _samples_per_s(self) -> float:
         return self.setup.job.samples_per_step(self.setup.config) * self._speed() / self._tokens()
 
+    def _padded(self) -> float:
+        """Return the share of the batches' positions that hold no token."""
+        return 0
+
     def _needs_more(self) -> bool:
         """Return whether the steps so far are too few to stand for the data."""
         return False
@@ -140,8 +147,14 @@ class Loop(ABC):
             outcome = self._count_collectives(self.peers, outcome) if outcome.tokens_per_s else outcome
             # No node's ranks are ended while another's still work.
             worst([0])
+        if outcome.tokens_per_s:
+            outcome = outcome.model_copy(update={"breakdown": self._breakdown(outcome)})
         times = {"training_s": max(self.training_s - CLOCK.seconds, 0), "compile_s": round(CLOCK.seconds, 2) or None}
         return outcome.model_copy(update=times)
+
+    def _breakdown(self, outcome: Outcome) -> dict[Part, float]:
+        phases_s = {name: sum(getattr(step.split, name) for step in self.timed) for name in Split.model_fields}
+        return breakdown_of(phases_s, (outcome.exposed_s or 0) / statistics.median(outcome.step_s), self._padded())
 
     @property
     def expert_load(self) -> float:

@@ -62,16 +62,23 @@ def _bits(tensors: Iterable[Any]) -> int | None:
     return min((8 * each.element_size() for each in tensors if torch.is_tensor(each) and each.dim()), default=None)
 
 
-def _token_checksum(batch: Mapping[str, Any]) -> torch.Tensor | None:
+def _checksum(batch: Mapping[str, Any]) -> torch.Tensor | None:
     ids, labels, mask = (batch.get(name) for name in ("input_ids", "labels", "attention_mask"))
     if not isinstance(ids, torch.Tensor):
-        return None
+        return _pixel_checksum(batch.get("pixel_values"))
     if isinstance(labels, torch.Tensor) and labels.shape == ids.shape:
         # Padding-free rows ignore each sample's first label, and do so at every micro-batch.
         ids = labels[labels != _IGNORED_LABEL]
     elif isinstance(mask, torch.Tensor) and mask.shape == ids.shape:
         ids = ids[mask.bool()]
     return ((ids.long() + 1) ** 2 % _PRIME).sum()
+
+
+def _pixel_checksum(pixels: Any) -> torch.Tensor | None:
+    """Rounded to bf16 first, so that an engine's cast does not change the sum."""
+    if not isinstance(pixels, torch.Tensor):
+        return None
+    return pixels.bfloat16().view(torch.int16).sum()
 
 
 def _jitter(model: Any, unit: float) -> Any:
@@ -135,7 +142,7 @@ class Recorder:
             self._read_weights()
             if self.jitter:
                 self._jitter_hook = _jitter(getattr(model, "module", model), self._rounding_unit())
-        self._checksums.append(_token_checksum(batch))
+        self._checksums.append(_checksum(batch))
 
     def _read_weights(self) -> None:
         if self._sample:

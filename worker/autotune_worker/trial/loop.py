@@ -4,6 +4,7 @@ The script keeps the main thread, as it expects, and stands still after an optim
 another thread and lets it take one step, or a few, at a time. When the loop has its result, the script never goes on.
 """
 
+import dataclasses
 import math
 import statistics
 import time
@@ -55,10 +56,10 @@ class LaunchLoop(Loop):
         super().__init__(setup, plan, meter, peers)
         self.runner_type, self.slowest = runner_type, slowest
         self.observer, self.taken, self.script_ended = observer, 0, False
-        self.counted: dict[float, float] = {}
-        """These are the real tokens of each step, on all ranks, by its seconds."""
         self.step_tokens: list[float] = []
-        """The same for every step that was not stretched, timed or not."""
+        """Real tokens on all ranks of every step that was not stretched, timed or not."""
+        self.own_tokens = self.own_positions = 0.0
+        """This rank's real tokens in those steps, and the same with their padding."""
         self.full_rate = 0.0
         """These are the tokens a second of the last stretched step."""
         self.fingerprint: Fingerprint | None = None
@@ -104,7 +105,7 @@ class LaunchLoop(Loop):
         return self.observer.inputs
 
     def _rate(self, step: Step) -> float:
-        return (self.counted.get(step.seconds) or self._tokens()) / step.seconds
+        return (step.tokens or self._tokens()) / step.seconds
 
     def _drop_settling_steps(self) -> None:
         """A finalist's speed is the promise, which is for the steady state."""
@@ -120,7 +121,10 @@ class LaunchLoop(Loop):
         """Over ragged steps, only the ratio of the sums is what a long run will have."""
         if not self._is_ragged:
             return statistics.median(map(self._rate, self.timed))
-        return sum(self._rate(step) * step.spent_s for step in self.timed) / sum(step.spent_s for step in self.timed)
+        return sum(self._rate(step) * step.seconds for step in self.timed) / sum(step.seconds for step in self.timed)
+
+    def _padded(self) -> float:
+        return 1 - self.own_tokens / self.own_positions if self.own_positions else 0
 
     def _best_speed(self) -> float:
         return max(map(self._rate, self.timed))
@@ -208,13 +212,20 @@ class LaunchLoop(Loop):
             split[phase] += meter.between(start, stop) / steps
         loss = torch.stack(observer.losses).float().mean().item() if observer.losses else math.nan
         retried = meter.retries() > retries
-        step = self._settle(spent_s / steps, spent_s, Split(**split), loss, *end, retried, Counter(log))
+        seconds, supply_s = spent_s / steps, observer.supply_s / steps
+        busy_s = seconds - split["input_s"]
+        if supply_s > busy_s:
+            # A short trial lives on what the workers queued during its warm-up. A long run goes at their pace.
+            seconds, split["input_s"] = supply_s, supply_s - busy_s
+        step = self._settle(seconds, spent_s, Split(**split), loss, *end, retried, Counter(log))
         if step and self.agree is worst:
             tokens = total(float(sum(observer.tokens))) / self.setup.config.layout.tensor_parallel
             if not 1 < self.taken <= WARM_UP_STEPS:
+                self.own_tokens += float(sum(observer.tokens))
+                self.own_positions += observer.positions
                 if self.slowest.sample_tokens:
                     tokens = self.slowest.sample_tokens * self.setup.job.samples_per_step(self.setup.config) * steps
                 self.step_tokens.append(tokens / steps)
-            self.counted[step.seconds] = tokens / steps
+            step = dataclasses.replace(step, tokens=tokens / steps)
             self.full_rate = self._rate(step) if self.taken == WARM_UP_STEPS else self.full_rate
         return step

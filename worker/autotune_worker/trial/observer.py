@@ -2,7 +2,8 @@
 
 import queue
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeGuard
 
 import torch
@@ -33,6 +34,19 @@ class Observer:
         self.losses: list[torch.Tensor] = []
         self.sizes: list[int] = []
         self.tokens: list[torch.Tensor | int] = []
+        self.positions = 0
+        """Tokens and padding together."""
+        self.supply_s = 0.0
+        """Time in which the loader's workers make as many batches as were taken."""
+
+    @contextmanager
+    def waiting_for_input(self) -> Iterator[None]:
+        """The marks are the device's, so a wait during which it still has work costs nothing."""
+        self.marks.append(("forward_s", self.meter.mark()))
+        try:
+            yield
+        finally:
+            self.marks.append(("input_s", self.meter.mark()))
 
     def watch(self, model: torch.nn.Module) -> None:
         self.model = model
@@ -45,10 +59,11 @@ class Observer:
         if not torch.is_grad_enabled() or first is None:
             return
         self.inputs = args, kwargs
-        self.recorder.note_batch(self.model, named)
+        self.recorder.note_batch(self.model, named or kwargs)
         self.sizes.append(len(first))
         if first.dim() == 2 and not first.is_floating_point():
             self.longest = max(self.longest, first.shape[1])
+            self.positions += first.numel()
             mask = named.get("attention_mask")
             # The sum stays on the device until the step has ended.
             if _is_batched(mask) and mask.shape == first.shape:

@@ -1,0 +1,30 @@
+"""Divides a step's time into shares that add up to 1."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+Part = Literal["input", "padding", "communication", "forward", "backward", "optimizer"]
+
+
+def breakdown_of(phases_s: Mapping[str, float], communication: float, padded: float) -> dict[Part, float]:
+    """`communication` is a share of the step, and `padded` the share of the batches' positions that hold no token.
+
+    Both lie within the timed phases, and are taken out of them in proportion.
+    """
+    if not (total := sum(phases_s.values())):
+        return {}
+    waiting, forward, backward, optimizer = (
+        phases_s.get(f"{name}_s", 0) / total for name in ("input", "forward", "backward", "optimizer")
+    )
+    working = forward + backward + optimizer
+    communication = min(communication, working)
+    own = 1 - communication / working if working else 0
+    shares: dict[Part, float] = {
+        "input": waiting,
+        "padding": (forward + backward) * own * padded,
+        "communication": communication,
+        "forward": forward * own * (1 - padded),
+        "backward": backward * own * (1 - padded),
+        "optimizer": optimizer * own,
+    }
+    return {part: round(share, 4) for part, share in shares.items()}
