@@ -1,7 +1,7 @@
 """Lets a rank say what it is doing, so that the launcher knows that much of a rank that never reports."""
 
-import pickle
-from dataclasses import dataclass
+import json
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 _file: Path | None = None
@@ -25,9 +25,12 @@ def keep_in(path: Path) -> None:
 def note(progress: Progress) -> None:
     """Outside a rank there is nobody to tell, and this does nothing."""
     if _file:
-        (draft := _file.with_suffix(".draft")).write_bytes(pickle.dumps(progress))
-        draft.rename(_file)
+        # Replacing a file makes ext4 wait for the disk. Only a baseline notes its steps, and that pause would slow them.
+        with _file.open("a") as file:
+            file.write(json.dumps(astuple(progress)) + "\n")
 
 
 def read(path: Path) -> Progress:
-    return pickle.loads(path.read_bytes()) if path.exists() else Progress()
+    # The last line may not be complete yet.
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return Progress(*json.loads(lines[-1])) if lines else Progress()
