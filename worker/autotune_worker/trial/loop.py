@@ -212,11 +212,9 @@ class LaunchLoop(Loop):
             split[phase] += meter.between(start, stop) / steps
         loss = torch.stack(observer.losses).float().mean().item() if observer.losses else math.nan
         retried = meter.retries() > retries
-        seconds, supply_s = spent_s / steps, observer.supply_s / steps
-        busy_s = seconds - split["input_s"]
-        if supply_s > busy_s:
-            # A short trial lives on what the workers queued during its warm-up. A long run goes at their pace.
-            seconds, split["input_s"] = supply_s, supply_s - busy_s
+        # A short trial lives on what the workers queued during its warm-up. A long run goes at their pace.
+        seconds = max(spent_s, observer.supply_s) / steps
+        split["input_s"] += seconds - spent_s / steps
         step = self._settle(seconds, spent_s, Split(**split), loss, *end, retried, Counter(log))
         if step and self.agree is worst:
             tokens = total(float(sum(observer.tokens))) / self.setup.config.layout.tensor_parallel
