@@ -56,10 +56,17 @@ def run_watched(program: Program, observer: Observer, rank: Rank, watch: Callabl
     def on_device() -> Any:
         if rank.device == "cuda":
             torch.cuda.set_device(rank.device_index)
+        # A second OpenMP team would make libgomp stop spinning in the program's own, which changes its speed.
+        # Asking first keeps torch from setting this thread's count anew at its first operation.
+        torch.get_num_threads()
+        torch.set_num_threads(1)
         return watch()
 
+    threads = torch.get_num_threads()
     threading.Thread(target=partial(rank_process.deliver, rank, on_device), daemon=True).start()
     observer.go.acquire()
+    # Threads that start later take the count that was set last.
+    torch.set_num_threads(threads)
     seed_everything()
     try:
         run_program(program)
