@@ -6,7 +6,7 @@ import pytest
 
 from autotune.proof import StepCheck, compare
 from benchmarks.rig import choose
-from tests.support.own_code import own_job
+from tests.support.own_code import command_job, own_job, plain_loop, run_baseline
 
 SCRIPT = """
 import sys, torch
@@ -70,3 +70,9 @@ def test_an_emulated_rank_plays_the_slowest_and_counts_mean_tokens(rig, folder):
     outcome = rig.run(candidates, choose(candidates, "fsdp", 0, 1), min_seconds=0)
     assert (outcome.state, outcome.ragged, outcome.fingerprint.grad_norm) == ("ok", False, None)
     assert outcome.tokens_per_s / outcome.samples_per_s == pytest.approx(18, abs=0.3)
+
+
+def test_a_plain_loop_s_first_pass_is_seen(rig, tmp_path):
+    (tmp_path / "loop.py").write_text(plain_loop(""))
+    outcome = run_baseline(rig, rig.probe(command_job(tmp_path, "python loop.py"))).outcome
+    assert outcome.fingerprint.grad_norm and outcome.fingerprint.update and not outcome.ragged

@@ -5,7 +5,6 @@ from typing import Any, NoReturn
 
 import accelerate
 import torch
-from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
@@ -152,10 +151,13 @@ def observe_accelerate(observer: Observer) -> None:
 
 
 def observe_torch(observer: Observer) -> None:
-    def find_model(module: torch.nn.Module, _: Any) -> None:
+    # A hook that a global hook adds would miss the pass that is under way.
+    @around(torch.nn.Module, "__call__")
+    def _(original: Callable[..., Any], module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if _trains(module):
-            finder.remove()
+            replace(torch.nn.Module, "__call__", original)
             observer.watch(module)
+        return original(module, *args, **kwargs)
 
     def stepped(optimizer: Any, *_: Any) -> None:
         observer.optimizer = observer.optimizer or optimizer
@@ -163,5 +165,4 @@ def observe_torch(observer: Observer) -> None:
             observer.end_step(True, None)
 
     around(torch.autograd, "backward")(observer.backward)
-    finder = register_module_forward_pre_hook(find_model)
     register_optimizer_step_post_hook(stepped)

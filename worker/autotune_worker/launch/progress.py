@@ -25,7 +25,7 @@ def keep_in(path: Path) -> None:
 def note(progress: Progress) -> None:
     """Outside a rank there is nobody to tell, and this does nothing."""
     if _file:
-        # Replacing a file makes ext4 wait for the disk. Only a baseline notes its steps, and that pause would slow them.
+        # Replacing a file makes ext4 go to the disk. That pause would slow the steps of a baseline alone.
         with _file.open("a") as file:
             file.write(json.dumps(astuple(progress)) + "\n")
 
