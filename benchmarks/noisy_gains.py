@@ -1,6 +1,6 @@
 """Counts false and found gains in real jobs, while other processes come and go on the same cores.
 
-python -m benchmarks.noisy_gains --record    # about an hour on two cores
+python -m benchmarks.noisy_gains --record    # about half an hour on two cores
 python -m benchmarks.noisy_gains             # print the recording
 
 The script does a fixed amount of work for each sample and for each pass, so the gain of one pass over two is known.
