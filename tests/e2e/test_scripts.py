@@ -77,7 +77,8 @@ def test_a_script_that_waits_for_input_is_profiled_and_gets_workers(folder):
     line = "python images.py --use_cpu true --max_steps 12 --per_device_train_batch_size 8"
     result, said = tune(folder, line)
     assert "A step's time" in said and "input " in said
-    assert result["best"]["config"]["dataloader_workers"] and result["proof"]["verdict"] == "same"
+    first = next(trial for trial in result["trials"] if trial["purpose"] == "search")
+    assert (first["state"], result["proof"]["held"]) == ("ok", []) and first["config"]["dataloader_workers"]
     assert "train_loss" in train(folder, result["launch"]["command"])
 
     before = files(folder)

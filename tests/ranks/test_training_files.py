@@ -35,3 +35,14 @@ def test_a_config_that_the_frameworks_parser_refuses_is_rejected(rig, folder):
     files = assignment.files | {"mine.yaml": f"{assignment.files['mine.yaml']}lr_scheduler_type: sideways\n"}
     outcome = work.perform(rig.launcher, assignment.model_copy(update={"files": files})).outcome
     assert (outcome.state, outcome.rejected) == ("crashed", True), outcome.reason
+
+
+def test_a_file_s_loader_is_read_and_revised(rig, folder):
+    write_rows(folder)
+    candidates = Rig.probe(rig, job_of(folder, f"{SFT}dataloader_num_workers: 1\ndataloader_prefetch_factor: 4\n"))
+    assert candidates.baseline.dataloader_workers == 1
+    for workers, keys in ((2, ["num_workers: 2", "prefetch_factor: 4"]), (None, ["num_workers: 0"])):
+        config = candidates.baseline.model_copy(update={"dataloader_workers": workers})
+        lines = rig.assignment(candidates, config).files["mine.yaml"].splitlines()
+        assert [line.removeprefix("dataloader_") for line in lines if line.startswith("dataloader_")] == keys
+        assert rig.run(candidates, config, min_seconds=0).state == "ok"
