@@ -18,13 +18,13 @@ def breakdown_of(phases_s: Mapping[str, float], communication: float, padded: fl
     )
     working = forward + backward + optimizer
     communication = min(communication, working)
-    own = 1 - communication / working if working else 0
+    compute = 1 - communication / working if working else 0
     shares: dict[Part, float] = {
         "input": waiting,
-        "padding": (forward + backward) * own * padded,
+        "padding": (forward + backward) * compute * padded,
         "communication": communication,
-        "forward": forward * own * (1 - padded),
-        "backward": backward * own * (1 - padded),
-        "optimizer": optimizer * own,
+        "forward": forward * compute * (1 - padded),
+        "backward": backward * compute * (1 - padded),
+        "optimizer": optimizer * compute,
     }
     return {part: round(share, 4) for part, share in shares.items()}

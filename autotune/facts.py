@@ -197,6 +197,10 @@ class Architecture(Frozen):
     chunked_head: bool = omitted(False)
     """The trainer's own loss takes the logits in chunks, whatever the config."""
 
+    @property
+    def loader(self) -> Loader | None:
+        return self.script.loader if self.script else None
+
 
 class ModelFacts(Architecture):
     trainable_parameters: Count

@@ -115,7 +115,7 @@ def estimate(config: Config, job: Job, facts: Facts, length_share: float = 1) ->
     else:
         outside = machine.outside_gib or _OUTSIDE_GIB["cpu"]
         host_state, host = state.total() / GIB, allocated + outside
-    host += dataloader_workers.host_gib(config, model.script.loader if model.script else None)
+    host += dataloader_workers.host_gib(config, model.loader)
     ranks = job.hardware.devices_per_node
     return Estimate(
         terms={name: size / GIB for name, size in terms.items() if size},

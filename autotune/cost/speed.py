@@ -82,8 +82,8 @@ def forecast(config: Config, job: Job, facts: Facts) -> Forecast:
         parts["offload"] = offload_s(config, job, facts)
         shard -= host_elements(config, job, facts)
     parts["optimizer"] = engine.update_s(config, model, shard / memory_rate)
-    if model.script and model.script.loader:
-        parts["input"] = _waiting_s(config, model.script.loader, sum(parts.values()))
+    if model.loader:
+        parts["input"] = _waiting_s(config, model.loader, sum(parts.values()))
     step_s = sum(parts.values())
     batch = job.samples_per_step(config)
     return Forecast(

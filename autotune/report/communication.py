@@ -89,5 +89,6 @@ def _other_work(best: Trial, other: Trial, phase: str | None = None) -> list[str
         "swapping with the drive": theirs.on_nvme > ours.on_nvme,
     }
     loading = {"fewer loader workers": (theirs.dataloader_workers or 0) < (ours.dataloader_workers or 0)}
-    causes = {"optimizer_s": update, "input_s": loading, None: passes | update | loading}.get(phase, passes)
+    by_phase = {"input_s": loading, "forward_s": passes, "backward_s": passes, "optimizer_s": update}
+    causes = by_phase[phase] if phase else passes | update | loading
     return [cause for cause, holds in causes.items() if holds]

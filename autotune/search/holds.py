@@ -68,7 +68,7 @@ class Holds:
         saved = {trial.config.family for trial in marked if trial.dry_run and trial.dry_run.saved}
         self._holds = by_rule(candidates, comparable, saved)
         self._rejected: dict[Config, str] = {}
-        self._allowed: dict[tuple[str, Any], Trial] = {}
+        self._first_with_value: dict[tuple[str, Any], Trial] = {}
         self._own = self.baseline.config if self.baseline else candidates.baseline
         failed = [(trial, each) for trial, differences in compared for each in _failures(differences)]
         # A trial with fewer suspects says more, and may explain one with more.
@@ -125,7 +125,7 @@ class Holds:
 
     def _blame_second_cause(self, trial: Trial, listed: str) -> None:
         """A listed knob may hide another cause. That shows beside the simplest trial with the same listed value."""
-        peer = self._allowed.setdefault((listed, _value(trial.config, listed)), trial)
+        peer = self._first_with_value.setdefault((listed, _value(trial.config, listed)), trial)
         assert peer.fingerprint and trial.fingerprint
         for difference in _failures(compare(peer.fingerprint, trial.fingerprint, self.rounding)):
             suspects = self._suspects(trial.config, difference.check)

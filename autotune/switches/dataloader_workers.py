@@ -22,11 +22,7 @@ _LEAST_LOADING_S, _LEAST_SHARE = 0.02, 0.05
 _FLOPS = {"cuda": 4e14, "cpu": 5e10}
 
 
-def _loader(context: Context) -> "Loader | None":
-    return context.model.script.loader if context.model.script else None
-
-
-def prefetch_factor(workers: int, grad_accum: int, loader: "Loader") -> int:
+def _prefetch_factor(workers: int, grad_accum: int, loader: "Loader") -> int:
     """Trainer takes all of a step's batches at once, and accelerate one more, so that many must be ready."""
     return max(loader.prefetch_factor, math.ceil((grad_accum + 1) / workers))
 
@@ -35,7 +31,7 @@ def host_gib(config: "Config", loader: "Loader | None") -> float:
     """Return the host memory of one rank's workers and their queued batches."""
     if not (loader and (workers := config.dataloader_workers)):
         return 0
-    queued = prefetch_factor(workers, config.grad_accum, loader) * config.micro_batch
+    queued = _prefetch_factor(workers, config.grad_accum, loader) * config.micro_batch
     return float(workers * (_WORKER_GIB + queued * loader.sample_bytes / GIB))
 
 
@@ -47,13 +43,13 @@ def loader_arguments(config: "Config", loader: "Loader | None") -> dict[str, Any
     arguments: dict[str, Any] = {"dataloader_num_workers": workers}
     if not workers:
         return arguments | {"dataloader_prefetch_factor": None, "dataloader_persistent_workers": None}
-    if (factor := prefetch_factor(workers, config.grad_accum, loader)) != loader.prefetch_factor:
+    if (factor := _prefetch_factor(workers, config.grad_accum, loader)) != loader.prefetch_factor:
         arguments["dataloader_prefetch_factor"] = factor
     return arguments
 
 
 def _values(context: Context) -> tuple[int, ...]:
-    if not (loader := _loader(context)):
+    if not (loader := context.model.loader):
         return ()
     hardware, machine = context.job.hardware, context.machine
     samples = context.job.training.batch_bounds[1] / hardware.ranks
@@ -62,9 +58,9 @@ def _values(context: Context) -> tuple[int, ...]:
         return (loader.workers,)
     # The process that feeds a GPU needs a core of its own.
     cores = max(machine.threads(hardware.devices_per_node) - (machine.device == "cuda"), 1)
-    host_gib = min(machine.host_memory_gib, hardware.host_memory_gib or math.inf) / hardware.devices_per_node
+    rank_gib = min(machine.host_memory_gib, hardware.host_memory_gib or math.inf) / hardware.devices_per_node
     worker_gib = _WORKER_GIB + loader.prefetch_factor * samples * loader.sample_bytes / GIB
-    most = min(cores, int(_HOST_SHARE * host_gib / worker_gib))
+    most = min(cores, int(_HOST_SHARE * rank_gib / worker_gib))
     enough = max(math.ceil(2 * loader.sample_s / compute_s), 2)
     more = [count for count in (min(enough, most), min(4 * enough, most)) if count > loader.workers]
     return tuple(dict.fromkeys((*more, loader.workers)))
@@ -72,7 +68,7 @@ def _values(context: Context) -> tuple[int, ...]:
 
 def _obstacle(_: int, context: Context) -> str | None:
     # Each worker would read a stream from its start.
-    return None if _loader(context) else "launch trials of Trainer, on a data set that is not a stream"
+    return None if context.model.loader else "launch trials of Trainer, on a data set that is not a stream"
 
 
 KNOB = Knob(

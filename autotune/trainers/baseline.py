@@ -57,8 +57,8 @@ def baseline_config(job: Job, model: Architecture) -> Config | None:
     todays = read_training(model.script.arguments).knobs if model.script else {}
     if todays.get("compile") and model.script and model.script.compiles_blocks:
         todays["compile"] = "blocks"
-    if model.script and model.script.loader:
-        todays["dataloader_workers"] = model.script.loader.workers
+    if model.loader:
+        todays["dataloader_workers"] = model.loader.workers
     stated = {knob: value for knob, value in todays.items() if knob not in _BATCH} | _stated(job)
     knobs = ENGINES[stated["engine"]].baseline_knobs(stated, job, model, baseline_file(job))
     acting = (*COMMON_KNOBS, *_acting(stated))

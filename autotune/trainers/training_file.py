@@ -43,7 +43,7 @@ def _revised(
     engine_file = ENGINES[config.engine].download(file_request(config, job, model, baseline)).data
     revised = {key: copy.deepcopy(value) for key, value in data.items() if key not in framework.launcher_keys}
     framework.revise(revised, Tuned(config, job, machine, engine_file, decided_arguments(config, job, machine)))
-    for key, value in loader_arguments(config, model.script.loader if model.script else None).items():
+    for key, value in loader_arguments(config, model.loader).items():
         assign(revised, key, value)
     return revised
 

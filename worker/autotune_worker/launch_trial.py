@@ -42,7 +42,6 @@ def attach_loop(observer: Observer, setup: Setup, rank: Rank) -> None:
         loops.observe_accelerate(observer)
     # accelerate fetches one batch ahead.
     seed_first_batches(observer.recorder.clean_steps * setup.config.grad_accum + 1)
-    watch_loaders(observer)
     if rank.emulating and not script.needs_weights:
         weights.skip_in_trial(setup.device)
 
@@ -107,6 +106,7 @@ def run_launch_trial(
     if script and script.trainer:
         trainer.observe(config, in_code, rank.folder, recorder)
     attach_loop(observer, setup, rank)
+    watch_loaders(observer)
     slowest = SlowestShare(config.micro_batch, setup.job.hardware.ranks // config.layout.sample_ranks)
     if plan.emulated:
         slowest.attach()

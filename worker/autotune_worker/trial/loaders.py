@@ -14,7 +14,7 @@ from autotune_worker.patching import around
 from autotune_worker.trial.observer import Observer
 
 
-class _Costs:
+class _FetchTimes:
     """Each worker's batches and their seconds, in memory that it shares with the process that forks it."""
 
     def __init__(self, workers: int) -> None:
@@ -28,7 +28,8 @@ class _Costs:
         wall_s = time.perf_counter() - started
         # The first fetch also opens files. The CPU clock adds the thread that sends each batch.
         if self._last:
-            sending_s = max(cpu_clock - self._last[1] - self._last[0], 0)
+            last_wall_s, last_cpu_clock = self._last
+            sending_s = max(cpu_clock - last_cpu_clock - last_wall_s, 0)
             self.totals[worker] += (1, wall_s + sending_s)
         self._last = wall_s, cpu_clock
         return batch
@@ -40,12 +41,12 @@ class _Costs:
 
 
 def watch_loaders(observer: Observer) -> None:
-    forking: list[_Costs] = []
+    forking: list[_FetchTimes] = []
 
     @around(dataloader._MultiProcessingDataLoaderIter, "__init__")
     def _(original: Callable[..., None], iterator: Any, loader: Any) -> None:
-        iterator.autotune_costs = _Costs(loader.num_workers)
-        forking[:] = [iterator.autotune_costs]
+        iterator.autotune_fetch_times = _FetchTimes(loader.num_workers)
+        forking[:] = [iterator.autotune_fetch_times]
         original(iterator, loader)
 
     def timed_fetch(original: Callable[..., Any], *args: Any) -> Any:
@@ -61,6 +62,6 @@ def watch_loaders(observer: Observer) -> None:
             return original(iterator)
         with observer.waiting_for_input():
             batch = original(iterator)
-        if costs := getattr(iterator, "autotune_costs", None):
-            observer.supply_s += costs.interval_s()
+        if fetch_times := getattr(iterator, "autotune_fetch_times", None):
+            observer.supply_s += fetch_times.interval_s()
         return batch

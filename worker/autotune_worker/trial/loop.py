@@ -58,7 +58,7 @@ class LaunchLoop(Loop):
         self.observer, self.taken, self.script_ended = observer, 0, False
         self.step_tokens: list[float] = []
         """Real tokens on all ranks of every step that was not stretched, timed or not."""
-        self.own_tokens = self.own_positions = 0.0
+        self.rank_tokens = self.rank_positions = 0.0
         """This rank's real tokens in those steps, and the same with their padding."""
         self.full_rate = 0.0
         """These are the tokens a second of the last stretched step."""
@@ -124,7 +124,7 @@ class LaunchLoop(Loop):
         return sum(self._rate(step) * step.seconds for step in self.timed) / sum(step.seconds for step in self.timed)
 
     def _padded(self) -> float:
-        return 1 - self.own_tokens / self.own_positions if self.own_positions else 0
+        return 1 - self.rank_tokens / self.rank_positions if self.rank_positions else 0
 
     def _best_speed(self) -> float:
         return max(map(self._rate, self.timed))
@@ -217,10 +217,11 @@ class LaunchLoop(Loop):
         split["input_s"] += seconds - spent_s / steps
         step = self._settle(seconds, spent_s, Split(**split), loss, *end, retried, Counter(log))
         if step and self.agree is worst:
-            tokens = total(float(sum(observer.tokens))) / self.setup.config.layout.tensor_parallel
+            rank_tokens = float(sum(observer.tokens))
+            tokens = total(rank_tokens) / self.setup.config.layout.tensor_parallel
             if not 1 < self.taken <= WARM_UP_STEPS:
-                self.own_tokens += float(sum(observer.tokens))
-                self.own_positions += observer.positions
+                self.rank_tokens += rank_tokens
+                self.rank_positions += observer.positions
                 if self.slowest.sample_tokens:
                     tokens = self.slowest.sample_tokens * self.setup.job.samples_per_step(self.setup.config) * steps
                 self.step_tokens.append(tokens / steps)
