@@ -60,13 +60,14 @@ def _gathering(trial: Trial, subject: str, candidates: Candidates) -> Findings:
 def _input(trial: Trial, subject: str, candidates: Candidates) -> Findings:
     if (share := trial.breakdown.get("input", 0)) < _NOTABLE:
         return
-    workers, script = trial.config.dataloader_workers or 0, candidates.facts.model.script
+    workers = trial.config.dataloader_workers or 0
     yield found("waits_for_input", subject=subject, share=share)
     more = candidates.space.choices.get(trial.config.engine, {}).get("dataloader_workers", (0,))
-    if max(more) > workers:
+    if max(more) <= workers:
+        yield found("cheaper_samples" if candidates.facts.model.loader else "own_loader")
+    elif candidates.job.search.profile:
+        # A search has its own verdict on workers, which may gain nothing or change the training.
         yield found("more_workers", workers=max(more))
-    else:
-        yield found("cheaper_samples" if script and script.loader else "own_loader")
 
 
 def _padding(trial: Trial, subject: str) -> Findings:

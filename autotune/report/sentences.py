@@ -194,7 +194,7 @@ SENTENCES: dict[str, dict[str, str]] = {
         "while DDP sends only the gradients, once a step.",
         "waits_for_input": "\nIn {subject}, {share:.0%} of a step is spent waiting for the loader.",
         "more_workers": "Worker processes would load while it trains: --dataloader_num_workers {workers}.",
-        "cheaper_samples": "More workers would need more cores, so prepare the samples in advance.",
+        "cheaper_samples": "More workers would not pay on this host, so prepare the samples in advance.",
         "own_loader": "Autotune leaves this DataLoader as it is. Raise its num_workers; a stream must then be "
         "divided among the workers.",
         "computes_padding": "\nIn {subject}, about {share:.0%} of a step is spent on padding.",

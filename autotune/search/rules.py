@@ -125,6 +125,9 @@ def by_rule(
     cause = _batch_dependence(candidates)
     if own and own.micro_batch in space.accumulations and "gradient norm" not in comparable and cause:
         holds.append(keep("micro_batch", own, "loss", cause))
+    if own and "samples" not in comparable:
+        reason = "each worker would repeat the draws of a data set that has a random generator of its own"
+        holds.append(keep("dataloader_workers", own, "samples", reason))
     if "log names" not in comparable:
         holds += _of_logs(candidates, own)
     if "saving" not in comparable:

@@ -8,12 +8,14 @@ from autotune.breakdown import breakdown_of
 from autotune.errors import BadInput
 from autotune.facts import Facts, Loader, Script
 from autotune.jobs.parse import parse_job
+from autotune.proof import Fingerprint
 from autotune.search.candidates import Candidates
 from autotune.trainers.rendering import render
 from benchmarks.service import gpt2_facts
 from tests.support.planning import H100, play, searched, world
 
 SLOW = Loader(workers=0, prefetch_factor=2, sample_s=0.02, sample_bytes=2**20)
+SAME = Fingerprint(samples=7)
 OWN = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 8, "bf16": True}
 
 
@@ -40,16 +42,24 @@ def command(candidates, workers):
 
 def test_a_job_that_waits_tries_workers_first_within_its_share_of_the_cores():
     candidates = candidates_with(SLOW)
-    result, _ = play(candidates, world(candidates))
+    result, _ = play(candidates, world(candidates, fingerprint=SAME))
     assert searched(result)[0].config.dataloader_workers == result.best.config.dataloader_workers == 64 // 8 - 1
     assert "--dataloader_num_workers 7" in result.launch.command
 
 
 def test_workers_that_crash_leave_the_rest_to_be_tuned():
     candidates = candidates_with(SLOW.model_copy(update={"sample_s": 0.002}))
-    result, _ = play(candidates, world(candidates, lambda config: not config.dataloader_workers))
+    result, _ = play(candidates, world(candidates, lambda config: not config.dataloader_workers, fingerprint=SAME))
     assert any(trial.state == "crashed" for trial in result.trials)
     assert (result.best.config.dataloader_workers, result.keep_baseline) == (None, False)
+
+
+def test_workers_are_neither_tried_nor_advised_where_the_samples_cannot_be_compared():
+    candidates = candidates_with(SLOW)
+    result, _ = play(candidates, world(candidates, breakdown={"input": 0.8, "forward": 0.2}))
+    assert not any(trial.config.dataloader_workers for trial in result.trials)
+    assert [held.knob for held in result.proof.held] == ["dataloader_workers"]
+    assert "waiting for the loader" in result.explanation and "--dataloader_num_workers" not in result.explanation
 
 
 def test_the_host_s_memory_limits_the_workers():
