@@ -11,6 +11,7 @@ from autotune.errors import BadInput, Failure
 from autotune.files import is_writable_folder
 from autotune.jobs.loading import JobSource, load_inputs
 from autotune.jobs.parse import parse_job
+from autotune.local.interrupts import deferred_interrupt
 from autotune.local.outputs import OutputFolder, user_file_mode
 from autotune.local.probe import local_workers
 from autotune.local.progress import follow, say
@@ -114,8 +115,15 @@ def run_to_folder(
     client, out = service.client, folder.root / prefix
     job_id = submit_or_resume(client, data, local.parsed(data), out, data["name"] if prefix else None, folder.data)
     say(f"Watch it live: {service.watch_link(job_id)}", error=True)
+    check_stall = _StallCheck(service, out)
     try:
-        follow(client, job_id, _StallCheck(service, out))
+        with deferred_interrupt() as raise_if_interrupted:
+
+            def check(status: JobStatus) -> None:
+                raise_if_interrupted()
+                check_stall(status)
+
+            follow(client, job_id, check)
     except KeyboardInterrupt:
         service.stop("worker")
         folder.write_result(client, job_id, prefix)
