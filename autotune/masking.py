@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import re
 import shlex
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -54,7 +55,7 @@ _VALUE = re.compile(
 _SCALAR = re.compile(r"""(?:[&!]\S*\s+)*(?:"(.*)"|'(.*)'|[|>][^\n]*\s*(.*\S)\s*|(.*))""", re.S)
 _ASSIGNMENT = re.compile(r"([\w.+-]+)=(.*)", re.S)
 # These bound the time that any text can take.
-_MAX_PARSED_CHARS, _MAX_SECRET_CHARS, _MAX_TRACKED = 200_000, 4000, 200
+_MAX_PARSED_CHARS, MAX_SECRET_CHARS, _MAX_TRACKED = 200_000, 4000, 200
 
 
 @lru_cache(4096)
@@ -92,7 +93,7 @@ def _text_spans(text: str, name: str) -> Iterator[Span]:
     for found in _NAME.finditer(text):
         if found.start() < secret_end or not _kind(found[0]):
             continue
-        value = _VALUE.match(text, found.end(), found.end() + _MAX_SECRET_CHARS)
+        value = _VALUE.match(text, found.end(), found.end() + MAX_SECRET_CHARS)
         if value and _is_secret(found[0], value[value.lastindex or 0]):
             secret_end = value.end()
             yield _group_span(value)
@@ -243,6 +244,11 @@ def scrub(data: Data, secrets: Collection[str] = ()) -> Data:
 
     clean: Data = _map_texts(data, change)
     return clean
+
+
+def without_secrets(text: str) -> str:
+    """Scrub this process's output. Do so before cutting it, since a part of a secret is not recognised."""
+    return scrub(text, secret_variables(os.environ))
 
 
 def without_known_shapes(message: str) -> str:

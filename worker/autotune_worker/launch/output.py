@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import autotune_worker
+from autotune.masking import MAX_SECRET_CHARS, without_secrets
 from autotune.protocol import MAX_LOG_CHARS
 
 TAIL_CHARS = 4000
@@ -20,8 +21,11 @@ def _end_of(path: Path, size: int) -> str:
     if not path.exists():
         return ""
     with path.open("rb") as file:
-        file.seek(max(path.stat().st_size - size, 0))
-        return file.read().decode(errors="replace")
+        start = file.seek(max(path.stat().st_size - size - MAX_SECRET_CHARS, 0))
+        text = file.read().decode(errors="replace")
+    # The read may start inside a secret, whose tail is then not recognised, so its start is dropped.
+    margin = without_secrets(text[:MAX_SECRET_CHARS]) if start else ""
+    return without_secrets(text)[len(margin) :][-size:]
 
 
 def read_logs(files: Sequence[Sequence[str]]) -> str:

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.links import Links
+from autotune.masking import without_secrets
 from autotune.processes import die_with_parent, set_process_name
 from autotune.values import Device
 from autotune_worker.launch import progress
@@ -176,7 +177,7 @@ def deliver(rank: Rank, work: Callable[[], Any]) -> None:
             result = work()
         except Exception as error:
             traceback.print_exc()
-            first_line = next(iter(str(error).strip().splitlines()), "")
+            first_line = without_secrets(next(iter(str(error).strip().splitlines()), ""))
             result = Raised(f"{type(error).__name__}: {first_line}"[:500], _is_machine_fault(error))
         sys.stdout.flush()
         sys.stderr.flush()

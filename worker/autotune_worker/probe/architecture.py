@@ -10,6 +10,7 @@ from autotune.errors import BadInput, suggest
 from autotune.facts import Architecture, ModelKind
 from autotune.jobs.hub import fetch_config
 from autotune.jobs.rules import check_config
+from autotune.masking import without_secrets
 from autotune.spec import Job
 from autotune.spec.floats import decode_floats, encode_infinity
 from autotune.spec.quantization import stored_quantization
@@ -82,4 +83,4 @@ def resolve(job: Job) -> Architecture:
 
 
 def brief(error: Exception) -> str:
-    return " ".join(str(error).split())[:300] or type(error).__name__
+    return " ".join(without_secrets(str(error)).split())[:300] or type(error).__name__
