@@ -251,6 +251,15 @@ def without_secrets(text: str) -> str:
     return scrub(text, secret_variables(os.environ))
 
 
+def one_line(text: str) -> str:
+    """Return a library's or a server's words, short enough to quote in a message."""
+    return " ".join(without_secrets(text).split())[:300]
+
+
+def brief(error: BaseException) -> str:
+    return one_line(str(error)) or type(error).__name__
+
+
 def without_known_shapes(message: str) -> str:
     """Scrub an error message by shape alone, since its sentences may begin with a name and a colon."""
     return _replaced(message, map(_group_span, _SHAPES.finditer(message)), lambda _: "***")

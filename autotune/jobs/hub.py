@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import BadInput, Failure
+from autotune.masking import brief, one_line
 from autotune.spec.text import read_document
 
 
@@ -43,9 +44,9 @@ def _explained(hub_id: str, error: BaseException) -> Exception:
 
     # The client words most failures as a bad connection, and keeps the real one as their cause.
     error = (isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__) or error
-    cause, status = " ".join(str(error).split())[:300] or type(error).__name__, 0
+    cause, status = brief(error), 0
     if isinstance(error, errors.HfHubHTTPError):
-        status, said = error.response.status_code, " ".join((error.server_message or "").split())[:300]
+        status, said = error.response.status_code, one_line(error.server_message or "")
         cause = f"the hub answered {status} {error.response.reason_phrase}{f': {said}' * bool(said)}"
     problem = f"model.hf is {hub_id}, whose config.json could not be fetched ({cause})"
     if isinstance(error, errors.OfflineModeIsEnabled):

@@ -27,6 +27,14 @@ def test_a_refusal_keeps_the_hub_s_reason(tmp_path, status, code, kind):
     assert (raised.type, "connection" in str(raised.value)) == (kind, False)
 
 
+def test_the_hub_s_reason_is_not_cut_inside_a_secret(tmp_path, monkeypatch):
+    monkeypatch.setenv("AUTOTUNE_SECRET_1", secret := "QZ" * 20)
+    monkeypatch.setattr("tests.support.hub.REASON", "." * 280 + secret)
+    with hub_answering([403], tmp_path), pytest.raises(HubForbidden) as raised:
+        fetch_config("some/model")
+    assert ".***" in str(raised.value) and "QZ" not in str(raised.value)
+
+
 def test_a_busy_hub_is_asked_again(tmp_path):
     with hub_answering([429, 503, 502, 200], tmp_path):
         assert fetch_config("some/model") == PRESETS["tiny"]

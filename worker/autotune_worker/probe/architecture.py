@@ -10,7 +10,7 @@ from autotune.errors import BadInput, suggest
 from autotune.facts import Architecture, ModelKind
 from autotune.jobs.hub import fetch_config
 from autotune.jobs.rules import check_config
-from autotune.masking import without_secrets
+from autotune.masking import brief
 from autotune.spec import Job
 from autotune.spec.floats import decode_floats, encode_infinity
 from autotune.spec.quantization import stored_quantization
@@ -80,7 +80,3 @@ def resolve(job: Job) -> Architecture:
         for token in ("pad_token_id", "decoder_start_token_id"):
             settings[token] = getattr(config, token, None) or 0
     return Architecture(config=settings, kind=kind, block_classes=(), parameters=1)
-
-
-def brief(error: Exception) -> str:
-    return " ".join(without_secrets(str(error)).split())[:300] or type(error).__name__

@@ -8,7 +8,7 @@ import traceback
 import transformers
 
 from autotune.facts import Architecture
-from autotune_worker.probe.architecture import brief
+from autotune.masking import brief
 from autotune_worker.training.models import make_config
 
 _FIELD = re.compile(r'config(?:\.|, ")(\w+)')

@@ -12,6 +12,7 @@ from autotune.errors import BadInput
 from autotune.facts import ModelFacts, Script, Workload
 from autotune.jobs.live import completed
 from autotune.links import Links
+from autotune.masking import brief
 from autotune.spec import Job
 from autotune.trainers.commands import take_apart
 from autotune.trainers.frameworks.arguments import ACCUMULATION, MICRO_BATCH
@@ -24,7 +25,6 @@ from autotune_worker.attach.reading import Reading, Stopped
 from autotune_worker.emulation import emulate
 from autotune_worker.launch.program import CommandProbe, NeedsWeights
 from autotune_worker.launch.rank import Rank
-from autotune_worker.probe.architecture import brief
 from autotune_worker.probe.describe import describe_model
 from autotune_worker.probe.user_model import live_model, quantization_of
 from autotune_worker.switches import checkpointing

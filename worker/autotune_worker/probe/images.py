@@ -7,8 +7,8 @@ import torch
 
 from autotune.errors import BadInput
 from autotune.facts import ImageInput
+from autotune.masking import brief
 from autotune.spec import Job
-from autotune_worker.probe.architecture import brief
 
 _FIELD = "model.images"
 

@@ -9,8 +9,8 @@ from torch.distributed.fsdp import FSDPModule
 
 from autotune.errors import BadInput
 from autotune.facts import Architecture, ModelKind, Script
+from autotune.masking import brief
 from autotune.spec import Job
-from autotune_worker.probe.architecture import brief
 from autotune_worker.training.models import AUTO_CLASSES, trainable_dtype
 from autotune_worker.user_code import factory
 
