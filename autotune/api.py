@@ -8,8 +8,6 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from autotune.client import Client
 from autotune.configs.findings import Review
 from autotune.cost.memory import fits
@@ -17,6 +15,7 @@ from autotune.errors import BadInput, Failure
 from autotune.jobs.loading import JobSource, load_for_estimate, load_inputs, load_without_baseline, read_user_file
 from autotune.jobs.parse import parse_job
 from autotune.jobs.training_file import job_of_training_file
+from autotune.local.launching import read_result
 from autotune.local.outputs import OutputFolder, fetch_result, output_names, user_file_mode
 from autotune.local.probe import probe_facts
 from autotune.local.progress import follow
@@ -157,12 +156,7 @@ def apply(model: Any, tuned: PathLike | Result, engine: EngineName | None = None
     and `plain` takes `best_plain`.
     """
     if not isinstance(tuned, Result):
-        path = Path(tuned, "result.json")
-        try:
-            tuned = Result.model_validate_json(path.read_bytes())
-        except (OSError, ValidationError) as error:
-            problem = error.strerror if isinstance(error, OSError) else "it is no result of Autotune's"
-            raise BadInput("tuned", f"{path} cannot be read: {problem}; give the folder of `--out`") from None
+        tuned = read_result(Path(tuned), "tuned")
     if not (best := tuned.best_plain if plain else tuned.best_by_engine.get(engine) if engine else tuned.best):
         raise BadInput("tuned", f"job {tuned.id} is {tuned.state}, and has no such config that has run")
     pkgutil.resolve_name("autotune.edits.model:edit")(model, best.config.knobs)

@@ -102,6 +102,8 @@ class Knob:
     """These launchers can express it."""
     by_edit: bool = False
     """Under any other launcher, `autotune.apply` can set it."""
+    by_launch: bool = False
+    """Whether `autotune launch` can make its edit in the user's own Trainer."""
     clashes_with: str | None = None
     """It is combined with this other knob only if the job lists both."""
     excludes: tuple[str, ...] = ()

@@ -57,6 +57,8 @@ class Switches(Frozen):
     liger_loss: bool = False
     chunked_loss: bool = False
     checkpoints_by_block: bool = False
+    joins_samples: bool = omitted(False)
+    """Whether it can take several samples in one row, with none seeing another."""
     float8_elements: Whole = omitted(0)
     """These are the weights of the layers that would multiply in float8."""
     vocabulary: Whole = 0
@@ -122,6 +124,26 @@ class Loader(Frozen):
     sample_bytes: Whole
 
 
+class Samples(Frozen):
+    """The lengths of some of Trainer's samples, drawn at random."""
+
+    lengths: Annotated[tuple[Count, ...], Field(min_length=1, max_length=256)]
+    """Evenly spaced quantiles."""
+    per_row: Annotated[float, Field(ge=1, le=2**20)] = 1
+    """Samples in each row that the trainer counts as one. Packing makes this more than 1."""
+    padded: bool = True
+    fixed_width: Count | None = None
+    """The length to which every batch is padded, if there is one."""
+
+    @property
+    def row_tokens(self) -> float:
+        return self.per_row * sum(self.lengths) / len(self.lengths)
+
+    @property
+    def are_ragged(self) -> bool:
+        return self.lengths[0] < (self.fixed_width or self.lengths[-1])
+
+
 class Script(Frozen):
     """How the user's command trains."""
 
@@ -156,6 +178,9 @@ class Script(Frozen):
     batch_dependence: str | None = omitted()
     """Why its loss may change with the micro-batch."""
     loader: Loader | None = omitted()
+    samples: Samples | None = omitted()
+    cutting_obstacle: str | None = omitted()
+    """What its steps lack to be cut into other passes."""
     workload: Workload | None = omitted()
 
     @property
@@ -200,6 +225,10 @@ class Architecture(Frozen):
     @property
     def loader(self) -> Loader | None:
         return self.script.loader if self.script else None
+
+    @property
+    def samples(self) -> Samples | None:
+        return self.script.samples if self.script else None
 
 
 class ModelFacts(Architecture):

@@ -12,6 +12,7 @@ from pydantic import Field, SerializerFunctionWrapHandler, create_model, model_s
 from autotune.declarations import EngineDeclaration, Knob, Shape
 from autotune.declarations import KnobValue as KnobValue
 from autotune.parallel import Layout, ParallelDims
+from autotune.passes import Passes
 from autotune.values import Count, EngineName, Frozen, Whole
 
 Stage = Annotated[Whole, Field(le=3)]
@@ -197,6 +198,10 @@ class Config(_Fields):
     def layout(self) -> Layout:
         return _layout(_degrees(self.__dict__))
 
+    @property
+    def passes(self) -> Passes:
+        return Passes.of(self.__dict__)
+
     def dims(self, ranks: int) -> ParallelDims:
         layout = self.layout
         copy = (self.shard_group_size or ranks) if self.stage else layout.sample_ranks
@@ -232,7 +237,7 @@ class Config(_Fields):
     @property
     def label(self) -> str:
         """Return the knobs that matter most, in a few words."""
-        parts = [self.method, f"{self.micro_batch} x {self.grad_accum}"]
+        parts = [self.method] if self.token_budget else [self.method, f"{self.micro_batch} x {self.grad_accum}"]
         labels = {name: KNOBS[name].label(value) for name, value in self.knobs.items()}
         parts += filter(
             None, (labels[name] for name in sorted(labels, key=lambda name: name not in _OPTIONAL or name in _switches))

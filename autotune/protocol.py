@@ -18,7 +18,7 @@ API = "/api/v1"
 MAX_LOG_CHARS = 64_000
 MAX_PAGE = 1000
 PROBE_TIMEOUT_S = 300
-PROTOCOL = 4
+PROTOCOL = 5
 """Version of these messages. A server works only with workers and clients of its own version."""
 PROTOCOL_HEADER = "Autotune-Protocol"
 WORKER_ID = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$"
@@ -132,6 +132,16 @@ class WorkerStatus(Registration):
     last_seen_at: float
 
 
+class Edits(Frozen):
+    """What `autotune launch` changes in the processes of the user's command."""
+
+    knobs: dict[str, Any] = Field(default_factory=dict)
+    arguments: dict[str, Any] = Field(default_factory=dict)
+    """TrainingArguments that the script takes no flag for."""
+    ranks: Count
+    seq_len: Count
+
+
 class Assignment(Frozen):
     """This is a leased piece of work: the job's probe if there is no plan, else a trial."""
 
@@ -146,8 +156,8 @@ class Assignment(Frozen):
     command: str | None = None
     """A launch trial runs this, exactly as it would be printed."""
     files: dict[str, str] = Field(default_factory=dict)
-    in_code: dict[str, Any] = Field(default_factory=dict)
-    """TrainingArguments that the answer would tell the user to put into their script."""
+    edits: Edits | None = None
+    """What `autotune launch` would change in the command's processes."""
     attempt: str = ""
     """The nodes of one attempt share this."""
     node_rank: int = 0

@@ -9,11 +9,11 @@ from autotune.facts import Machine, Workload
 from autotune.knobs import Config
 from autotune.links import Links
 from autotune.proof import Proof
-from autotune.protocol import JobError, JobState
+from autotune.protocol import Edits, JobError, JobState
 from autotune.trial import Fidelity, Trial
 from autotune.values import EngineName, Frozen, omitted
 
-PLAIN_FOLDER = "plain/"
+PLAIN_FOLDER, FLAGS_ONLY_FOLDER = "plain/", "flags-only/"
 NOT_COVERED = ("loading a checkpoint", "evaluation", "saving")
 
 
@@ -56,6 +56,8 @@ class Launch(Frozen):
     """These are the differences from the baseline."""
     in_code: dict[str, Any] = omitted({})
     """The TrainingArguments that `calls` set in a script of the user's."""
+    edits: Edits | None = omitted()
+    """With these, `command` runs through `autotune launch`."""
     launcher: str = omitted("trainer")
     """This is the job's `search.launcher`, which decides among `command`, `accelerate_command` and `python`."""
 
@@ -128,6 +130,8 @@ class Result(Frozen):
     best_by_engine: dict[EngineName, Trial] = Field(default_factory=dict)
     best_plain: Trial | None = None
     """This is the best trial with no compilation and no fused kernel."""
+    best_flags_only: Trial | None = omitted()
+    """The best launch trial that needs no Autotune while it trains."""
     baseline: Trial | None = None
     speedup: float | None = None
     """This is the best's throughput over the baseline's."""
@@ -150,6 +154,8 @@ class Result(Frozen):
     launch_by_engine: dict[EngineName, Launch] = Field(default_factory=dict)
     launch_plain: Launch | None = None
     """This launches `best_plain` from the folder `plain/`. It is null if the winner is plain itself."""
+    launch_flags_only: Launch | None = omitted()
+    """Launches `best_flags_only` from the folder `flags-only/`. Null if the winner needs no edits itself."""
     finalists: tuple[Finalist, ...] = ()
     model_flops_utilisation: float | None = None
     warnings: tuple[str, ...] = ()

@@ -4,10 +4,13 @@ python -m benchmarks.launch_trials full --record FOLDER    # on a GPU; the model
 python -m benchmarks.launch_trials                         # anywhere: print the recordings
 
 `full` and `lora` then train 104 steps with the printed command, under a cap of the promised peak plus the headroom.
+The rivals of `benchmarks.rivals` then train on the same rows.
 `70b` has no weights and is emulated on 64 GPUs, so its winner is run once more as a synthetic trial.
 """
 
 import argparse
+import ast
+import itertools
 import json
 import multiprocessing
 import os
@@ -30,6 +33,8 @@ from autotune.spec.presets import PRESETS
 from benchmarks.rig import DATA, Rig, brief, save
 
 _ROWS, _LOGGED_EVERY, _TIMED_STEPS = 1536, 8, 104
+# A rival runs each step as one pass, which a later step of long samples would not fit.
+_RIVAL_STEPS, _NO_CAP_GIB = 32, 10**6
 _COMMON = {"model_name_or_path": "checkpoint", "dataset_name": "rows", "output_dir": "run", "save_strategy": "no"}
 _COMMON |= {"train_sampling_strategy": "sequential", "report_to": "none"}
 _QWEN3_4B = PRESETS["qwen3-0.6b"] | {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}
@@ -98,29 +103,58 @@ def write_inputs(folder: Path, workload: Workload) -> list[int]:
     return lengths
 
 
-def train(folder: Path, result: Result, lengths: list[int]) -> dict[str, Any]:
-    """Run the printed command. Trainer's log lines give the times, from the first of them on."""
-    assert result.launch and result.workload and result.workload.global_batch
-    printed = instructions(result.launch, result.files, Path("tuned")).command
-    last = _LOGGED_EVERY + _TIMED_STEPS
-    cap_gib = Summary(result).peak_gib / (1 - _HEADROOM)
-    outside_gib = (result.best and result.best.outside_gib) or 0
+def _timed(
+    words: list[str], folder: Path, lengths: list[int], batch: int, cap_gib: float, path: str = ""
+) -> dict[str, Any]:
+    """Run a training command. Trainer's log lines give the times, from the first of them on."""
     (folder / "cap").mkdir(exist_ok=True)
-    (folder / "cap" / "sitecustomize.py").write_text(_CAP.format(gib=cap_gib - outside_gib))
-    path = os.pathsep.join(filter(None, [str(folder / "cap"), os.environ.get("PYTHONPATH")]))
-    words = ["env", "PYTHONUNBUFFERED=1", f"PYTHONPATH={path}", *shlex.split(printed), "--max_steps", str(last)]
-    with subprocess.Popen(words, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
+    (folder / "cap" / "sitecustomize.py").write_text(_CAP.format(gib=cap_gib))
+    paths = path, str(folder / "cap"), str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")
+    env = {"PYTHONUNBUFFERED": "1", "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    env |= {"UNSLOTH_DISABLE_STATISTICS": "1"}
+    started = time.perf_counter()
+    with subprocess.Popen(
+        ["env", *words], cwd=folder, env=os.environ | env, stdout=subprocess.PIPE, text=True
+    ) as process:
         assert process.stdout
         lines = [(time.perf_counter(), line) for line in process.stdout]
-    logged_at = [moment for moment, line in lines if line.startswith("{'loss'")]
+    logs = [(moment, ast.literal_eval(line)) for moment, line in lines if line.startswith("{'loss'")]
+    if process.returncode:
+        return {"failed_after_steps": len(logs) * _LOGGED_EVERY}
     figures = [tuple(map(int, line.split()[1:])) for _, line in lines if line.startswith("memory ")]
     reserved, retries = max(figures, default=(0, 0))
-    memory = {"cap_gib": cap_gib, "peak_gib": reserved / 2**30 + outside_gib, "retries": retries}
-    batch = result.workload.global_batch
-    tokens = sum(lengths[row % len(lengths)] for row in range(_LOGGED_EVERY * batch, last * batch))
-    assert len(logged_at) == last // _LOGGED_EVERY, "the printed command did not train to its end"
-    speed = tokens / (logged_at[-1] - logged_at[0])
-    return {"command": printed, "steps": _TIMED_STEPS, "tokens_per_s": speed, **memory}
+
+    def speed(last_log: int) -> float:
+        rows = range(_LOGGED_EVERY * batch, (last_log + 1) * _LOGGED_EVERY * batch)
+        return sum(lengths[row % len(lengths)] for row in rows) / (logs[last_log][0] - logs[0][0])
+
+    return {
+        "steps": (len(logs) - 1) * _LOGGED_EVERY,
+        "tokens_per_s": speed(len(logs) - 1),
+        "early_tokens_per_s": speed(_RIVAL_STEPS // _LOGGED_EVERY - 1),
+        "first_log_s": round(logs[0][0] - started, 1),
+        "log_intervals_s": [round(after[0] - before[0], 3) for before, after in itertools.pairwise(logs)],
+        "grad_norms": [float(log["grad_norm"]) for _, log in logs],
+        "peak_gib": reserved / 2**30,
+        "retries": retries,
+    }
+
+
+def train(folder: Path, result: Result, lengths: list[int]) -> dict[str, Any]:
+    """Run the printed command, under a cap of the promised peak plus the headroom."""
+    assert result.launch and result.workload and result.workload.global_batch
+    printed = instructions(result.launch, result.files, Path("tuned")).command
+    more = [*(["--"] if result.launch.edits else []), "--max_steps", str(_LOGGED_EVERY + _TIMED_STEPS)]
+    cap_gib = Summary(result).peak_gib / (1 - _HEADROOM)
+    outside_gib = (result.best and result.best.outside_gib) or 0
+    run = _timed([*shlex.split(printed), *more], folder, lengths, result.workload.global_batch, cap_gib - outside_gib)
+    assert run.get("steps") == _TIMED_STEPS, "the printed command did not train to its end"
+    return run | {"command": printed, "cap_gib": cap_gib, "peak_gib": run["peak_gib"] + outside_gib}
+
+
+def rival(name: str, folder: Path, workload: Workload, lengths: list[int], path: str = "") -> dict[str, Any]:
+    words = [sys.executable, "-m", "benchmarks.rivals", name, str(_RIVAL_STEPS)]
+    return _timed(words, folder, lengths, workload.micro_batch * workload.grad_accum, _NO_CAP_GIB, path)
 
 
 def synthetic(folder: Path, result: Result, workload: Workload) -> dict[str, Any]:
@@ -131,7 +165,7 @@ def synthetic(folder: Path, result: Result, workload: Workload) -> dict[str, Any
     return brief(rig.run(candidates, result.best.config, timeout_s=150))
 
 
-def record(name: str, folder: Path, file: Path, max_minutes: float) -> None:
+def record(name: str, folder: Path, file: Path, max_minutes: float, unsloth: str | None) -> None:
     workload = WORKLOADS[name]
     folder.mkdir(parents=True, exist_ok=True)
     # In a child, so that this process never holds the GPU.
@@ -145,7 +179,13 @@ def record(name: str, folder: Path, file: Path, max_minutes: float) -> None:
     recording = {"wall_s": round(time.time() - started), **result.model_dump(mode="json", exclude=left_out)}
     save(file, recording)
     check = synthetic(folder, result, workload) if workload.gpus > 1 else train(folder, result, lengths)
-    save(file, recording | {"check": check})
+    recording |= {"check": check, "rivals": {}}
+    save(file, recording)
+    rivals = {"unsloth": unsloth, "by_hand": "" if name in ("full", "lora") else None}
+    for who, path in rivals.items():
+        if path is not None:
+            recording["rivals"][who] = rival(who, folder, workload, lengths, path)
+            save(file, recording)
 
 
 def report(file: Path) -> None:
@@ -167,6 +207,13 @@ def report(file: Path) -> None:
         print(
             "  They peaked at {peak_gib:.1f} GiB under a cap of {cap_gib:.1f}, with {retries} retries".format(**check)
         )
+    for name, run in recording.get("rivals", {}).items():
+        if "tokens_per_s" in run:
+            speeds = f"{run['tokens_per_s']:,.0f} tokens/s in {run['peak_gib']:.1f} GiB"
+            ratio = check["early_tokens_per_s"] / run["tokens_per_s"]
+            print(f"  {name}: {speeds}; on the same {run['steps']} steps, the answer is {ratio:.2f}x that")
+        else:
+            print(f"  {name} failed after {run['failed_after_steps']} steps")
     if dry_s := sum(trial.dry_run.seconds for trial in result.trials if trial.dry_run):
         print(f"  Dry runs took {dry_s:.0f} s, which is {dry_s / recording['wall_s']:.0%} of the job")
 
@@ -177,10 +224,11 @@ def main() -> None:
     parser.add_argument("--record", type=Path, metavar="FOLDER")
     parser.add_argument("--data", type=Path, default=DATA, help="Where the recordings lie.")
     parser.add_argument("--max-minutes", type=float, default=20)
+    parser.add_argument("--unsloth", metavar="FOLDER", help="Where `pip install --target` has put Unsloth.")
     arguments = parser.parse_args()
     if arguments.record:
         file = arguments.data / f"launch-{arguments.name}.json"
-        record(arguments.name, arguments.record.absolute(), file, arguments.max_minutes)
+        record(arguments.name, arguments.record.absolute(), file, arguments.max_minutes, arguments.unsloth)
     for file in sorted(arguments.data.glob(f"launch-{arguments.name or '*'}.json")):
         report(file)
 

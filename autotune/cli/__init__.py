@@ -10,6 +10,7 @@ from autotune.cli.check import check
 from autotune.cli.doctor import doctor
 from autotune.cli.estimate import estimate
 from autotune.cli.job import job
+from autotune.cli.launch import launch
 from autotune.cli.plan import plan
 from autotune.cli.profile import profile
 from autotune.cli.run import run
@@ -23,7 +24,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (run, scale, estimate, plan, check, job, doctor, *remote.COMMANDS):
+for command in (run, launch, scale, estimate, plan, check, job, doctor, *remote.COMMANDS):
     app.command()(command)
 # Whatever follows the script's name is the script's.
 for wrapper in (script, profile):

@@ -12,7 +12,8 @@ from autotune.local.progress import PURPOSES, origin
 from autotune.report.instructions import instructions
 from autotune.report.summary import Bar, Figure, Memory, Summary
 from autotune.report.words import batch_legend
-from autotune.result import Launch, Result
+from autotune.result import FLAGS_ONLY_FOLDER, Launch, Result
+from autotune.trial import Trial
 
 # A terminal cannot fold, so smaller terms and further warnings wait for --details.
 _TERMS, _WARNINGS = 4, 5
@@ -119,8 +120,21 @@ def _show_launch(launch: Launch, result: Result, out: Path | None) -> None:
     paragraph(steps.lead)
     _show_code(steps.command)
     paragraph(steps.note, "dim")
+    if result.best_flags_only and result.launch_flags_only:
+        _show_flags_only(result.best_flags_only, result.launch_flags_only, result, out)
     if steps.files and not out:
         paragraph(f"`autotune best {result.id}` prints {launch.file}, and the job's page has every file.", "dim")
+
+
+def _show_flags_only(trial: Trial, launch: Launch, result: Result, out: Path | None) -> None:
+    if trial.purpose == "baseline":
+        paragraph("Without Autotune at training time, nothing that was tried beat your own config.", "dim")
+        return
+    files = {name: result.files[FLAGS_ONLY_FOLDER + name] for name in launch.files}
+    steps = instructions(launch, files, out and out / FLAGS_ONLY_FOLDER)
+    speed = f"{trial.speed:,.0f} tokens/s ({trial.config.label})"
+    paragraph(f"Without Autotune at training time, the best is {speed}. {steps.lead}", "dim")
+    say("\n".join(INDENT * 2 + line for line in (*steps.calls, steps.command)), "dim")
 
 
 def _row(each: Bar, most: float, *, first: bool) -> tuple[object, ...]:

@@ -21,6 +21,7 @@ Synthetic = Annotated[
 Emulate = Annotated[bool, typer.Option("--emulate", help="Let one device play one rank of the cluster.")]
 MaxTrials = Annotated[int | None, typer.Option(min=1, help="The search runs at most this many trials.")]
 MaxMinutes = Annotated[float | None, typer.Option(min=0.01, help="Trials take at most this long.")]
+NoEdits = Annotated[bool, typer.Option("--no-edits", help="Try only answers that need no `autotune launch`.")]
 Out = Annotated[Path, typer.Option(help="The folder for the result. Run again with it to resume.")]
 Fresh = Annotated[
     bool, typer.Option("--fresh", help="Discard the job in that folder. The search still starts from earlier jobs.")
@@ -41,4 +42,6 @@ def on_gpus(
     if not is_training_file(file):
         flag = "--" + given[0].replace("_", "-")
         raise BadInput(flag, f"{flag} is for a training file, and {file} is none; set it in the job")
+    if search.pop("no_edits", None):
+        search["edits"] = False
     return AmendedFile(file, gpus, search, task, emulate)

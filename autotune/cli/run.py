@@ -16,6 +16,7 @@ from autotune.cli.options import (
     JobFile,
     MaxMinutes,
     MaxTrials,
+    NoEdits,
     Out,
     Synthetic,
     Task,
@@ -33,6 +34,7 @@ def run(
     task: Task = None,
     synthetic: Synthetic = False,
     emulate: Emulate = False,
+    no_edits: NoEdits = False,
     max_trials: MaxTrials = None,
     max_minutes: MaxMinutes = None,
     ranks_per_device: Annotated[
@@ -41,7 +43,8 @@ def run(
     details: Details = False,
 ) -> None:
     """Run a job on this machine, and write its result and config files."""
-    job = on_gpus(job_file, gpus, task, emulate, synthetic=synthetic, max_trials=max_trials, max_minutes=max_minutes)
+    limits = {"max_trials": max_trials, "max_minutes": max_minutes}
+    job = on_gpus(job_file, gpus, task, emulate, synthetic=synthetic, no_edits=no_edits, **limits)
     finish(api.tune(job, out, fresh=fresh, ranks_per_device=ranks_per_device, raise_on_error=False), out, details)
 
 

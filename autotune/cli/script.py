@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from autotune import api
-from autotune.cli.options import Details, Emulate, Fresh, MaxMinutes, MaxTrials, Out
+from autotune.cli.options import Details, Emulate, Fresh, MaxMinutes, MaxTrials, NoEdits, Out
 from autotune.cli.run import finish
 from autotune.jobs.loading import TypedCommand
 from autotune.trainers.commands import take_apart
@@ -22,7 +22,7 @@ def typed_command(command: list[str], fields: Mapping[str, float | None], emulat
     typed = take_apart(command)
     # The worker must choose its GPUs, and load its libraries, under the same variables as the command would.
     os.environ.update(typed.env | ({"CUDA_VISIBLE_DEVICES": typed.gpus} if typed.gpus else {}))
-    return TypedCommand(tuple(command), {path: value for path, value in fields.items() if value}, emulate)
+    return TypedCommand(tuple(command), {path: value for path, value in fields.items() if value is not None}, emulate)
 
 
 def script(
@@ -34,6 +34,7 @@ def script(
     max_trials: MaxTrials = None,
     max_minutes: MaxMinutes = None,
     trial_timeout: Annotated[float | None, typer.Option(min=1, help="Seconds after which a trial is stopped.")] = None,
+    no_edits: NoEdits = False,
     out: Out = Path("out"),
     fresh: Fresh = False,
     details: Details = False,
@@ -46,6 +47,7 @@ def script(
         "search.max_trials": max_trials,
         "search.max_minutes": max_minutes,
         "search.trial_timeout_s": trial_timeout,
+        "search.edits": False if no_edits else None,
     }
     source = typed_command(command, fields, emulate)
     finish(api.tune(source, out, fresh=fresh, raise_on_error=False), out, details)

@@ -94,7 +94,8 @@ def estimate(config: Config, job: Job, facts: Facts, length_share: float = 1) ->
     engine, model, machine = ENGINES[config.engine], facts.model, facts.machine
     dims = job.dims(config)
     footprint = engine.footprint(config, job, rank_model(config, model))
-    step, samples = MicroStep(config, job, model), config.micro_batch * length_share / dims.context
+    full_rows = config.token_budget / job.training.seq_len if config.token_budget else config.micro_batch
+    step, samples = MicroStep(config, job, model), full_rows * length_share / dims.context
     during = (held | footprint.during(moment) for moment, held in step.moments(samples))
     cuda = machine.device == "cuda"
     state: Counter[str] = Counter(footprint.state)

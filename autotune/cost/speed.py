@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from autotune.cards import rates
+from autotune.cost.batches import typical_step
 from autotune.cost.layouts import exchange_s, rank_model
 from autotune.cost.network import links_for, network_s
 from autotune.cost.offload import host_elements, offload_s
@@ -52,23 +53,25 @@ def forecast(config: Config, job: Job, facts: Facts) -> Forecast:
     memory_rate = card.memory_gb_per_s * 1e9 * _MEMORY_EFFICIENCY
     flop_rate = (card.fp32_tflops if job.precision == "fp32" else card.half_tflops) * 1e12
     efficiency = _FAST_MATMUL_EFFICIENCY if flop_rate > _FAST_TFLOPS * 1e12 else _MATMUL_EFFICIENCY
-    samples = config.micro_batch * (job.training.typical_seq_len or job.training.seq_len) / job.training.seq_len
+    typical = typical_step(config, job, model)
+    samples, passes = typical.positions / job.training.seq_len, typical.passes
     dims, links, own = job.dims(config), links_for(job, facts), rank_model(config, model)
     samples /= dims.context
     shard = own.trainable_parameters / dims.state_shards
 
     step = MicroStep(config, job, model)
     work = step.work(samples)
-    pass_s = (work.flops / efficiency + work.attention_flops / _ATTENTION_EFFICIENCY) / flop_rate
+    attention_flops = work.attention_flops * typical.row_length / job.training.seq_len
+    pass_s = (work.flops / efficiency + attention_flops / _ATTENTION_EFFICIENCY) / flop_rate
     pass_s += work.traffic_bytes / memory_rate + work.copied_bytes / _HOST_COPY_BYTES_PER_S
     # Each micro-step reads the weights, then writes and accumulates their gradients.
     fixed_s = (4 * own.parameters + (24 if autocast else 12) * own.trainable_parameters) / memory_rate
     if dims.expert > 1:
         fixed_s *= own.block_parameters * model.blocks / (own.parameters - own.root_parameters)
-    overlapped, exposed = network_s(config, job, model, links)
+    overlapped, exposed = network_s(config.model_copy(update={"grad_accum": passes}), job, model, links)
     if links and config.layout.knobs:
         tokens = samples * job.training.seq_len
-        exposed += config.grad_accum * exchange_s(config, job, model, links, tokens, step.recomputed)
+        exposed += passes * exchange_s(config, job, model, links, tokens, step.recomputed)
     together = {
         "device": pass_s + fixed_s + work.operations * _KERNEL_TAIL_S,
         "host": work.operations * _LAUNCH_S * (1 + 0.4 * step.recomputed) + engine.hooks_s(config, model),
@@ -76,8 +79,8 @@ def forecast(config: Config, job: Job, facts: Facts) -> Forecast:
     }
     order = _OVERLAP[facts.machine.device]
     micro_s = sum(part**order for part in together.values()) ** (1 / order)
-    parts = {name: config.grad_accum * micro_s * (part / micro_s) ** order for name, part in together.items()}
-    parts["network"] += exposed + _CONTENTION * config.grad_accum * min(overlapped, together["device"])
+    parts = {name: passes * micro_s * (part / micro_s) ** order for name, part in together.items()}
+    parts["network"] += exposed + _CONTENTION * passes * min(overlapped, together["device"])
     if config.offload_optimizer:
         parts["offload"] = offload_s(config, job, facts)
         shard -= host_elements(config, job, facts)
@@ -88,6 +91,6 @@ def forecast(config: Config, job: Job, facts: Facts) -> Forecast:
     batch = job.samples_per_step(config)
     return Forecast(
         batch / step_s,
-        batch / (config.grad_accum * together["device"]),
+        batch / (passes * together["device"]),
         {name: part / step_s for name, part in parts.items()},
     )

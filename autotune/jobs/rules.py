@@ -164,7 +164,7 @@ def _check_method(job: Job) -> None:
                 raise BadInput(
                     field, f"{field} holds {text}, which is no name or regular expression: {error}"
                 ) from None
-    if job.search.edits and job.search.launcher not in PLAIN_LAUNCHERS:
+    if job.search.edits and job.search.launcher not in PLAIN_LAUNCHERS and not job.model.command:
         problem = f"search.edits is true, but {job.search.launcher} has no script of yours to edit"
         raise BadInput("search.edits", f"{problem}; remove it")
     if training.master_weights == "none" and job.precision == "fp16":

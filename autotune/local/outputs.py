@@ -20,20 +20,21 @@ from autotune.local.disks import raise_if_full, require_room
 from autotune.local.progress import say
 from autotune.masking import PLACEHOLDER, Secrets, is_distinctive, mask, scrub, unmasked, unmasked_command
 from autotune.report.instructions import SCRIPT_FILE, instructions
-from autotune.result import PLAIN_FOLDER, Result
+from autotune.result import FLAGS_ONLY_FOLDER, PLAIN_FOLDER, Result
 from autotune.spec import Job
 from autotune.trainers.exports import file_names
 from autotune.trainers.launchers import SBATCH_FILE
 from autotune.trainers.training_file import training_file_name
 
 _REPORTS = ("result.json", "report.html", "scale.json")
+_FOLDERS = ("", PLAIN_FOLDER, FLAGS_ONLY_FOLDER)
 FILE_NAMES = (
     "result.json",
     "report.html",
-    *(folder + name for folder in ("", PLAIN_FOLDER) for engine in ENGINES for name in file_names(engine)),
+    *(folder + name for folder in _FOLDERS for engine in ENGINES for name in file_names(engine)),
 )
 STATE_FOLDER = ".autotune"
-_SAFE_NAME = re.compile(r"\w[\w.-]*")
+_SAFE_NAME = re.compile(rf"({'|'.join(_FOLDERS)})\w[\w.-]*")
 
 
 def output_names(job: Job) -> tuple[str, ...]:
@@ -41,13 +42,13 @@ def output_names(job: Job) -> tuple[str, ...]:
     own = filter(None, (training_file_name(job, suffix) for suffix in ("", *(f"_{engine}" for engine in ENGINES))))
     names = [*(name + ending for name in own for ending in ("", ".diff")), *[SBATCH_FILE] * (job.hardware.nodes > 1)]
     script = [SCRIPT_FILE] if PLACEHOLDER.search(str(job.model.command)) else []
-    return *FILE_NAMES, *script, *(folder + name for folder in ("", PLAIN_FOLDER) for name in names)
+    return *FILE_NAMES, *script, *(folder + name for folder in _FOLDERS for name in names)
 
 
 def fetch_result(client: Client, job_id: str) -> Result:
     """Return the result, keeping only the files whose names are safe to use as paths."""
     result = client.result(job_id)
-    files = {name: text for name, text in result.files.items() if _SAFE_NAME.fullmatch(name.removeprefix(PLAIN_FOLDER))}
+    files = {name: text for name, text in result.files.items() if _SAFE_NAME.fullmatch(name)}
     return result.model_copy(update={"files": files})
 
 
@@ -107,8 +108,8 @@ class OutputFolder:
             unknown = self.mode is None or (has_training_file and name.endswith(".json"))
             files[name] = text, 0o600 if text != masked and unknown else self.mode
         steps = instructions(result.launch, result.files, folder) if result.launch else None
-        if steps and not steps.own_loop and PLACEHOLDER.search(steps.command):
-            files[SCRIPT_FILE] = f'#!/bin/sh\n{unmasked_command(steps.command, self.secrets)} "$@"\n', 0o700
+        if steps and not steps.own_loop and PLACEHOLDER.search(steps.whole_command):
+            files[SCRIPT_FILE] = f'#!/bin/sh\n{unmasked_command(steps.whole_command, self.secrets)} "$@"\n', 0o700
         return files
 
     def _mask_earlier_outputs(self) -> None:
@@ -142,9 +143,7 @@ class OutputFolder:
         files = self._exports(result, self.root / prefix)
         # It follows the files that it names. The report comes after it, being large enough to fill a disk.
         files["result.json"] = result.model_dump_json(indent=2) + "\n", None
-        earlier = [
-            each for each in self._written() if not prefix and each.rpartition("/")[0] in ("", PLAIN_FOLDER[:-1])
-        ]
+        earlier = [each for each in self._written() if not prefix and each[: each.rfind("/") + 1] in _FOLDERS]
         stale = dict.fromkeys((*FILE_NAMES, *(each for each in earlier if each not in _REPORTS)))
         for name in (each for each in stale if each not in files and each != "report.html"):
             self.remove(prefix + name)

@@ -18,7 +18,7 @@ from autotune.report.reuse import drew_on, reuse_findings
 from autotune.report.suggestions import explain_infeasible
 from autotune.report.warnings import warnings
 from autotune.report.waterfall import waterfall
-from autotune.result import NOT_COVERED, PLAIN_FOLDER, Environment, Finalist, Result, ResultFinding
+from autotune.result import FLAGS_ONLY_FOLDER, NOT_COVERED, PLAIN_FOLDER, Environment, Finalist, Result, ResultFinding
 from autotune.search import baseline
 from autotune.search.candidates import Candidates
 from autotune.search.holds import Holds
@@ -157,6 +157,14 @@ def build_result(
         if plain and plain is not best:
             update["launch_plain"], files = download_of(plain.trial, candidates, plain=True)
             update["files"] |= {PLAIN_FOLDER + name: text for name, text in files.items()}
+        if script:
+            by_flags = [choose([each for each in ranked if not each.config.needs_edits]), own]
+            fastest = max(filter(None, by_flags), key=lambda each: each.tokens_per_s, default=None)
+            if flags_only := fastest if best.config.needs_edits else best:
+                update["best_flags_only"] = flags_only.trial
+            if flags_only and update["launch"].edits:
+                update["launch_flags_only"], files = download_of(flags_only.trial, candidates, flags_only=True)
+                update["files"] |= {FLAGS_ONLY_FOLDER + name: text for name, text in files.items()}
         pick = kept or best
         update |= {"keep_baseline": bool(kept), "proof": holds.proof(pick.trial, trials)}
         findings = [

@@ -7,9 +7,13 @@ from autotune.trainers.rendering import Download, render
 from autotune.trial import Trial
 
 
-def download_of(trial: Trial, candidates: Candidates, *, plain: bool = False, runner_up: bool = False) -> Download:
+def download_of(
+    trial: Trial, candidates: Candidates, *, plain: bool = False, runner_up: bool = False, flags_only: bool = False
+) -> Download:
     """`runner_up` is another engine's best, whose files lie beside the winner's."""
     config, job, facts = trial.config, candidates.job, candidates.facts
+    if flags_only:
+        job = job.changed("search", edits=False)
     suffix = f"_{config.engine}" if runner_up else ""
     launch, files = render(config, job, facts.machine, facts.model, baseline=trial.purpose == "baseline", suffix=suffix)
     if plain and job.needs_apply(config):

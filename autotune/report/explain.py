@@ -27,6 +27,7 @@ def utilisation(best: Standing, candidates: Candidates) -> float | None:
     if not card or not facts.model.traced or not facts.model.plain.sample_flops:
         return None
     length_share = (job.training.typical_seq_len or job.training.seq_len) / job.training.seq_len
+    # On ragged data, this counts full rows' worth of real tokens.
     samples_per_s = best.tokens_per_s / job.sample_tokens(facts.model.kind == "encoder_decoder")
     cards = job.hardware.ranks / facts.machine.ranks_per_device
     peak = (card.fp32_tflops if job.precision == "fp32" else card.half_tflops) * 1e12 * cards

@@ -25,6 +25,10 @@ class Instructions:
     calls: tuple[str, ...]
     """These lines go into the script first."""
     command: str
+    whole_command: str
+    """The same, spelled out where `command` is only `autotune launch` and a folder."""
+    to_copy: tuple[str, ...]
+    """Files that the command looks for in the working folder."""
     own_loop: bool
     """`command` is Python for a loop of the user's own, and not a line for a shell."""
     note: str
@@ -63,11 +67,13 @@ def instructions(launch: Launch, texts: Mapping[str, str], folder: Path | None =
     # An accelerate file names DeepSpeed's, and looks for it in the working folder.
     linked = [name for name in offered if name not in named and any(name in texts.get(each, "") for each in named)]
     files, action = [*named, *linked], "train in a loop of your own" if own_loop else "run"
+    to_copy: tuple[str, ...] = ()
     if not files:
         lead = f"This config needs no file. {action.capitalize()}:"
     elif folder and not (linked or own_loop):
         command, lead = _from_folder(command, named, folder), "Run this where you train:"
     else:
+        to_copy = tuple(files)
         source = f" from {folder}" if folder else ""
         lead = f"Put {' and '.join(files)}{source} in the folder where you train, and {action}:"
     # Only a launch that does not know the user's script or trainer offers other ways as well.
@@ -76,9 +82,11 @@ def instructions(launch: Launch, texts: Mapping[str, str], folder: Path | None =
     )
     if launch.shards_weights and launch.accelerate_command and not own_loop:
         notes.append("Save with trainer.save_model(), since model.save_pretrained() would hold only one rank's part.")
+    by_folder = folder and launch.edits
     if FIRST_NODE in command:
         slurm = f" Under Slurm, {SBATCH_FILE} does that." * (SBATCH_FILE in offered)
-        notes.append(f"Run it on each node, with {FIRST_NODE} and {NODE_RANK} filled in.{slurm}")
+        filled = "set as variables" if by_folder else "filled in"
+        notes.append(f"Run it on each node, with {FIRST_NODE} and {NODE_RANK} {filled}.{slurm}")
     calls = () if own_loop else launch.calls
     if folder:
         tuned = f"autotune.apply(model, {json.dumps(str(folder), ensure_ascii=False)}"
@@ -86,10 +94,11 @@ def instructions(launch: Launch, texts: Mapping[str, str], folder: Path | None =
         calls = tuple(edited)
     elif any(_APPLY in each for each in (command, *calls)):
         notes.append('"tuned" stands for a folder that holds this job\'s result.json.')
-    if folder and PLACEHOLDER.search(command):
+    if folder and not by_folder and PLACEHOLDER.search(command):
         notes.append(f"Secrets are masked here, so run {folder / SCRIPT_FILE}, which is this command with them.")
     unfilled = [texts.get(SBATCH_FILE, "")] if folder else [command, *(texts.get(name, "") for name in offered)]
     if note := fill_in_note(*unfilled):
         notes.append(f"In {SBATCH_FILE}: {note}" if folder else note)
     others = tuple(name for name in offered if name not in files)
-    return Instructions(tuple(files), others, lead, calls, command, own_loop, " ".join(notes))
+    short = shlex.join(["autotune", "launch", str(folder)]) if by_folder else command
+    return Instructions(tuple(files), others, lead, calls, short, command, to_copy, own_loop, " ".join(notes))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from autotune.cost.batches import sample_tokens
 from autotune.cost.memory import fits
 from autotune.knobs import NO_KERNELS, Config
 from autotune.report.findings import Findings, found
@@ -34,7 +35,7 @@ def _against_plain(best: Standing, plain: Standing | None, trials: Sequence[Tria
     alike = (trial for trial in trials if code_of(trial.config) == code_of(best.config))
     if best.config.compile and (seconds := max(trial.compile_s or 0 for trial in alike)):
         job = candidates.job
-        tokens = job.samples_per_step(best.config) * job.sample_tokens(candidates.facts.model.kind == "encoder_decoder")
+        tokens = job.samples_per_step(best.config) * sample_tokens(job, candidates.facts.model)
         saved_s = tokens / plain.tokens_per_s - tokens / best.tokens_per_s if plain else 0
         yield found("compile_time", seconds=seconds)
         if saved_s > 0:

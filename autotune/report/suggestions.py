@@ -119,7 +119,8 @@ def _changes(job: Job, facts: Facts, margin: Margin) -> Findings:
 
     if not job.search.kernels and (config := _fitting(job.changed("search", kernels=True), facts, margin)):
         yield from [found("allow_kernels", config=config.label)] * (not config.plain)
-    if not job.allows_edits and (config := _fitting(job.changed("search", edits=True), facts, margin)):
+    lacks_edits = not (job.allows_edits or job.model.command)
+    if lacks_edits and (config := _fitting(job.changed("search", edits=True), facts, margin)):
         yield from [found("allow_edits", config=config.label)] * config.needs_edits
 
     with_drive = job.changed("hardware", nvme_path="/")

@@ -300,6 +300,9 @@ class Summary:
         if result.best_plain and result.launch_plain:
             title = "The best without compiled or fused kernels"
             found.append(Alternative("plain", title, result.best_plain, result.launch_plain))
+        if result.best_flags_only and result.launch_flags_only:
+            title = "The best without Autotune at training time"
+            found.append(Alternative("flags-only", title, result.best_flags_only, result.launch_flags_only))
         return found
 
     @property

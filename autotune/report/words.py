@@ -14,6 +14,8 @@ def in_words(config: Config) -> str:
 
 
 def batch_in_words(config: Config) -> str:
+    if config.token_budget:
+        return f"Each step keeps its samples, and a rank takes at most {config.token_budget:,} tokens at a time."
     samples = f"{config.micro_batch:,} sample{'s' * (config.micro_batch > 1)}"
     passes = f"{config.grad_accum:,} such passes make" if config.grad_accum > 1 else "one pass makes"
     return f'A rank takes {samples} at a time, and {passes} an optimizer step (written "{_batch(config)}").'
@@ -37,5 +39,5 @@ def workload_in_words(workload: Workload) -> str:
 
 def batch_legend(config: Config | None = None) -> str:
     """Return the sentence that explains the two numbers in a label, with this config as its example."""
-    example = _batch(config) if config else "8 x 4"
+    example = _batch(config) if config and not config.token_budget else "8 x 4"
     return f'In a config, "{example}" is the micro-batch of one rank x the micro-batches in one optimizer step.'

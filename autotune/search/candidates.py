@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from autotune.cost.batches import sample_tokens
 from autotune.cost.memory import Estimate, estimate, host_limit_gib, limit_gib
 from autotune.cost.network import links_for
 from autotune.cost.speed import forecast
@@ -12,8 +13,9 @@ from autotune.engines.registry import ENGINES
 from autotune.facts import Facts
 from autotune.knobs import NO_KERNELS, Config
 from autotune.parallel import Layout
+from autotune.passes import Passes
 from autotune.search.layouts import check_baseline
-from autotune.search.space import SHAPE, Space
+from autotune.search.space import SHAPE, Space, shape_of
 from autotune.search.surrogate import Features, features
 from autotune.spec import Job
 from autotune.trainers.baseline import baseline_config
@@ -74,7 +76,7 @@ class Candidates:
     def __getitem__(self, config: Config) -> Candidate:
         if not (candidate := self._known.get(config)):
             speed = forecast(config, self.job, self.facts)
-            tokens = self.job.sample_tokens(self.facts.model.kind == "encoder_decoder")
+            tokens = sample_tokens(self.job, self.facts.model)
             candidate = self._known[config] = Candidate(
                 config,
                 estimate(config, self.job, self.facts),
@@ -91,9 +93,7 @@ class Candidates:
         space = self.space
         usual = [config for family in space.families for config in space.starts(family)]
         # Of a shape's two starts, the lean one comes second.
-        leanest = {
-            (config.family, config.layout, config.plain, *map(config.knobs.get, SHAPE)): config for config in usual
-        }
+        leanest = {(config.family, config.plain, shape_of(config)): config for config in usual}
         tight = [each for each in leanest.values() if self[each].memory.peak_memory_gib > _NEAR * self.limit_gib]
         divided = [each for config in leanest.values() if config.offload_optimizer for each in self._divided(config)]
         partly = [each for config in leanest.values() for each in self._partly_checkpointed(config)]
@@ -133,7 +133,7 @@ class Candidates:
             and whole.memory.peak_memory_gib < _NEAR * self.limit_gib
         ):
             return []
-        shape = {knob: leanest.settings[knob] for knob in (*SHAPE, *NO_KERNELS, *Layout._fields)}
+        shape = {knob: leanest.settings[knob] for knob in (*SHAPE, *NO_KERNELS, *Layout._fields, *Passes._fields)}
         return self.space.placements(
             leanest.family, shape, unpinned=memory.host_memory_gib > _NEAR * self.host_limit_gib
         )

@@ -9,6 +9,7 @@ from autotune.engines.base import Choices
 from autotune.errors import BadInput
 from autotune.knobs import IMPLICIT_DEFAULTS, KNOBS, KnobValue, knobs_of, show
 from autotune.parallel import Layout
+from autotune.passes import Passes
 from autotune.trainers.frameworks.registry import FRAMEWORKS
 from autotune.values import EngineName
 
@@ -17,19 +18,20 @@ _ONLY_BY_TRAINER = ("ddp_bucket_cap_mb", "sync_each_batch")
 
 
 def choices_of(engine: EngineName, context: Context) -> Choices:
-    search, choices = context.job.search, {}
-    for name, knob in knobs_of(engine).items():
-        if name in Layout._fields:
-            continue
-        listed = search.space.values(name)
-        usual = tuple(value for value in knob.values(context) if not _lacks(knob, value, context))
-        if (script := context.model.script) and script.loop and knob.setting in _ONLY_BY_TRAINER:
-            usual = (knob.default,)
-        if name in IMPLICIT_DEFAULTS and usual == (knob.default,):
-            usual = ()
-        if (listed or usual) and context.job.can_set(knob):
-            choices[name] = tuple(knob.nearest_first(listed, usual[0])) if listed and usual else listed or usual
-    return choices
+    knobs = (knob for name, knob in knobs_of(engine).items() if name not in (*Layout._fields, *Passes._fields))
+    return {knob.name: values for knob in knobs if (values := allowed_values(knob, context))}
+
+
+def allowed_values(knob: Knob, context: Context) -> tuple[KnobValue, ...]:
+    listed = context.job.search.space.values(knob.name)
+    usual = tuple(value for value in knob.values(context) if not _lacks(knob, value, context))
+    if (script := context.model.script) and script.loop and knob.setting in _ONLY_BY_TRAINER:
+        usual = (knob.default,)
+    if knob.name in IMPLICIT_DEFAULTS and usual == (knob.default,):
+        usual = ()
+    if not context.job.can_set(knob):
+        return ()
+    return tuple(knob.nearest_first(listed, usual[0])) if listed and usual else listed or usual
 
 
 def _lacks(knob: Knob, value: KnobValue, context: Context) -> str | None:
@@ -39,11 +41,16 @@ def _lacks(knob: Knob, value: KnobValue, context: Context) -> str | None:
         return f"a key that {framework.title} does not have"
     if knob.name == "fused_loss" and context.model.chunked_head:
         return knob.obstacle(value, context)
-    if knob.edits(value) and context.job.model.own_code:
-        return "a model that Autotune builds itself, since it does not edit your code"
-    if knob.edits(value) and not context.job.allows_edits:
-        return "search.edits: true"
-    return knob.obstacle(value, context)
+    return (_edit_obstacle(knob, context) if knob.edits(value) else None) or knob.obstacle(value, context)
+
+
+def _edit_obstacle(knob: Knob, context: Context) -> str | None:
+    job, script = context.job, context.model.script
+    if knob.by_launch and script and script.trainer:
+        return None if job.allows_launch_edits else "search.edits: true"
+    if job.model.own_code:
+        return "a model that Autotune builds itself" + (", or a script on Trainer" if knob.by_launch else "")
+    return None if job.allows_edits or knob.name in Passes._fields else "search.edits: true"
 
 
 def _named_lacks(knob: Knob, values: list[KnobValue], context: Context) -> Iterator[tuple[KnobValue, str | None]]:

@@ -24,7 +24,8 @@ def code_of(config: Config) -> Hashable:
     # DDP, the one engine with autocast, cuts a whole model's graph where its buckets end.
     cuts = config.reduce_bucket_size if autocast else None
     whole = (config.engine, cuts, *map(config.knobs.get, IMPLICIT_DEFAULTS)) if _one_graph(config) else ()
-    return config.micro_batch, autocast, *switches, *whole
+    shapes = config.padding if config.passes.are_cut else config.micro_batch
+    return shapes, autocast, *switches, *whole
 
 
 class CompilePrices:

@@ -18,7 +18,7 @@ _RAN = ("ok", "pruned")
 _BLUR, _BLUR_MEASURED = 0.025, 0.015
 # Another length or another model corrects the estimate by no more than this, since a fixed error would be scaled too.
 _DISTANT_RATIOS = (0.85, 1.2)
-_implicit_knobs = attrgetter(*IMPLICIT_DEFAULTS)
+_implicit_knobs = attrgetter(*(name for name in IMPLICIT_DEFAULTS if name != "token_budget"))
 _known_kins: WeakKeyDictionary[Candidate, tuple[Any, ...]] = WeakKeyDictionary()
 
 

@@ -1,6 +1,7 @@
 """Compares each launch trial with the baseline, and holds the knobs that change the training at the user's values."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from autotune.dry_run import DryRun, compare_dry_runs
@@ -13,7 +14,7 @@ from autotune.trial import Trial
 
 _ENGINE_KNOBS = ("engine", "stage", "offload_optimizer")
 # In each of these, the likeliest causes come first.
-_BATCH_KNOBS = ("dataloader_workers", "micro_batch")
+_BATCH_KNOBS = ("dataloader_workers", "padding", "token_budget", "micro_batch")
 _DATA_KNOBS = (*_BATCH_KNOBS, *Layout._fields, *NO_KERNELS, *_ENGINE_KNOBS, "activation_checkpointing")
 _OUTPUT_KNOBS = (*Layout._fields, "family", "compile", *NO_KERNELS, "offload_optimizer", *_BATCH_KNOBS)
 _SUSPECTS: dict[Check, tuple[str, ...]] = {
@@ -34,6 +35,12 @@ _PREFIX = "it changes the training: "
 
 def _value(config: Config, knob: str) -> Any:
     return config.family if knob == "family" else config.settings.get(knob)
+
+
+def _is_set_alike(knob: str, one: Config, other: Config) -> bool:
+    """Cut steps compile their blocks in place, and others by Trainer's flag, so one says nothing of the other."""
+    same_way = knob != "compile" or one.passes.are_cut == other.passes.are_cut
+    return same_way and _value(one, knob) == _value(other, knob)
 
 
 def _public_name(knob: str) -> str:
@@ -114,14 +121,14 @@ class Holds:
     def _hold(self, knob: str, trial: Trial, difference: Difference) -> None:
         config, check, reason, named = trial.config, difference.check, difference.reason, _public_name(knob)
         assert reason
-        if self._own and check not in _OUTPUTS:
+        if self._own and check not in _OUTPUTS and knob != "padding":
             self._holds.append(keep(knob, self._own, check, reason, trial.number))
             return
-        # Another stage, or another way of compiling, may well keep the outputs.
+        # Another stage or way of compiling may well keep the outputs, and another padding the training.
         value, own = _value(config, knob), self._own and _value(self._own, named)
         ruled_out = config.method if knob == "family" else f"{knob} {show(value)}"
         held = Held(knob=named, value=own, ruled_out=ruled_out, check=check, reason=reason, trial=trial.number)
-        self._holds.append(Hold(held, lambda other: _value(other, knob) == value))
+        self._holds.append(Hold(held, partial(_is_set_alike, knob, config)))
 
     def _blame_second_cause(self, trial: Trial, listed: str) -> None:
         """A listed knob may hide another cause. That shows beside the simplest trial with the same listed value."""

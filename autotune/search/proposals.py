@@ -14,7 +14,7 @@ from autotune.search.compiling import CompilePrices
 from autotune.search.feasibility import Feasibility
 from autotune.search.holds import Holds
 from autotune.search.reuse.recall import Recall
-from autotune.search.space import SHAPE
+from autotune.search.space import shape_of
 from autotune.search.standings import standings
 from autotune.search.study import refinements
 from autotune.search.surrogate import Surrogate, expected_gain, noise_of
@@ -63,10 +63,6 @@ class Prospect:
     def appeal(self) -> float:
         """Return a score that favours a fast config that is likely to fit, and between equals the smaller."""
         return self.mean + 0.25 * math.log(self.chance) - 0.003 * self.fill
-
-
-def _shape(config: Config) -> tuple[object, ...]:
-    return config.layout, *map(config.knobs.get, SHAPE)
 
 
 class Proposer:
@@ -125,7 +121,7 @@ class Proposer:
     def _compiled_whole(self, leader: Config) -> list[Config]:
         """Return the leader's shape as a compiled model at every stage, since the stages then rank differently."""
         starts = (each.config for each in self.candidates.starts)
-        alike = (each for each in starts if each.compile and _shape(each) == _shape(leader))
+        alike = (each for each in starts if each.compile and shape_of(each) == shape_of(leader))
         return [self.space.make(each.family, each.settings | {"compile": "model"}) for each in alike]
 
     def _waiting(self) -> bool:

@@ -90,7 +90,7 @@ def _of_logs(candidates: Candidates, own: Config | None) -> Iterator[Hold]:
 
     def compiles_a_copy(config: Config) -> bool:
         """Under DDP, accelerate compiles the blocks of a copy, and TRL asks the original whether it is training."""
-        return config.compile == "blocks" and not config.uses_engine
+        return config.compile == "blocks" and not (config.uses_engine or config.passes.are_cut)
 
     if (script.by_trl if script else job.search.launcher == "trl") and not (own and compiles_a_copy(own)):
         reason = "TRL would log its training metrics with the prefix eval_"

@@ -10,12 +10,15 @@ from autotune.errors import BadInput
 from autotune.facts import Machine, ModelFacts, Script
 from autotune.knobs import KNOBS, NO_KERNELS, Config, KnobValue, knobs_of
 from autotune.parallel import Layout
+from autotune.passes import Passes
 from autotune.proof import Held
 from autotune.search import layouts
 from autotune.search.choices import check_named, choices_of
+from autotune.search.passes import allowed_passes
 from autotune.spec.batch import accumulations, possible_sample_ranks
 from autotune.spec.job import Job
 from autotune.spec.search import PLAIN_LAUNCHERS, Listed
+from autotune.trainers.frameworks.arguments import MICRO_BATCH
 from autotune.values import EngineName
 
 Family = tuple[EngineName, int]
@@ -25,6 +28,10 @@ SHAPE = ("micro_batch", "activation_checkpointing", "offload_optimizer", "offloa
 """Only these knobs are multiplied out. Each other knob adds neighbours, and never multiplies the starting points."""
 _PARTIAL_CHECKPOINTING = ("checkpoint_every", "checkpoint_blocks")
 _CLASHES = [(name, knob.clashes_with) for name, knob in KNOBS.items() if knob.clashes_with]
+
+
+def shape_of(config: Config) -> tuple[object, ...]:
+    return config.layout, config.passes, *map(config.knobs.get, SHAPE)
 
 
 def offloads(job: Job, family: Family) -> list[Offload]:
@@ -119,6 +126,7 @@ class Space:
         """Its keys are the micro-batches of all layouts."""
         if self.divides_samples:
             self.accumulations = dict(sorted(each for size in used for each in accumulations(job, size).items()))
+        self.passes = allowed_passes(context)
         self.choices = {engine: choices_of(engine, context) for engine, _ in self.families}
         self._acting: dict[tuple[EngineName, Shape, Layout], Choices] = {}
         possible = KNOBS["activation_checkpointing"].values(context)
@@ -167,9 +175,29 @@ class Space:
         if self.divides_samples and micro not in sizes:
             micro = max((size for size in sizes if size < micro), default=min(sizes, default=micro))
         shape = {knob: values[knob] for knob in SHAPE} | {"micro_batch": micro, "grad_accum": sizes[micro]}
+        if (passes := self._nearest_passes(Passes.of(values), layout)).are_cut:
+            shape |= passes._asdict()
+        if passes.token_budget:
+            micro = self._loaded_micro_batch(sizes)
+            shape |= {"micro_batch": micro, "grad_accum": sizes[micro]}
         if layout.divides_weights:
             shape |= {"offload_optimizer": False, "offload_param": False}
         return shape | layout.knobs
+
+    def _passes_under(self, layout: Layout) -> list[Passes]:
+        """Ranks that share their samples keep the trainer's batches."""
+        return [Passes()] if layout.knobs else self.passes
+
+    def _nearest_passes(self, wanted: Passes, layout: Layout) -> Passes:
+        def distance(passes: Passes) -> tuple[bool, int]:
+            return passes.padding != wanted.padding, abs(passes.token_budget - wanted.token_budget)
+
+        return wanted if wanted in (allowed := self._passes_under(layout)) else min(allowed, key=distance)
+
+    def _loaded_micro_batch(self, sizes: Mapping[int, int]) -> int:
+        """Under a token budget the loader keeps the user's micro-batch, so that their checkpoints still resume."""
+        own = self.model.script.arguments.get(MICRO_BATCH) if self.model.script else None
+        return own if own is not None and own in sizes else min(sizes)
 
     def acting(self, family: Family, values: Mapping[str, KnobValue]) -> Choices:
         """Return the choices of each knob that acts at the shape which these values give."""
@@ -209,6 +237,9 @@ class Space:
             **{knob: values[knob] if values.get(knob) in acting[knob] else default(knob) for knob in acting},
         }
         knobs = ENGINES[family[0]].settled(self._without_clashes(knobs), self.job, self.model)
+        if Passes.of(knobs).are_cut and knobs.get("compile") == "model":
+            # Only blocks are compiled for shapes that vary.
+            knobs["compile"] = "blocks"
         return Config.model_validate({"engine": family[0], **knobs})
 
     def _without_clashes(self, knobs: Knobs) -> Knobs:
@@ -227,11 +258,17 @@ class Space:
     def shapes(self, family: Family) -> Iterator[dict[str, KnobValue]]:
         """Return every setting of the knobs that all configs have."""
         for layout in self.layouts[family]:
-            sizes = list(accumulations(self.job, layout.sample_ranks))
-            for micro, on, offload in itertools.product(sizes, self.checkpointing, self._offloads(family, layout)):
+            sizes = list(possible := accumulations(self.job, layout.sample_ranks))
+            batches = [
+                (micro, passes)
+                for passes in self._passes_under(layout)
+                for micro in ([self._loaded_micro_batch(possible)] if passes.token_budget else sizes)
+            ]
+            offloads = self._offloads(family, layout)
+            for (micro, passes), on, offload in itertools.product(batches, self.checkpointing, offloads):
                 # Dividing a sequence further is faster than offloading for the sake of a larger micro-batch.
                 if not (layout.knobs and any(offload) and micro > sizes[0]):
-                    shape: Knobs = dict(zip(SHAPE, (micro, on, *offload), strict=True))
+                    shape: Knobs = dict(zip(SHAPE, (micro, on, *offload), strict=True)) | passes._asdict()
                     yield shape | layout._asdict() if self.divides_samples else shape
 
     def starts(self, family: Family) -> list[Config]:

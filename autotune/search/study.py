@@ -30,6 +30,8 @@ def _distribution(knob: str, value: Any, space: Space) -> BaseDistribution:
     if knob in ("micro_batch", "grad_accum"):
         values = space.accumulations if knob == "micro_batch" else space.accumulations.values()
         return IntDistribution(1, max(value, *values), log=True)
+    if knob == "token_budget":
+        return IntDistribution(0, max(value, *(passes.token_budget for passes in space.passes)))
     if knob == "stage":
         return IntDistribution(0, 3)
     return IntDistribution(0, max(1, value, *searched))

@@ -149,7 +149,12 @@ class Job(Section):
 
     @property
     def allows_edits(self) -> bool:
-        return self.search.edits or self.search.launcher == "torch"
+        """Return whether a described model's answer may need `autotune.apply`."""
+        return (bool(self.search.edits) and not self.model.command) or self.search.launcher == "torch"
+
+    @property
+    def allows_launch_edits(self) -> bool:
+        return bool(self.model.command) and self.search.edits is not False
 
     @property
     def extends_context(self) -> bool:
@@ -164,7 +169,7 @@ class Job(Section):
     def can_set(self, knob: Knob) -> bool:
         """Return whether the download has a way to set this knob."""
         launcher = self.search.launcher if self.search.launcher in PLAIN_LAUNCHERS else "trainer"
-        return launcher in knob.launchers or (knob.by_edit and self.search.edits and not self.model.own_code)
+        return launcher in knob.launchers or (knob.by_edit and bool(self.search.edits) and not self.model.own_code)
 
     def needs_apply(self, config: Config) -> bool:
         """Return whether the user's script has to call `autotune.apply` for this config."""

@@ -63,8 +63,11 @@ class Search(Budget):
     """This lists any knob's values, wherever that knob acts. One value pins it."""
     kernels: bool = omitted(True)
     """Search `compile`, `fused_loss` and `fused_layers`. With false, only the values that you list are tried."""
-    edits: bool = omitted(False)
-    """Allow answers that need one added line, `autotune.apply(model, "tuned")`. `launcher: torch` implies it."""
+    edits: bool | None = omitted()
+    """Allow answers that need Autotune while they train. For launch trials that is `autotune launch`, and the default.
+
+    For a described model it is one added line, `autotune.apply(model, "tuned")`, which `launcher: torch` implies.
+    """
     synthetic: bool = omitted(False)
     """Give a training file synthetic trials, even where its framework could run."""
     profile: bool = omitted(False)

@@ -23,6 +23,8 @@ def _obstacle(loss: str, context: Context) -> str | None:
         return "model.qat.head: false, since it would pass that layer's rounding by"
     if loss == "liger" and context.job.has_own_loss:
         return "a trainer whose own loss is not chunked already"
+    if loss == "chunked" and (script := context.model.script) and script.batch_dependence:
+        return "a trainer that takes the model's own loss"
     if loss == "liger":
         return liger_obstacle(context.model.switches.liger_loss, context)
     if context.model.switches.chunked_loss:
@@ -47,6 +49,7 @@ KNOB = Knob(
     label=lambda loss: "Liger loss" if loss == "liger" else f"{loss} loss",
     arguments=liger_arguments,
     edits=lambda loss: loss == "chunked",
+    by_launch=True,
     requires=lambda loss: (LIGER,) * (loss == "liger"),
     python=liger_python,
 )

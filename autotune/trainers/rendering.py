@@ -7,6 +7,7 @@ from autotune.facts import Architecture, Facts, Machine
 from autotune.knobs import Config
 from autotune.result import Launch
 from autotune.spec.job import Job
+from autotune.trainers.edited import edits_of, flags_of, with_edits
 from autotune.trainers.exports import downloads, file_request
 from autotune.trainers.launch import launch_for
 from autotune.trainers.script import script_launch
@@ -22,6 +23,18 @@ def render(
     config: Config, job: Job, machine: Machine, model: Architecture, *, baseline: bool = False, suffix: str = ""
 ) -> Download:
     """`suffix` tells a training file from the winner's, which lies beside it."""
+    if not (model.script and job.allows_launch_edits):
+        return _by_flags(config, job, machine, model, baseline=baseline, suffix=suffix)
+    launch, files = _by_flags(flags_of(config), job, machine, model, baseline=baseline, suffix=suffix)
+    edits = edits_of(config, job, launch)
+    if edits.knobs:
+        launch = launch.model_copy(update={"changes": launch_for(config, job, machine, model).changes})
+    return Download(with_edits(launch, edits) if edits.knobs or edits.arguments else launch, files)
+
+
+def _by_flags(
+    config: Config, job: Job, machine: Machine, model: Architecture, *, baseline: bool, suffix: str = ""
+) -> Download:
     launch = launch_for(config, job, machine, model, baseline=baseline)
     launch = launch.model_copy(update={"launcher": job.search.launcher})
     files = downloads(config, job, model, baseline=baseline)
@@ -40,5 +53,5 @@ def launch_fields(config: Config, job: Job, facts: Facts, *, baseline: bool) -> 
     """Return the fields of an assignment that make it a launch trial. A synthetic trial has none."""
     if not facts.model.script:
         return {}
-    launch, files = render(config, job, facts.machine, facts.model, baseline=baseline)
-    return {"command": launch.command, "files": files, "in_code": launch.in_code}
+    launch, files = _by_flags(flags_of(config), job, facts.machine, facts.model, baseline=baseline)
+    return {"command": launch.command, "files": files, "edits": edits_of(config, job, launch)}

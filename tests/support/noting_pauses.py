@@ -2,7 +2,7 @@
 
 import os
 
-from autotune_worker.patching import around
+from autotune.patching import around
 from autotune_worker.training.meters import CpuMeter
 from autotune_worker.trial import loop
 from autotune_worker.trial.observer import Observer

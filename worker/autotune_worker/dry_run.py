@@ -13,12 +13,12 @@ import torch
 from torch.utils.data import dataloader
 
 from autotune.dry_run import STEPS, DryRun
+from autotune.patching import around
 from autotune_worker.attach import trainer
 from autotune_worker.attach.saved import SavedWeights
 from autotune_worker.launch.program import DryRunOrder, DryRunReport
 from autotune_worker.launch.rank import Rank
 from autotune_worker.launch_trial import attach_loop, run_watched
-from autotune_worker.patching import around
 from autotune_worker.training.meters import Meter
 from autotune_worker.training.runner import Setup
 from autotune_worker.trial.fingerprint import Recorder, names_in
@@ -104,13 +104,13 @@ def _wait_for_other_ranks(rank: Rank) -> None:
 def run_dry(order: DryRunOrder, rank: Rank, setup: Setup, meter: Meter, guarded: Callable[..., Any]) -> None:
     """Never returns. The rank's result is a DryRunReport, unless `guarded` reports a lack of memory."""
     assignment, config, script = order.assignment, setup.config, setup.architecture.script
-    assert script and assignment.plan
+    assert script and assignment.plan and assignment.edits
     is_baseline, output = assignment.plan.purpose == "baseline", order.folder / "output"
     recorder = Recorder(setup, emulated=False, clean_steps=STEPS, jitter=is_baseline)
     observer = Observer(meter, recorder, rank.training_file.touch)
     short_run = trainer.ShortRun(recorder, only_weights=is_baseline)
     if script.trainer:
-        trainer.run_briefly(config, assignment.in_code, output, rank.phase_file, short_run, resume=order.resume)
+        trainer.run_briefly(config, assignment.edits, output, rank.phase_file, short_run, resume=order.resume)
     attach_loop(observer, setup, rank)
     _Loaders(observer, None if script.trainer else STEPS * config.grad_accum)
     _end_in_place_of_exit(observer)

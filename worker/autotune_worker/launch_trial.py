@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from autotune.engines.registry import ENGINES
+from autotune.protocol import Edits
 from autotune.trial import Outcome, Plan
 from autotune_worker.attach import lightning, loops, trainer, weights
 from autotune_worker.attach.outputs import stop_saving
@@ -26,6 +27,7 @@ from autotune_worker.trial.fingerprint import Recorder, seed_everything
 from autotune_worker.trial.loaders import watch_loaders
 from autotune_worker.trial.loop import WARM_UP_STEPS, LaunchLoop
 from autotune_worker.trial.observer import Observer
+from autotune_worker.trial.passes import fill_passes, make_up_other_ranks
 from autotune_worker.trial.slowest import SlowestShare
 
 
@@ -78,9 +80,25 @@ def run_watched(program: Program, observer: Observer, rank: Rank, watch: Callabl
     threading.Event().wait()
 
 
+def _shape_batches(setup: Setup, plan: Plan, slowest: SlowestShare, recorder: Recorder) -> None:
+    """Make the warm-up's later steps the largest that can come, and an emulated rank's steps the slowest."""
+    config, seq_len = setup.config, setup.job.training.seq_len
+    if config.token_budget:
+        fill_passes(config.token_budget, seq_len, lambda: 0 < recorder.steps < WARM_UP_STEPS)
+        if plan.emulated and (samples := setup.architecture.samples):
+            make_up_other_ranks(samples.lengths, slowest.ranks)
+            slowest.sample_tokens = samples.row_tokens
+        return
+    if plan.emulated:
+        slowest.attach()
+    per_step = config.grad_accum / ENGINES[config.engine].micro_batches_from_one(config)
+    batches = range(math.ceil(per_step), math.ceil(WARM_UP_STEPS * per_step))
+    stretch_batches(batches, seq_len, config.micro_batch, lambda: recorder.steps < WARM_UP_STEPS)
+
+
 def run_launch_trial(
     program: Program,
-    in_code: dict[str, Any],
+    edits: Edits,
     runner_type: type[Runner],
     rank: Rank,
     setup: Setup,
@@ -104,13 +122,9 @@ def run_launch_trial(
     recorder = Recorder(setup, emulated=plan.emulated)
     observer = Observer(meter, recorder, on_first_pass)
     if script and script.trainer:
-        trainer.observe(config, in_code, rank.folder, recorder)
+        trainer.observe(config, edits, rank.folder, recorder)
     attach_loop(observer, setup, rank)
     watch_loaders(observer)
     slowest = SlowestShare(config.micro_batch, setup.job.hardware.ranks // config.layout.sample_ranks)
-    if plan.emulated:
-        slowest.attach()
-    per_step = config.grad_accum / ENGINES[config.engine].micro_batches_from_one(config)
-    batches = range(math.ceil(per_step), math.ceil(WARM_UP_STEPS * per_step))
-    stretch_batches(batches, setup.job.training.seq_len, config.micro_batch, lambda: recorder.steps < WARM_UP_STEPS)
+    _shape_batches(setup, plan, slowest, recorder)
     run_watched(program, observer, rank, measure)

@@ -147,7 +147,8 @@ def trial(rank: Rank, assignment: Assignment, program: Program | None = None) ->
     peers = emulated_peers() or (Peers(assignment.links) if assignment.links else None)
     guarded = partial(_guarded, meter, plan)
     if program:
-        run_launch_trial(program, assignment.in_code, runner_type, rank, setup, plan, meter, peers, guarded)
+        assert assignment.edits
+        run_launch_trial(program, assignment.edits, runner_type, rank, setup, plan, meter, peers, guarded)
     if job.model.factory:
         stop_reporting()
     return guarded(lambda: TrialLoop(runner_type(setup), setup, plan, meter, peers).run(rank.phase_file.write_text))

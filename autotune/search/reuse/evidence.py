@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 
+from autotune.cost.batches import sample_tokens
 from autotune.cost.memory import estimate, limit_gib
 from autotune.cost.speed import forecast
 from autotune.facts import Facts
@@ -78,7 +79,7 @@ def _observation(trial: Trial, job: Job, facts: Facts) -> Observation:
     speed = forecast(trial.config, job, facts)
     return Observation(
         **{name: value for name, value in trial if name in Observation.model_fields and "estimated" not in name},
-        estimated_tokens_per_s=speed.samples_per_s * job.sample_tokens(facts.model.kind == "encoder_decoder"),
+        estimated_tokens_per_s=speed.samples_per_s * sample_tokens(job, facts.model),
         shares=speed.shares,
         estimated_allocated_gib=estimate(trial.config, job, facts).allocated_gib,
     )
@@ -87,7 +88,14 @@ def _observation(trial: Trial, job: Job, facts: Facts) -> Observation:
 def _choices(job: Job) -> object:
     search, hardware = job.search, job.hardware
     limits = search.headroom, hardware.memory_gib, hardware.host_memory_gib
-    return set(search.engines), search.space, search.kernels, search.edits, search.profile, limits
+    return (
+        set(search.engines),
+        search.space,
+        search.kernels,
+        job.allows_edits or job.allows_launch_edits,
+        search.profile,
+        limits,
+    )
 
 
 def _same_space(record: Record, candidates: Candidates) -> bool:

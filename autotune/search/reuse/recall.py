@@ -8,6 +8,7 @@ from functools import cached_property
 
 from autotune.knobs import Config, KnobValue
 from autotune.parallel import Layout
+from autotune.passes import Passes
 from autotune.search.candidates import Candidate, Candidates
 from autotune.search.feasibility import Hint
 from autotune.search.reuse.evidence import Earlier, Observation, Source
@@ -26,7 +27,7 @@ _NEAR = 0.01
 
 
 def _place(family: Family, values: Mapping[str, KnobValue]) -> Hashable:
-    return family, Layout.of(values), *(values[knob] for knob in SHAPE if knob != "micro_batch")
+    return family, Layout.of(values), Passes.of(values), *(values[knob] for knob in SHAPE if knob != "micro_batch")
 
 
 class Recall:

@@ -7,9 +7,9 @@ from typing import Any
 import deepspeed
 import torch.distributed as dist
 
+from autotune.patching import around
 from autotune_worker.attach.lengths import longest_sample
 from autotune_worker.attach.reading import Reading
-from autotune_worker.patching import around
 from autotune_worker.trial.observer import Observer
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import autotune
 import autotune_worker
-from autotune_worker.patching import around
+from autotune.patching import around
 from autotune_worker.sandbox import Sandbox
 
 _MOST = 2000

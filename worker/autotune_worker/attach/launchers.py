@@ -16,10 +16,10 @@ from accelerate.commands.config import default_config_file
 from torch.distributed import run as torchrun
 
 from autotune.errors import BadInput
+from autotune.patching import around
 from autotune.trainers.commands import Command, take_apart
 from autotune_worker.attach.program import GROUP_VARIABLES, run_words
 from autotune_worker.launch.program import Program
-from autotune_worker.patching import around
 
 
 class _Starts(BaseException):

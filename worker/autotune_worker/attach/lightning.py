@@ -7,9 +7,9 @@ from typing import Any
 
 import torch.distributed as dist
 
+from autotune.patching import after_import, around
 from autotune_worker.attach.lengths import longest_sample
 from autotune_worker.attach.reading import Reading, batch_size_of
-from autotune_worker.patching import after_import, around
 from autotune_worker.trial.observer import Observer
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")

@@ -8,9 +8,9 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
+from autotune.patching import around, disable, replace
 from autotune_worker.attach.lengths import Longest, longest_sample, tokens_in
 from autotune_worker.attach.reading import Reading, batch_size_of
-from autotune_worker.patching import around, disable, replace
 from autotune_worker.trial.fingerprint import clipping_limit
 from autotune_worker.trial.observer import Observer, rows_in
 

@@ -12,7 +12,7 @@ import huggingface_hub
 import torch
 import transformers
 
-from autotune_worker.patching import after_import, around, disable, replace
+from autotune.patching import after_import, around, disable, replace
 
 _TRACKERS_OFF = {
     "WANDB_MODE": "disabled",

@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 
 from autotune.errors import BadInput
+from autotune.patching import disable
 from autotune_worker.attach.outputs import stop_reporting
 from autotune_worker.launch.program import Program
-from autotune_worker.patching import disable
 
 GROUP_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 

@@ -9,11 +9,11 @@ from typing import Any, NoReturn
 import torch
 import transformers
 
-from autotune.facts import Loader
+from autotune.facts import Loader, Samples
+from autotune.patching import around
 from autotune.spec.optimizers import OptimizerName
 from autotune_worker.attach import risks
 from autotune_worker.attach.lengths import Longest
-from autotune_worker.patching import around
 
 _FLAG_NAMES = {
     "micro_batch": r"(?!.*(eval|val|test|accum|grad)).*(batch|^bs$|bsz).*",
@@ -46,6 +46,8 @@ class Reading:
     optimizer: Any = None
     schedule: str = ""
     loader: Loader | None = None
+    samples: Samples | None = None
+    cutting_obstacle: str | None = None
     longest: Longest | None = None
     max_length: int | None = None
     """The limit that the trainer itself sets on a sample."""

@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 
 from autotune.dry_run import MOST_FILES, MOST_NAMES, Tensors
-from autotune_worker.patching import around
+from autotune.patching import around
 from autotune_worker.trial.sketches import rounded, sample, sketch
 
 _SKETCH_SIZE = 4

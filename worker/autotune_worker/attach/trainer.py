@@ -13,14 +13,17 @@ import transformers
 from transformers.integrations import deepspeed as deepspeed_integration
 
 from autotune.dry_run import STEPS
+from autotune.edits.attach import attach, set_arguments
 from autotune.errors import BadInput
 from autotune.knobs import Config
+from autotune.patching import around, disable, replace
+from autotune.protocol import Edits
 from autotune.spec.command import CHECKPOINTING_FLAGS
 from autotune_worker.attach import risks
 from autotune_worker.attach.lengths import longest_sample
 from autotune_worker.attach.loader import describe_loader
 from autotune_worker.attach.reading import Reading
-from autotune_worker.patching import around, disable, replace
+from autotune_worker.attach.samples import cutting_obstacle, describe_samples
 from autotune_worker.switches import checkpointing
 from autotune_worker.trial.fingerprint import Recorder
 
@@ -37,17 +40,7 @@ def _set_arguments(settings: Callable[[Any], dict[str, Any]], output: Path) -> N
     """Override TrainingArguments, however the script makes them. Trainer then reports and uploads nothing."""
     quiet = {"report_to": "none", "push_to_hub": False, "output_dir": str(output), "disable_tqdm": True}
     quiet |= {"auto_find_batch_size": False, "eval_on_start": False}
-
-    @around(transformers.TrainingArguments, "__post_init__")
-    def _(original: Callable[..., Any], arguments: Any) -> None:
-        wanted = quiet | settings(arguments)
-        for ending in ("", "_kwargs"):
-            older, newer = (flag + ending for flag in CHECKPOINTING_FLAGS)
-            if older in wanted and hasattr(arguments, newer):
-                wanted |= {newer: wanted[older], older: None}
-        for name, value in wanted.items():
-            setattr(arguments, name, value)
-        original(arguments)
+    set_arguments(lambda arguments: quiet | settings(arguments))
 
 
 def _skip_evaluation() -> None:
@@ -137,6 +130,9 @@ def describe(reading: Reading, scratch: Path) -> None:
         model = trainer.model
         base = model.get_base_model() if hasattr(model, "get_base_model") else model
         reading.batch_dependence = risks.trainer_batch_dependence(trainer)
+        with contextlib.suppress(Exception):
+            reading.samples = describe_samples(loader, arguments.per_device_train_batch_size)
+        reading.cutting_obstacle = cutting_obstacle(trainer, reading.batch_dependence, reading.samples)
         by_trl = any(kind.__module__.startswith("trl.") for kind in classes)
         reading.training = {
             "packing": getattr(arguments, "packing", None) or getattr(arguments, "sample_packing", None),
@@ -209,12 +205,10 @@ def _check(trainer: Any, config: Config) -> None:
             raise RuntimeError(f"the launch sets {what} to {wanted}, but the trainer ends up with {live}")
 
 
-def observe(config: Config, in_code: dict[str, Any], scratch: Path, recorder: Recorder) -> None:
-    """Make Trainer take nothing but steps, from no checkpoint and without end. accelerate or DeepSpeed reports them.
-
-    `in_code` holds the arguments that the answer tells the user to put into their script.
-    """
-    _set_arguments(lambda _: in_code, scratch / "output")
+def observe(config: Config, edits: Edits, scratch: Path, recorder: Recorder) -> None:
+    """Make Trainer take nothing but steps, from no checkpoint and without end. accelerate or DeepSpeed reports them."""
+    attach(edits)
+    _set_arguments(lambda _: {}, scratch / "output")
     _skip_evaluation()
 
     @around(transformers.Trainer, "train")
@@ -226,10 +220,11 @@ def observe(config: Config, in_code: dict[str, Any], scratch: Path, recorder: Re
 
 
 def run_briefly(
-    config: Config, in_code: dict[str, Any], output: Path, phase_file: Path, callback: ShortRun, *, resume: bool
+    config: Config, edits: Edits, output: Path, phase_file: Path, callback: ShortRun, *, resume: bool
 ) -> None:
     """Make Trainer take a dry run, or resume from the checkpoint of one."""
-    _set_arguments(lambda _: in_code, output)
+    attach(edits)
+    _set_arguments(lambda _: {}, output)
 
     @around(transformers.Trainer, "evaluate")
     def _(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from autotune.errors import BadInput, either
+from autotune.patching import around
 from autotune.trainers.frameworks.trl import TASKS, Trl
-from autotune_worker.patching import around
 
 # A trainer can use data that has any one of its columns.
 _COLUMNS = {

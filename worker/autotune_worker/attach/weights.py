@@ -16,7 +16,7 @@ from accelerate.utils import fsdp_utils
 from torch.distributed import fsdp
 from transformers import PreTrainedModel, modeling_utils
 
-from autotune_worker.patching import around, disable, replace
+from autotune.patching import around, disable, replace
 
 _NO_FILE = "absent.safetensors"
 # The probe leaves a larger share of the free memory alone.

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.distributed import fsdp
 
+from autotune import patching
 from autotune.errors import BadInput
 from autotune.facts import ModelFacts, Script, Workload
 from autotune.jobs.live import completed
@@ -17,7 +18,6 @@ from autotune.spec import Job
 from autotune.trainers.commands import take_apart
 from autotune.trainers.frameworks.arguments import ACCUMULATION, MICRO_BATCH
 from autotune.trainers.reading import training_file_of
-from autotune_worker import patching
 from autotune_worker.attach import lightning, loops, trainer, trl, weights
 from autotune_worker.attach.inputs import Inputs
 from autotune_worker.attach.program import run_program
@@ -140,6 +140,8 @@ def _script(order: CommandProbe, reading: Reading, *, bare: bool) -> Script:
         adapters=hasattr(model, "peft_config"),
         resumes=reading.resumes,
         loader=reading.loader,
+        samples=reading.samples,
+        cutting_obstacle=reading.cutting_obstacle,
         saves_directly=reading.saves_directly,
         batch_dependence=reading.batch_dependence
         if reading.loop == "trainer"

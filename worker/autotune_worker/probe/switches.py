@@ -5,7 +5,7 @@ import inspect
 import pkgutil
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -17,6 +17,8 @@ from autotune.facts import Architecture, Switches
 from autotune.spec import Job
 from autotune.switches.float8 import TORCHAO
 from autotune_worker.node.machine import visible_gpus
+from autotune_worker.probe.joining import joins_samples
+from autotune_worker.probe.kernels import TargetKernels
 
 
 def _base(model: Any) -> Any:
@@ -90,6 +92,10 @@ def supported(model: Any, job: Job, architecture: Architecture, blocks: int, dir
         "checkpoints_by_block": 0 < len(layers) == blocks and refinable,
         "float8_elements": _float8_elements(model, job),
     }
+    if architecture.kind == "causal" and architecture.samples:
+        # A model that cannot run on the meta device keeps its padding.
+        with suppress(Exception), TargetKernels(job, autocast=False):
+            found["joins_samples"] = joins_samples(model, blocks, job.training.seq_len)
     if architecture.kind in ("causal", "vision_language"):
         kernels, head = _liger_kernels(model, job), _plain_head(model)
         found["liger_layers"] = any("cross_entropy" not in name for name in kernels)

@@ -22,11 +22,11 @@ from transformers.integrations import HfDeepSpeedConfig
 from autotune.configs.paths import get, leaves
 from autotune.engines.deepspeed.offload import swapping_to, uses_nvme
 from autotune.knobs import Config
+from autotune.patching import around
 from autotune.trial import Plan
 from autotune_worker.attach.deepspeed import skip_cpu_collectives
 from autotune_worker.launch.rank import Rank
 from autotune_worker.node.swap import free_gib
-from autotune_worker.patching import around
 from autotune_worker.runners.vocabulary import stand_in_for_autotp_shards
 from autotune_worker.switches import compile as compiling
 from autotune_worker.training.data import Batch

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 
-from autotune_worker.patching import around
+from autotune.patching import around
 
 
 def _within(tokens: Tensor, first: int, end: int) -> Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data._utils import fetch
 
-from autotune_worker.patching import around
+from autotune.patching import around
 
 
 def _seed(index: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.data import dataloader
 
-from autotune_worker.patching import around
+from autotune.patching import around
 
 
 def is_flat(batch: Any) -> bool:

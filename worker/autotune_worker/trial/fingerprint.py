@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from autotune.dry_run import Step
+from autotune.patching import around
 from autotune.proof import Fingerprint
-from autotune_worker.patching import around
 from autotune_worker.training.group import total
 from autotune_worker.training.runner import Setup
 from autotune_worker.trial.sketches import WeightSample, rounded, sketch, whole
@@ -67,8 +67,8 @@ def _checksum(batch: Mapping[str, Any]) -> torch.Tensor | None:
     if not isinstance(ids, torch.Tensor):
         return _pixel_checksum(batch.get("pixel_values"))
     if isinstance(labels, torch.Tensor) and labels.shape == ids.shape:
-        # Padding-free rows ignore each sample's first label, and do so at every micro-batch.
-        ids = labels[labels != _IGNORED_LABEL]
+        # A sample's first label is never predicted, and rows without padding mark it as ignored.
+        ids = labels[..., 1:][labels[..., 1:] != _IGNORED_LABEL]
     elif isinstance(mask, torch.Tensor) and mask.shape == ids.shape:
         ids = ids[mask.bool()]
     return ((ids.long() + 1) ** 2 % _PRIME).sum()

@@ -10,7 +10,7 @@ import numpy as np
 from torch.utils.data import dataloader, get_worker_info
 from torch.utils.data._utils import fetch
 
-from autotune_worker.patching import around
+from autotune.patching import around
 from autotune_worker.trial.observer import Observer
 
 

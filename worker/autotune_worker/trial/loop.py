@@ -29,7 +29,7 @@ WARM_UP_STEPS = 3
 _LEAST_TIMED_STEPS = 2
 # An epoch's last step may be short of samples. This many in a row mean that the script ignores the config.
 _ODD_STEPS = 3
-_BURST_S, _LONGEST_BURST = 0.5, 10
+_BURST_S, _CUT_BURST_S, _LONGEST_BURST = 0.5, 3, 10
 _SPARSE, _WORTH_PACKING = 0.7, 1.2
 # Steps whose tokens vary by more than this share are ragged, and a few of them do not stand for the data.
 _RAGGED = 0.02
@@ -79,7 +79,11 @@ class LaunchLoop(Loop):
         # In real training the host prepares a batch while the GPU ends the step before, which a pause would prevent.
         # Only Trainer is sure to have enough steps left.
         if self.plan.whole_steps and (script := self.setup.architecture.script) and script.trainer:
-            self.burst = max(min(round(_BURST_S / step.seconds), _LONGEST_BURST), 1)
+            steps = _BURST_S / step.seconds
+            if self.setup.config.passes.are_cut and self.step_tokens:
+                # Its host runs ahead of the GPU from step to step, so a pause costs it more.
+                steps = _CUT_BURST_S * self._rate(step) / self.step_tokens[0]
+            self.burst = max(min(round(steps), _LONGEST_BURST), 1)
 
     def _time(self) -> None:
         self.timed_from = self.taken
@@ -162,7 +166,8 @@ class LaunchLoop(Loop):
             return (f"No batch could be stretched, so the fit was proved on {longest} tokens, not {training.seq_len}.",)
         rate = self._speed()
         filled = rate / self._samples_per_s() / self.setup.job.sample_tokens(encoder_decoder=False)
-        if filled < _SPARSE and not training.packing and (gain := self.full_rate / rate) > _WORTH_PACKING:
+        is_padded = filled < _SPARSE and not (training.packing or self.setup.config.padding)
+        if is_padded and (gain := self.full_rate / rate) > _WORTH_PACKING:
             return (
                 f"Your samples fill {filled:.0%} of seq_len, and full rows ran {gain:.1f} times as many tokens a "
                 "second. Packing would gain about that, but it changes what a batch holds, so it is left to you.",
@@ -178,7 +183,8 @@ class LaunchLoop(Loop):
                 self.rows = first
             # Trainer's own arguments have been checked, and its rows may vary, as when it packs samples.
             alike = self.by_trainer or all(size == self.rows for size in observer.sizes)
-            odd = self.agree([len(observer.losses) != self.accum * observer.steps or not alike])[0]
+            whole = config.token_budget or len(observer.losses) == self.accum * observer.steps
+            odd = self.agree([not (whole and alike)])[0]
             if odd or not step or step.compiled:
                 # What spoils one step in a few would spoil every burst.
                 self.burst = 1

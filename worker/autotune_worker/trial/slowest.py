@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import dataloader
 
-from autotune_worker.patching import around
+from autotune.patching import around
 from autotune_worker.trial.batches import is_flat, stretch
 
 _SAMPLES, _SAMPLING_S, _DRAWS = 512, 2, 200

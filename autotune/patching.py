@@ -1,6 +1,5 @@
-"""Replaces attributes of other libraries, for the life of a rank or until `undo`."""
+"""Replaces attributes of other libraries, for the life of a process or until `undo`."""
 
-import importlib.machinery
 import sys
 from collections.abc import Callable
 from functools import wraps
@@ -37,7 +36,10 @@ class _AfterImport:
         self.name, self.attach = name, attach
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name == self.name else None
+        if name != self.name:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec and spec.loader:
             around(spec.loader, "exec_module")(lambda execute, module: execute(module) or self.attach(module))
         return spec

@@ -1,0 +1,24 @@
+"""Trains with an answer's edits in place, and takes them out again afterwards."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from autotune.edits.compiled_blocks import compiled_blocks
+from autotune.edits.model import edit
+from autotune.edits.steps import Steps
+from autotune.passes import Passes
+from autotune.protocol import Edits
+
+
+def train(edits: Edits, original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    if (ranks := trainer.args.world_size * max(trainer.args.n_gpu, 1)) != edits.ranks:
+        problem = f"the answer was tuned for {edits.ranks} devices, and this run uses {ranks}"
+        raise SystemExit(f"Error: {problem}, so its global batch would differ; tune it again on these")
+    edit(trainer.model, edits.knobs)
+    with ExitStack() as applied:
+        if (passes := Passes.of(edits.knobs)).are_cut:
+            applied.enter_context(Steps(trainer, passes, edits.seq_len).attached())
+        if edits.knobs.get("compile"):
+            applied.enter_context(compiled_blocks(trainer.model))
+        return original(trainer, *args, **kwargs)

@@ -1,0 +1,53 @@
+"""Declares what becomes of the padding in a step's batches."""
+
+from autotune.declarations import Context, Knob
+from autotune.passes import Padding
+
+
+def cutting_obstacle(context: Context) -> str | None:
+    if not context.model.script:
+        return "launch trials, since a described model has no samples"
+    return context.model.script.cutting_obstacle or (None if context.model.samples else "a script on Trainer")
+
+
+def _obstacle(padding: str, context: Context) -> str | None:
+    if (obstacle := cutting_obstacle(context)) or padding != "remove":
+        return obstacle
+    machine = context.machine
+    if machine.device == "cuda" and (context.job.precision == "fp32" or "bf16" not in machine.precisions):
+        return "bf16 or fp16, on an Ampere GPU or later"
+    if machine.device == "cuda" and machine.is_before("torch", "2.11"):
+        return "torch 2.11 or later"
+    if context.model.switches.joins_samples:
+        return None
+    return "a model whose tokens meet only in causal attention, with no dropout, sink or cap on its scores"
+
+
+def _values(context: Context) -> tuple[str, ...]:
+    samples, on_gpu = context.model.samples, context.machine.device == "cuda"
+    if not samples or context.job.search.space.micro_batch:
+        return ()
+    if not samples.are_ragged:
+        # Rows of one length stay as they are, but their steps then compile in place and never wait for the GPU.
+        return ("regroup", "keep") if on_gpu else ()
+    if on_gpu and not _obstacle("remove", context):
+        return "remove", "keep"
+    return "remove", "regroup", "keep"
+
+
+KNOB = Knob(
+    "padding",
+    Padding,
+    "`keep` the batches, `regroup` a step's own samples by length, or `remove` padding by running them as one row.",
+    raised="Less of each pass is padding",
+    lowered="Padding costs little here",
+    values=_values,
+    obstacle=_obstacle,
+    leaner="larger",
+    default="keep",
+    effect=0.08,
+    setting="padding",
+    label=lambda padding: "no padding" if padding == "remove" else "regrouped by length",
+    edits=lambda padding: padding != "keep",
+    by_launch=True,
+)

@@ -1,0 +1,49 @@
+"""What a trial does to steps that are cut into passes: it proves their fit, and plays the slowest of emulated ranks."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from autotune.edits.samples import Sample
+from autotune.edits.steps import Steps
+from autotune.patching import around, replace
+
+# The second pass runs beside the first one's gradients.
+_FULL_PASSES = 2
+
+
+def _made_up(like: list[Sample], length: int) -> Sample:
+    """Repeat the real samples' tokens, each with a label."""
+    tokens = np.resize(np.concatenate([sample[0] for sample in like]), length)
+    return np.stack([tokens, tokens])
+
+
+def fill_passes(budget: int, seq_len: int, is_due: Callable[[], bool]) -> None:
+    """Replace these steps by passes that use the whole budget."""
+
+    @around(Steps, "own_groups")
+    def _(original: Callable[..., Any], steps: Steps, loaded: list[Any]) -> Any:
+        groups = original(steps, loaded)
+        if not (groups and is_due()):
+            return groups
+        rows = math.ceil(budget / seq_len)
+        sample = _made_up(groups[0], budget // rows)
+        # A batch of one row is compiled apart from the others.
+        alone = [] if steps.passes.padding == "remove" else [[sample]]
+        return [[sample] * rows for _ in range(_FULL_PASSES)] + alone
+
+
+def make_up_other_ranks(lengths: tuple[int, ...], ranks: int) -> None:
+    """The other ranks' samples are drawn from the data's lengths. The plan gives the first rank the largest passes."""
+    chance = np.random.default_rng(0)
+
+    def all_samples(_: Steps, own: list[Sample] | None) -> list[list[Sample] | None]:
+        if not own:
+            return [own]
+        tokens = _made_up(own, max(lengths))
+        drawn = chance.choice(lengths, (ranks - 1, len(own))).tolist()
+        return [own, *([tokens[:, :length] for length in rank] for rank in drawn)]
+
+    replace(Steps, "all_samples", all_samples)
