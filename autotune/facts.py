@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from packaging.version import Version
@@ -338,6 +340,12 @@ class Machine(Frozen):
     def emulations(self, devices_per_node: int) -> int:
         """Return how many emulated ranks it runs side by side, each with a device and a real rank's cores to itself."""
         return max(min(self.devices // self.ranks_per_device, self.cores // self.threads(devices_per_node)), 1)
+
+    @property
+    def compiled_cache(self) -> Path:
+        """Return a cache of Autotune's own, so that clearing a stale lock cannot disturb another program's build."""
+        builds = "-".join(self.versions.get(name, "") for name in ("python", "torch", "deepspeed"))
+        return Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "autotune", f"{self.device}-{builds}")
 
     @property
     def pool(self) -> str:

@@ -9,11 +9,8 @@ The rivals of `benchmarks.rivals` then train on the same rows.
 """
 
 import argparse
-import ast
-import itertools
 import json
 import multiprocessing
-import os
 import random
 import shlex
 import subprocess
@@ -31,10 +28,9 @@ from autotune.report.summary import Summary
 from autotune.result import Result
 from autotune.spec.presets import PRESETS
 from benchmarks.rig import DATA, Rig, brief, save
+from benchmarks.timed_runs import EARLY_STEPS, LOGGED_EVERY, timed
 
-_ROWS, _LOGGED_EVERY, _TIMED_STEPS = 1536, 8, 104
-# A rival runs each step as one pass, which a later step of long samples would not fit.
-_RIVAL_STEPS, _NO_CAP_GIB = 32, 10**6
+_ROWS, _TIMED_STEPS = 1536, 104
 _COMMON = {"model_name_or_path": "checkpoint", "dataset_name": "rows", "output_dir": "run", "save_strategy": "no"}
 _COMMON |= {"train_sampling_strategy": "sequential", "report_to": "none"}
 _QWEN3_4B = PRESETS["qwen3-0.6b"] | {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}
@@ -43,17 +39,6 @@ _LORA = {"dtype": "bfloat16", "use_peft": True, "lora_r": 16, "lora_alpha": 16, 
 _LORA |= {"save_strategy": "steps"}
 _ALL_LAYERS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 _HEADROOM = 0.05
-# As sitecustomize, this caps the printed command without an edit to it.
-_CAP = """
-import atexit, torch
-
-def cap():
-    torch.cuda.set_per_process_memory_fraction(min({gib} * 2**30 / torch.cuda.mem_get_info()[1], 1.0))
-    keys = "reserved_bytes.all.peak", "num_alloc_retries"
-    atexit.register(lambda: print("\\nmemory", *map(torch.cuda.memory_stats().get, keys)))
-
-torch.cuda._lazy_call(cap)
-"""
 
 
 class Workload(NamedTuple):
@@ -98,63 +83,27 @@ def write_inputs(folder: Path, workload: Workload) -> list[int]:
             ids, prompt = chance.choices(range(2, config.vocab_size), k=length), int(length * chance.uniform(0.1, 0.5))
             print(json.dumps({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]}), file=file)
     batch = {"per_device_train_batch_size": workload.micro_batch, "gradient_accumulation_steps": workload.grad_accum}
-    steps = {"max_length": workload.max_length, "max_steps": 32, "logging_steps": _LOGGED_EVERY, "disable_tqdm": True}
+    steps = {"max_length": workload.max_length, "max_steps": 32, "logging_steps": LOGGED_EVERY, "disable_tqdm": True}
     (folder / "sft.yaml").write_text(yaml.safe_dump(_COMMON | batch | steps | workload.keys))
     return lengths
-
-
-def _timed(
-    words: list[str], folder: Path, lengths: list[int], batch: int, cap_gib: float, path: str = ""
-) -> dict[str, Any]:
-    """Run a training command. Trainer's log lines give the times, from the first of them on."""
-    (folder / "cap").mkdir(exist_ok=True)
-    (folder / "cap" / "sitecustomize.py").write_text(_CAP.format(gib=cap_gib))
-    paths = path, str(folder / "cap"), str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")
-    env = {"PYTHONUNBUFFERED": "1", "PYTHONPATH": os.pathsep.join(filter(None, paths))}
-    env |= {"UNSLOTH_DISABLE_STATISTICS": "1"}
-    started = time.perf_counter()
-    with subprocess.Popen(
-        ["env", *words], cwd=folder, env=os.environ | env, stdout=subprocess.PIPE, text=True
-    ) as process:
-        assert process.stdout
-        lines = [(time.perf_counter(), line) for line in process.stdout]
-    logs = [(moment, ast.literal_eval(line)) for moment, line in lines if line.startswith("{'loss'")]
-    if process.returncode:
-        return {"failed_after_steps": len(logs) * _LOGGED_EVERY}
-    figures = [tuple(map(int, line.split()[1:])) for _, line in lines if line.startswith("memory ")]
-    reserved, retries = max(figures, default=(0, 0))
-
-    def speed(last_log: int) -> float:
-        rows = range(_LOGGED_EVERY * batch, (last_log + 1) * _LOGGED_EVERY * batch)
-        return sum(lengths[row % len(lengths)] for row in rows) / (logs[last_log][0] - logs[0][0])
-
-    return {
-        "steps": (len(logs) - 1) * _LOGGED_EVERY,
-        "tokens_per_s": speed(len(logs) - 1),
-        "early_tokens_per_s": speed(_RIVAL_STEPS // _LOGGED_EVERY - 1),
-        "first_log_s": round(logs[0][0] - started, 1),
-        "log_intervals_s": [round(after[0] - before[0], 3) for before, after in itertools.pairwise(logs)],
-        "grad_norms": [float(log["grad_norm"]) for _, log in logs],
-        "peak_gib": reserved / 2**30,
-        "retries": retries,
-    }
 
 
 def train(folder: Path, result: Result, lengths: list[int]) -> dict[str, Any]:
     """Run the printed command, under a cap of the promised peak plus the headroom."""
     assert result.launch and result.workload and result.workload.global_batch
     printed = instructions(result.launch, result.files, Path("tuned")).command
-    more = [*(["--"] if result.launch.edits else []), "--max_steps", str(_LOGGED_EVERY + _TIMED_STEPS)]
+    more = [*(["--"] if result.launch.edits else []), "--max_steps", str(LOGGED_EVERY + _TIMED_STEPS)]
     cap_gib = Summary(result).peak_gib / (1 - _HEADROOM)
     outside_gib = (result.best and result.best.outside_gib) or 0
-    run = _timed([*shlex.split(printed), *more], folder, lengths, result.workload.global_batch, cap_gib - outside_gib)
+    run = timed([*shlex.split(printed), *more], folder, lengths, result.workload.global_batch, cap_gib - outside_gib)
     assert run.get("steps") == _TIMED_STEPS, "the printed command did not train to its end"
     return run | {"command": printed, "cap_gib": cap_gib, "peak_gib": run["peak_gib"] + outside_gib}
 
 
 def rival(name: str, folder: Path, workload: Workload, lengths: list[int], path: str = "") -> dict[str, Any]:
-    words = [sys.executable, "-m", "benchmarks.rivals", name, str(_RIVAL_STEPS)]
-    return _timed(words, folder, lengths, workload.micro_batch * workload.grad_accum, _NO_CAP_GIB, path)
+    # It runs each step as one pass, which a later step of long samples would not fit.
+    words = [sys.executable, "-m", "benchmarks.rivals", name, str(EARLY_STEPS)]
+    return timed(words, folder, lengths, workload.micro_batch * workload.grad_accum, path=path)
 
 
 def synthetic(folder: Path, result: Result, workload: Workload) -> dict[str, Any]:

@@ -133,8 +133,10 @@ def _show_flags_only(trial: Trial, launch: Launch, result: Result, out: Path | N
     files = {name: result.files[FLAGS_ONLY_FOLDER + name] for name in launch.files}
     steps = instructions(launch, files, out and out / FLAGS_ONLY_FOLDER)
     speed = f"{trial.speed:,.0f} tokens/s ({trial.config.label})"
-    paragraph(f"Without Autotune at training time, the best is {speed}. {steps.lead}", "dim")
-    say("\n".join(INDENT * 2 + line for line in (*steps.calls, steps.command)), "dim")
+    lead = steps.lead if out else "The job's page has its files."
+    paragraph(f"Without Autotune at training time, the best is {speed}. {lead}", "dim")
+    if out:
+        say("\n".join(INDENT * 2 + line for line in (*steps.calls, steps.command)), "dim")
 
 
 def _row(each: Bar, most: float, *, first: bool) -> tuple[object, ...]:

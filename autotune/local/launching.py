@@ -83,4 +83,7 @@ def launch_answer(result: Result, folder: Path, more: Sequence[str]) -> NoReturn
     words = [*command.launcher, *command.program]
     words = words[words.index("--") + 1 :] if launch.edits else words
     variables = {name: _with_node(value) for name, value in command.env.items()}
+    if result.environment and (compiled := result.environment.compiled_cache / "inductor").is_dir():
+        # The trials have compiled the kernels already.
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(compiled))
     run_edited(launch.edits, [*map(_with_node, words), *more], variables)

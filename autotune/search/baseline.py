@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from autotune.cost.batches import sample_tokens
 from autotune.search.candidates import Candidates
 from autotune.search.finals import rerun_seconds
 from autotune.search.gains import Gain, gain_of
@@ -101,7 +102,7 @@ def shown_trial(trials: Sequence[Trial]) -> Trial | None:
 def speedup_at_least(cut_off: Trial, best: Standing, candidates: Candidates) -> float | None:
     """Return a lower bound on the speed-up over a baseline that ran out of time, if its steps show any gain."""
     job = candidates.job
-    tokens = job.samples_per_step(cut_off.config) * job.sample_tokens(candidates.facts.model.kind == "encoder_decoder")
+    tokens = job.samples_per_step(cut_off.config) * sample_tokens(job, candidates.facts.model)
     ratio = math.floor(100 * best.trial.speed * (cut_off.least_step_s or 0) / tokens) / 100
     return ratio if ratio > 1 else None
 

@@ -26,7 +26,8 @@ def finalists(ranked: Sequence[Standing], job: Job) -> list[Standing]:
     reach = _SCREENED_REACH if job.screened else _REACH
     leaders = [each for each in ranked[:_FINALISTS] if each.tokens_per_s >= reach * ranked[0].tokens_per_s]
     engine_bests = {each.config.engine: each for each in reversed(ranked)}.values()
-    plain = [each for each in ranked if each.config.plain][:1]
+    # Beside a leader whose steps are cut, a slow and ragged re-run would take longer than all the others.
+    plain = [each for each in ranked if each.config.plain and not ranked[0].config.passes.are_cut][:1]
     field = [each for each in ranked if each in leaders or each in engine_bests or each in plain]
     if not (settled := [each for each in field if _settled(each, job)]):
         return field

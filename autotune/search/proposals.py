@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import optuna
@@ -65,6 +66,11 @@ class Prospect:
         return self.mean + 0.25 * math.log(self.chance) - 0.003 * self.fill
 
 
+def _is_plain(config: Config) -> bool:
+    """The best of these is offered beside the winner, so it must need neither kernels nor `autotune launch`."""
+    return config.plain and not config.passes.are_cut
+
+
 class Proposer:
     def __init__(
         self, candidates: Candidates, trials: Sequence[Trial], study: optuna.Study, recall: Recall | None, holds: Holds
@@ -91,7 +97,7 @@ class Proposer:
             self.recall.prior,
         )
         self.best = {each.config.engine: math.log(each.tokens_per_s) for each in reversed(self.ranked)}
-        self.best_plain = next((each for each in self.ranked if each.config.plain), None)
+        self.best_plain = next((each for each in self.ranked if _is_plain(each.config)), None)
         self.prices = CompilePrices(trials, candidates.facts.model.blocks)
 
     def propose(self) -> Proposal | None:
@@ -127,17 +133,22 @@ class Proposer:
     def _waiting(self) -> bool:
         return any(trial.state in PENDING for trial in self.trials)
 
+    @cached_property
     def _offload_is_pointless(self) -> bool:
         """A launch trial is dear, and on one rank offload only frees memory, which the leader does not lack."""
-        if not (self.ranked and self.candidates.facts.model.script and self.job.hardware.ranks == 1):
+        listed = any(values for _, values in self.job.search.space)
+        if listed or not (self.candidates.facts.model.script and self.job.hardware.ranks == 1):
             return False
-        leader, listed = self.ranked[0].config, any(values for _, values in self.job.search.space)
-        return not (listed or leader.activation_checkpointing or leader.offload_optimizer)
+        on_device = (each for each in self.candidates.starts if not each.config.offload_optimizer)
+        fitting = (each for each in on_device if self.feasibility.chance(each) > _SURE_TO_FIT)
+        expected = max(fitting, key=lambda each: each.tokens_per_s, default=None)
+        leaders = [each.config for each in (*self.ranked[:1], expected) if each]
+        return any(not (leader.activation_checkpointing or leader.offload_optimizer) for leader in leaders)
 
     def _prospects(self, candidates: Iterable[Candidate]) -> list[Prospect]:
         known = self.tried | self.recall.measured
         allowed = (each for each in candidates if each.config not in known and not self.holds.objection(each.config))
-        if self._offload_is_pointless():
+        if self._offload_is_pointless:
             allowed = (each for each in allowed if not each.config.offload_optimizer)
         chances = {each: self.feasibility.chance(each) for each in allowed}
         possible = [each for each, chance in chances.items() if chance > 0.05]
@@ -156,10 +167,14 @@ class Proposer:
         """Propose the most promising config of each engine, then of each of their stages that could compete."""
         begun = [trial.config for trial in self.trials if trial.tokens_per_s or trial.state in PENDING]
         likely = [each for each in starts if each.chance > 0.5]
-        plain = [each for each in likely if each.config.plain]
-        if 0 < len(plain) < len(likely) and not any(config.plain for config in begun):
+        plain = [each for each in likely if _is_plain(each.config)]
+        if 0 < len(plain) < len(likely) and not any(map(_is_plain, begun)):
             # It is quick, it corrects the estimates before anything is compiled, and kernels must give its gradients.
             return Proposal(max(plain, key=lambda each: each.appeal).config, "opening")
+        top = max(likely, key=lambda each: each.appeal, default=None)
+        if top and top.config.passes.are_cut and not any(config.passes.are_cut for config in begun):
+            # The gain is so large that the price of compiling would only put cheaper trials before it.
+            return Proposal(top.config, "opening")
         opened = {config.family for config in begun}
         likely = [each for each in likely if each.config.family not in opened]
         reach = max([*self.best.values(), *(each.mean for each in starts if each.chance > 0.5)], default=0)
@@ -179,7 +194,7 @@ class Proposer:
 
         def gain(each: Prospect) -> float:
             own = self.best.get(each.config.engine, overall - 0.1)
-            plain = math.log(self.best_plain.tokens_per_s) if self.best_plain and each.config.plain else None
+            plain = math.log(self.best_plain.tokens_per_s) if self.best_plain and _is_plain(each.config) else None
             most = max(
                 expected_gain(each.mean, each.deviation, overall),
                 _ENGINE_WEIGHT * expected_gain(each.mean, each.deviation, own) * math.exp(2 * (own - overall)),

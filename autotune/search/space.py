@@ -237,10 +237,16 @@ class Space:
             **{knob: values[knob] if values.get(knob) in acting[knob] else default(knob) for knob in acting},
         }
         knobs = ENGINES[family[0]].settled(self._without_clashes(knobs), self.job, self.model)
-        if Passes.of(knobs).are_cut and knobs.get("compile") == "model":
-            # Only blocks are compiled for shapes that vary.
-            knobs["compile"] = "blocks"
+        if Passes.of(knobs).are_cut:
+            knobs |= self._for_varying_shapes(knobs, acting)
         return Config.model_validate({"engine": family[0], **knobs})
+
+    def _for_varying_shapes(self, knobs: Knobs, acting: Choices) -> Knobs:
+        needed: Knobs = {"compile": "blocks"} if knobs.get("compile") == "model" else {}
+        # Otherwise the allocator reserves new blocks for each new length, up to half as much again as it uses.
+        if True in acting.get("expandable_segments", ()):
+            needed["expandable_segments"] = True
+        return needed
 
     def _without_clashes(self, knobs: Knobs) -> Knobs:
         for pair in _CLASHES:
@@ -298,6 +304,8 @@ class Space:
     def neighbours(self, config: Config) -> list[Config]:
         """Return the same knobs at every other shape, and the same shape with one knob changed."""
         changes = [*self.shapes(config.family)]
+        if config.passes.are_cut:
+            changes = [{"expandable_segments": None, **change} for change in changes]
         changes += [{knob: value} for knob, values in self.tunable(config).items() for value in values]
         changes += ENGINES[config.engine].placements(self.acting(config.family, knobs := config.settings))
         return [self.make(config.family, knobs | change) for change in changes]

@@ -26,7 +26,7 @@ def _environment(on: bool, machine: "Machine") -> dict[str, str]:
 KNOB = Knob(
     _OPTION,
     bool,
-    "Let the allocator grow its segments in place. Tried on a config that has narrowly run out of GPU memory.",
+    "Let the allocator grow its segments in place. On for cut steps, and tried where GPU memory narrowly runs out.",
     raised="The allocator loses less memory between its blocks",
     lowered="The config fits with the allocator's usual segments",
     values=_values,

@@ -5,10 +5,8 @@ import json
 import pytest
 
 from autotune.search.holds import Holds
-from autotune.spec.search import Listed
-from autotune.trial import Plan, Trial
 from benchmarks.rig import choose
-from tests.support.own_code import command_job
+from tests.support.tuning import Tuning
 
 TRAINER = """
 import sys, torch
@@ -53,36 +51,6 @@ ALL_SHARDED = {"param_persistence_threshold": 0}
 # On CPU, accelerate starts DeepSpeed only for one rank, where a stage is tried only if it is listed.
 ONE_RANK = {"ranks": 1, "stage": (0, 1, 2, 3)}
 EVALUATES = "--eval_strategy epoch --learning_rate 1e-3 --weight_decay 0.1"
-
-
-class Tuning:
-    def __init__(self, rig, folder, script, flags="", ranks=2, **space):
-        (folder / "own.py").write_text(script)
-        self.rig, self.trials = rig, []
-        job = command_job(folder, f"torchrun --nproc_per_node {ranks} own.py {flags}")
-        self.candidates = rig.probe(job.changed("search", space=Listed(**space)))
-
-    def run(self, config, purpose="final"):
-        settings = {"purpose": purpose, "min_seconds": 0, "dry_run_s": 60}
-        outcome = self.rig.run(self.candidates, config, **settings)
-        assert outcome.state == "ok", outcome.log_tail
-        plan = Plan(config=config, purpose=purpose, limit_gib=1, timeout_s=1)
-        self.trials.append(Trial.of(len(self.trials), plan, outcome))
-        return self.trials[-1]
-
-    def proof_of(self, engine, stage, micro_batch=2, **knobs):
-        if not self.trials:
-            self.run(self.candidates.baseline, "baseline")
-        if (engine, stage) == ("fsdp", 3):
-            config = choose(self.candidates, engine, 0, micro_batch)
-            trial = self.run(config.model_copy(update={"stage": 3, "reduce_bucket_size": None}))
-        else:
-            trial = self.run(choose(self.candidates, engine, stage, micro_batch, **knobs))
-        return self.holds.proof(trial, self.trials)
-
-    @property
-    def holds(self):
-        return Holds(self.candidates, self.trials)
 
 
 def with_trainer(rig, folder, flags="", before="", after="trainer.save_model()"):

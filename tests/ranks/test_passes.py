@@ -5,10 +5,9 @@ import pytest
 from autotune.errors import BadInput
 from autotune.proof import compare
 from benchmarks.rig import choose
-from tests.support.ragged import ragged_job
+from tests.support.ragged import SLIDING, ragged_job, ragged_script
+from tests.support.tuning import Tuning
 
-SLIDING = {"model_type": "gemma3_text", "head_dim": 8, "sliding_window": 5}
-SLIDING |= {"layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"model_type": "qwen3_moe", "head_dim": 8, "num_experts": 4, "num_experts_per_tok": 2}
 
 
@@ -78,3 +77,11 @@ def test_an_emulated_rank_plays_the_largest_share(rig, folder):
     candidates = rig.probe(ragged_job(folder, hardware, batch=32))
     outcome = run(rig, candidates, choose(candidates, "deepspeed", 3, 1, padding="remove", token_budget=48))
     assert outcome.tokens_per_s / outcome.samples_per_s == pytest.approx(18, abs=0.5)
+
+
+def test_cut_steps_evaluate_save_and_resume_as_before(rig, folder):
+    flags = "--use_cpu true --output_dir run --per_device_train_batch_size 2 --gradient_accumulation_steps 4"
+    tuning = Tuning(rig, folder, ragged_script(), f"{flags} --eval_strategy epoch --learning_rate 1e-3")
+    for engine, stage, padding in (("fsdp", 0, "remove"), ("deepspeed", 2, "regroup")):
+        proof = tuning.proof_of(engine, stage, padding=padding, token_budget=64)
+        assert (proof.verdict, proof.reason, proof.not_compared, proof.held) == ("same", None, (), ())

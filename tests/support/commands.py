@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from autotune.processes import free_port
-from autotune_worker.launch.launcher import _operator_cache
 from autotune_worker.node import machine
 from benchmarks.service import ADMIN_TOKEN
 from tests.support.warm.process import WarmProcess
@@ -82,7 +81,7 @@ def read_result(out):
 def launch_in(folder, line, **options):
     """Runs a line that a result gives, which may begin with variables."""
     # Operators that a trial has compiled take minutes to compile again.
-    operators = _operator_cache(machine.describe(machine.default_device()))
+    operators = machine.describe(machine.default_device()).compiled_cache
     env = USER_ENV | {"PET_MASTER_PORT": str(free_port()), "TORCH_EXTENSIONS_DIR": str(operators)}
     words = shlex.split(line)
     while "=" in words[0]:

@@ -49,10 +49,10 @@ for step, rows in enumerate(torch.utils.data.DataLoader(torch.randint(50, (400, 
 """
 
 
-def command_job(folder, line):
+def command_job(folder, line, device="cpu"):
     """The job that `autotune script` makes of this line."""
     with contextlib.chdir(folder):
-        return parse_job(load_job(TypedCommand(tuple(shlex.split(line)), {"hardware.device": "cpu"}), "cpu"))
+        return parse_job(load_job(TypedCommand(tuple(shlex.split(line)), {"hardware.device": device}), device))
 
 
 def run_baseline(rig, candidates):

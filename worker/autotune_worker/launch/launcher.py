@@ -53,7 +53,7 @@ class Launcher:
         )
         # torch takes the first ninja on PATH, and one of another version builds everything again.
         os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ.get('PATH', os.defpath)}"
-        self.cache = _operator_cache(machine)
+        self.cache = machine.compiled_cache
         os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(self.cache))
         # Inductor's own default is under /tmp, which a reboot or a new container empties.
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(self.cache / "inductor"))
@@ -188,9 +188,3 @@ class Launcher:
 def _remove_sockets_at_death() -> object:
     """multiprocessing removes its folder only at an orderly exit. The cache keeps the remover's input open."""
     return start_remover(Path(multiprocessing.util.get_temp_dir()))
-
-
-def _operator_cache(machine: Machine) -> Path:
-    """Return a cache of Autotune's own, so that clearing a stale lock cannot disturb another program's build."""
-    builds = "-".join(machine.versions.get(name, "") for name in ("python", "torch", "deepspeed"))
-    return Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "autotune", f"{machine.device}-{builds}")

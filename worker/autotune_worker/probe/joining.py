@@ -4,14 +4,25 @@ from typing import Any
 
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from autotune.edits import varlen
+from autotune_worker.probe.meta import MetaRunner, tensors_in
 
 _RECORDING = "autotune_recording"
 _TOKENS = 8
 # Flash attention's limits.
 _LARGEST_HEAD, _HEAD_MULTIPLE = 256, 8
 _HARMLESS = {"scaling", "sliding_window", "position_ids", "cache_position", "use_cache", "is_causal", "max_length_q"}
+
+
+class _OnMeta(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.runner = MetaRunner()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.runner.run(func, args, kwargs or {}, tensors_in((args, kwargs)))
 
 
 def _attention_calls(model: Any) -> list[dict[str, Any]]:
@@ -27,7 +38,7 @@ def _attention_calls(model: Any) -> list[dict[str, Any]]:
 
     transformers.AttentionInterface.register(_RECORDING, record)
     ids = torch.zeros(1, _TOKENS, dtype=torch.long, device="meta")
-    with varlen.using(model.config, _RECORDING):
+    with varlen.using(model.config, _RECORDING), _OnMeta():
         model.train()(input_ids=ids, position_ids=ids, use_cache=False, max_length_q=_TOKENS)
     return calls
 

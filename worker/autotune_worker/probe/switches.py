@@ -18,7 +18,6 @@ from autotune.spec import Job
 from autotune.switches.float8 import TORCHAO
 from autotune_worker.node.machine import visible_gpus
 from autotune_worker.probe.joining import joins_samples
-from autotune_worker.probe.kernels import TargetKernels
 
 
 def _base(model: Any) -> Any:
@@ -94,7 +93,7 @@ def supported(model: Any, job: Job, architecture: Architecture, blocks: int, dir
     }
     if architecture.kind == "causal" and architecture.samples:
         # A model that cannot run on the meta device keeps its padding.
-        with suppress(Exception), TargetKernels(job, autocast=False):
+        with suppress(Exception):
             found["joins_samples"] = joins_samples(model, blocks, job.training.seq_len)
     if architecture.kind in ("causal", "vision_language"):
         kernels, head = _liger_kernels(model, job), _plain_head(model)
