@@ -15,7 +15,7 @@ from autotune.masking import PLACEHOLDER
 from autotune.protocol import Edits
 from autotune.report.instructions import SCRIPT_FILE, instructions
 from autotune.result import Launch, Result
-from autotune.trainers.commands import take_apart
+from autotune.trainers.commands import split_variables
 from autotune.trainers.launchers import FIRST_NODE, NODE_RANK
 
 _STARTUP = Path(__file__).parents[1] / "edits" / "startup"
@@ -79,10 +79,9 @@ def launch_answer(result: Result, folder: Path, more: Sequence[str]) -> NoReturn
     if PLACEHOLDER.search(steps.whole_command):
         # Only this script holds the command's secrets, between its first line and its "$@".
         typed = shlex.split((folder / SCRIPT_FILE).read_text())[1:-1]
-    command = take_apart(typed)
-    words = [*command.launcher, *command.program]
+    env, words = split_variables(typed)
     words = words[words.index("--") + 1 :] if launch.edits else words
-    variables = {name: _with_node(value) for name, value in command.env.items()}
+    variables = {name: _with_node(value) for name, value in env.items()}
     if result.environment and (compiled := result.environment.compiled_cache / "inductor").is_dir():
         # The trials have compiled the kernels already.
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(compiled))

@@ -4,10 +4,12 @@ import statistics
 
 from autotune.cards import find_card
 from autotune.cost.offload import host_elements, threads_of
+from autotune.declarations import Context
 from autotune.engines.registry import ENGINES
 from autotune.links import Links, Span
 from autotune.report.findings import Findings, found
 from autotune.search.candidates import Candidates
+from autotune.switches.padding import cutting_obstacle
 from autotune.trial import Trial
 
 # Shares of a step, from which something is worth a word.
@@ -70,9 +72,15 @@ def _input(trial: Trial, subject: str, candidates: Candidates) -> Findings:
         yield found("more_workers", workers=max(more))
 
 
-def _padding(trial: Trial, subject: str) -> Findings:
-    if (share := trial.breakdown.get("padding", 0)) >= _BOUND:
-        yield found("computes_padding", subject=subject, share=share)
+def _padding(trial: Trial, subject: str, candidates: Candidates) -> Findings:
+    if (share := trial.breakdown.get("padding", 0)) < _BOUND:
+        return
+    yield found("computes_padding", subject=subject, share=share)
+    job, facts = candidates.job, candidates.facts
+    if obstacle := cutting_obstacle(Context(job, facts.model, facts.machine)):
+        yield found("padding_stays", obstacle=obstacle)
+    elif job.search.profile:
+        yield found("padding_can_go")
 
 
 def _of_trial(trial: Trial, subject: str, candidates: Candidates) -> Findings:
@@ -82,7 +90,7 @@ def _of_trial(trial: Trial, subject: str, candidates: Candidates) -> Findings:
             "retries_in_warm_up" if trial.step_s else "retries", subject=subject, retries=trial.allocator_retries
         )
     yield from _input(trial, subject, candidates)
-    yield from _padding(trial, subject)
+    yield from _padding(trial, subject, candidates)
     yield from _host_optimizer(trial, subject, candidates)
     yield from _gathering(trial, subject, candidates)
     if (trial.core_wait or 0) >= _STARVED:

@@ -198,6 +198,8 @@ SENTENCES: dict[str, dict[str, str]] = {
         "own_loader": "Autotune leaves this DataLoader as it is. Raise its num_workers; a stream must then be "
         "divided among the workers.",
         "computes_padding": "\nIn {subject}, about {share:.0%} of a step is spent on padding.",
+        "padding_can_go": "`autotune script` would try the same steps with less of it.",
+        "padding_stays": "Autotune could cut it down, but that needs {obstacle}.",
         "starved": "\nIn {subject}, the ranks are starved of cores. One waited for a core for {share:.0%} of the timed "
         "steps, with {cores:#core} for {ranks:#rank}. Ask the launcher for more (srun --cpus-per-task, "
         "docker --cpus), or stop what else runs on them.",

@@ -107,18 +107,26 @@ class Command(NamedTuple):
         return settings
 
 
-def take_apart(typed: Sequence[str]) -> Command:
+def split_variables(typed: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """Return the variables that come before a command, and its other words."""
     words, env = list(typed), {}
     while words and (words[0] == "env" or re.match(r"[A-Za-z_]\w*=", words[0])):
         name, equals, value = words.pop(0).partition("=")
         if equals:
             env[name] = value
+    return env, words
+
+
+def take_apart(typed: Sequence[str]) -> Command:
+    env, words = split_variables(typed)
     if not words:
         raise BadInput("command", "the command names no script; give a .py file, or -m and a module")
     name = words[0].rpartition("/")[2]
     if name in _SHELLS or name.endswith(".sh"):
         fix = "give the training command that it runs, with its launcher"
         raise BadInput("command", f"the command starts with {words[0]}, which Autotune cannot look into; {fix}")
+    if name == "autotune":
+        raise BadInput("command", "the command is Autotune's own; give your training command as you first ran it")
     if name in _FRAMEWORKS:
         return Command(env, tuple(words[:2]), tuple(words[2:]), _FRAMEWORKS[name])
     if not (name in _LAUNCHERS or _PYTHON.fullmatch(name)):

@@ -30,7 +30,7 @@ def train(folder, command):
 
 def test_a_trl_script_is_measured_as_it_is_and_proved_at_full_length(folder):
     flags = "--use_cpu --bf16 false --max_length 256 --per_device_train_batch_size 2 --gradient_accumulation_steps 4"
-    result, _ = tune(folder, f"torchrun --nproc_per_node 1 trl_sft.py {flags}")
+    result, _ = tune(folder, f"--no-edits torchrun --nproc_per_node 1 trl_sft.py {flags}")
     baseline, best = result["baseline"], result["best"]["config"]
     assert baseline["config"]["activation_checkpointing"] and baseline["config"]["micro_batch"] == 2
     # Its rows have 11 to 21 tokens.
@@ -42,7 +42,7 @@ def test_a_trl_script_is_measured_as_it_is_and_proved_at_full_length(folder):
 
 
 def test_a_dpo_script_gets_its_own_flags_and_is_told_first_what_they_cannot_carry(folder):
-    result, said = tune(folder, "python trl_dpo.py")
+    result, said = tune(folder, "--no-edits python trl_dpo.py")
     best = result["best"]["config"]
     assert f"--batch-size {best['micro_batch']} --accumulation {best['grad_accum']}" in result["launch"]["command"]
     # Either may win. The script checkpoints, and has no flag for that.

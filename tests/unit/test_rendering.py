@@ -2,19 +2,22 @@
 
 import json
 import shlex
+from pathlib import Path
 
 import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from autotune.errors import BadInput
 from autotune.facts import Facts, Script
 from autotune.jobs.live import completed
 from autotune.jobs.loading import TypedCommand, load_job
 from autotune.jobs.parse import parse_job
+from autotune.report.instructions import instructions
 from autotune.search.candidates import Candidates
 from autotune.spec.command import flag_value
-from autotune.trainers.commands import take_apart
+from autotune.trainers.commands import split_variables, take_apart
 from autotune.trainers.rendering import render
 from autotune.trainers.script import filled
 from tests.support.training_files import QWEN
@@ -39,9 +42,15 @@ def probed(words, ranks, **live):
     return Candidates(job, Facts(model=QWEN.model.model_copy(update={"script": script}), machine=QWEN.machine))
 
 
-def rendered(candidates, config):
+def rendered(candidates, config, edits=False):
     facts = candidates.facts
-    return render(config, candidates.job, facts.machine, facts.model, baseline=config == candidates.baseline)
+    return render(
+        config,
+        candidates.job.changed("search", edits=edits),
+        facts.machine,
+        facts.model,
+        baseline=config == candidates.baseline,
+    )
 
 
 def one_of_each_kind(candidates):
@@ -96,6 +105,21 @@ def test_a_printed_command_is_accepted_as_typed(launcher, value, word, choices):
     assert (command.words, command.env["NOTE"], command.program[:3]) == (printed, value, ("train.py", "--note", word))
     job = parse_job(load_job(TypedCommand(tuple(printed))))
     assert filled(job.model.command, config, candidates.job, "") == printed
+
+
+def test_edits_leave_the_command_as_it_was_and_go_before_it():
+    candidates = probed(shlex.split(f"NOTE='a b' torchrun --nproc_per_node 2 train.py {FLAGS}"), 2)
+    by_flags = candidates.baseline.model_copy(update={"activation_checkpointing": True})
+    knobs = {"padding": "remove", "token_budget": 4096, "compile": "blocks"}
+    launch = rendered(candidates, by_flags.model_copy(update=knobs), edits=True).launch
+    variables, words = split_variables(shlex.split(launch.command))
+    assert (variables, words[5:]) == split_variables(shlex.split(rendered(candidates, by_flags).launch.command))
+    assert words[:3] == ["autotune", "launch", "--edits"]
+    assert json.loads(words[3]) == {"knobs": knobs, "ranks": 2, "seq_len": 512}
+    assert {change.key for change in launch.changes} >= {"padding", "token_budget"}
+    assert instructions(launch, {}, Path("my out")).command == "autotune launch 'my out'"
+    with pytest.raises(BadInput, match="as you first ran it"):
+        load_job(TypedCommand(tuple(shlex.split(launch.command))))
 
 
 def test_a_typed_template_keeps_its_double_braces():
