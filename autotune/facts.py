@@ -52,6 +52,20 @@ class Trace(Frozen):
     kept: Kept | None = omitted()
 
 
+class Attention(Frozen):
+    """A causal model's attention."""
+
+    own: Label
+    """The implementation that it was loaded with."""
+    supported: tuple[Label, ...]
+    """Values of the knob `attention` that compute the same."""
+    joins_samples: bool
+    """Whether it can take several samples in one row, with none seeing another."""
+    sliding_share: Annotated[float, Field(ge=0, le=1)]
+    """Share of the blocks whose window is shorter than a sample."""
+    window: Count
+
+
 class Switches(Frozen):
     """This says which switches a model supports, and gives the size of its output layer."""
 
@@ -59,8 +73,9 @@ class Switches(Frozen):
     liger_loss: bool = False
     chunked_loss: bool = False
     checkpoints_by_block: bool = False
-    joins_samples: bool = omitted(False)
-    """Whether it can take several samples in one row, with none seeing another."""
+    attention: Attention | None = omitted()
+    missing_kernels: tuple[Label, ...] = omitted(())
+    """Packages that would speed its layers up, and that the worker lacks."""
     float8_elements: Whole = omitted(0)
     """These are the weights of the layers that would multiply in float8."""
     vocabulary: Whole = 0
@@ -175,6 +190,7 @@ class Script(Frozen):
     """Whether it trains PEFT's adapters."""
     resumes: bool = omitted(False)
     """Whether it would go on from a checkpoint."""
+    evaluates: bool = omitted(False)
     saves_directly: bool = omitted(False)
     """Whether its code takes the weights from the model, which under sharding holds only a part."""
     batch_dependence: str | None = omitted()

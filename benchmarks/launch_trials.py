@@ -16,6 +16,7 @@ import shlex
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -100,10 +101,20 @@ def train(folder: Path, result: Result, lengths: list[int]) -> dict[str, Any]:
     return run | {"command": printed, "cap_gib": cap_gib, "peak_gib": run["peak_gib"] + outside_gib}
 
 
-def rival(name: str, folder: Path, workload: Workload, lengths: list[int], path: str = "") -> dict[str, Any]:
-    # It runs each step as one pass, which a later step of long samples would not fit.
-    words = [sys.executable, "-m", "benchmarks.rivals", name, str(EARLY_STEPS)]
-    return timed(words, folder, lengths, workload.micro_batch * workload.grad_accum, path=path)
+def rivals(name: str, folder: Path, lengths: list[int], unsloth: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each runs a step as one pass, which a later step of long samples would not fit."""
+    workload, paths = WORKLOADS[name], {"unsloth": unsloth, "by_hand": "" if name in ("full", "lora") else None}
+    for who, path in paths.items():
+        if path is not None:
+            words = [sys.executable, "-m", "benchmarks.rivals", who, str(EARLY_STEPS)]
+            yield who, timed(words, folder, lengths, workload.micro_batch * workload.grad_accum, path=path)
+
+
+def _written(folder: Path, workload: Workload) -> list[int]:
+    folder.mkdir(parents=True, exist_ok=True)
+    # In a child, so that this process never holds the GPU.
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(write_inputs, (folder, workload))
 
 
 def synthetic(folder: Path, result: Result, workload: Workload) -> dict[str, Any]:
@@ -116,10 +127,7 @@ def synthetic(folder: Path, result: Result, workload: Workload) -> dict[str, Any
 
 def record(name: str, folder: Path, file: Path, max_minutes: float, unsloth: str | None) -> None:
     workload = WORKLOADS[name]
-    folder.mkdir(parents=True, exist_ok=True)
-    # In a child, so that this process never holds the GPU.
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        lengths = pool.apply(write_inputs, (folder, workload))
+    lengths = _written(folder, workload)
     words = ["run", "sft.yaml", "--fresh", "--out=tuned", f"--max-minutes={max_minutes}", f"--gpus={workload.gpus}"]
     started = time.time()
     subprocess.run([sys.executable, "-m", "autotune", *words, *["--emulate"] * (workload.gpus > 1)], cwd=folder)
@@ -130,11 +138,33 @@ def record(name: str, folder: Path, file: Path, max_minutes: float, unsloth: str
     check = synthetic(folder, result, workload) if workload.gpus > 1 else train(folder, result, lengths)
     recording |= {"check": check, "rivals": {}}
     save(file, recording)
-    rivals = {"unsloth": unsloth, "by_hand": "" if name in ("full", "lora") else None}
-    for who, path in rivals.items():
-        if path is not None:
-            recording["rivals"][who] = rival(who, folder, workload, lengths, path)
-            save(file, recording)
+    for who, run in rivals(name, folder, lengths, unsloth):
+        recording["rivals"][who] = run
+        save(file, recording)
+
+
+def repeat(name: str, folder: Path, file: Path, unsloth: str | None) -> None:
+    """Train with the recorded answer and its rivals again, as on another machine, without tuning."""
+    recording, workload = json.loads(file.read_text()), WORKLOADS[name]
+    lengths = _written(folder, workload)
+    (folder / "tuned").mkdir(exist_ok=True)
+    for path in ("result.json", *recording["launch"]["files"]):
+        (folder / "tuned" / path).write_text(recording["files"].get(path) or json.dumps(recording))
+    batch = workload.micro_batch * workload.grad_accum
+    recording["repeat"] = {"answer": timed(["autotune", "launch", "tuned"], folder, lengths, batch)}
+    recording["repeat"] |= dict(rivals(name, folder, lengths, unsloth))
+    save(file, recording)
+
+
+def _compare(answer: dict[str, Any], others: dict[str, Any]) -> None:
+    speed = answer["early_tokens_per_s"]
+    print(f"  On steps {LOGGED_EVERY + 1} to {EARLY_STEPS}: {speed:,.0f} tokens/s")
+    for name, run in others.items():
+        if "tokens_per_s" in run:
+            figures = f"{run['tokens_per_s']:,.0f} tokens/s in {run['peak_gib']:.1f} GiB"
+            print(f"    {name}: {figures}; the answer is {speed / run['tokens_per_s']:.2f}x that")
+        else:
+            print(f"    {name} failed after {run['failed_after_steps']} steps")
 
 
 def report(file: Path) -> None:
@@ -156,27 +186,30 @@ def report(file: Path) -> None:
         print(
             "  They peaked at {peak_gib:.1f} GiB under a cap of {cap_gib:.1f}, with {retries} retries".format(**check)
         )
-    for name, run in recording.get("rivals", {}).items():
-        if "tokens_per_s" in run:
-            speeds = f"{run['tokens_per_s']:,.0f} tokens/s in {run['peak_gib']:.1f} GiB"
-            ratio = check["early_tokens_per_s"] / run["tokens_per_s"]
-            print(f"  {name}: {speeds}; on the same {run['steps']} steps, the answer is {ratio:.2f}x that")
-        else:
-            print(f"  {name} failed after {run['failed_after_steps']} steps")
     if dry_s := sum(trial.dry_run.seconds for trial in result.trials if trial.dry_run):
         print(f"  Dry runs took {dry_s:.0f} s, which is {dry_s / recording['wall_s']:.0%} of the job")
+    if recording.get("rivals"):
+        _compare(check, recording["rivals"])
+    if again := recording.get("repeat"):
+        print("  On another machine:")
+        _compare(again.pop("answer"), again)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("name", nargs="?", choices=WORKLOADS)
     parser.add_argument("--record", type=Path, metavar="FOLDER")
+    parser.add_argument(
+        "--repeat", type=Path, metavar="FOLDER", help="Add a run of the recorded answer and its rivals."
+    )
     parser.add_argument("--data", type=Path, default=DATA, help="Where the recordings lie.")
     parser.add_argument("--max-minutes", type=float, default=20)
     parser.add_argument("--unsloth", metavar="FOLDER", help="Where `pip install --target` has put Unsloth.")
     arguments = parser.parse_args()
+    file = arguments.data / f"launch-{arguments.name}.json"
+    if arguments.repeat:
+        repeat(arguments.name, arguments.repeat.absolute(), file, arguments.unsloth)
     if arguments.record:
-        file = arguments.data / f"launch-{arguments.name}.json"
         record(arguments.name, arguments.record.absolute(), file, arguments.max_minutes, arguments.unsloth)
     for file in sorted(arguments.data.glob(f"launch-{arguments.name or '*'}.json")):
         report(file)

@@ -15,6 +15,7 @@ import yaml
 from autotune.configs.findings import Finding, finding
 from autotune.configs.paths import Data
 from autotune.errors import BadInput
+from autotune.masking import brief
 from autotune.spec.job import MAX_BASELINE_CHARS
 
 MAX_DEPTH, MAX_VALUES, MAX_ALIASES = 12, 2000, 20
@@ -89,7 +90,7 @@ def parse(text: str, source: str) -> Document:
         return _broken(text, f"is not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}; mend that")
     except (yaml.YAMLError, ValueError, ArithmeticError, LookupError, AttributeError, TypeError) as error:
         # PyYAML's constructors raise whatever a tagged value's conversion does.
-        return _broken(text, f"cannot be parsed: {' '.join(str(error).split())[:200]}")
+        return _broken(text, f"cannot be parsed: {brief(error)}")
     if not isinstance(data, dict):
         raise BadInput("file", f"{source} holds no keys; give a DeepSpeed JSON or accelerate YAML file")
     if odd:

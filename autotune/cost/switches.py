@@ -151,6 +151,18 @@ class MicroStep:
         without = self.model.trace(autocast=False, checkpointing=False)
         return max(self.plain.sample_traffic_bytes - without.sample_traffic_bytes, 0)
 
+    def _attended_share(self) -> float:
+        """Return the share of all pairs of positions on which attention spends time."""
+        config, attention = self.config, self.model.switches.attention
+        name = config.attention or self.job.model.attention or (attention.own if attention else "sdpa")
+        skips_by_block = config.padding == "remove" or name.startswith(("flex", "flash"))
+        # transformers builds the whole mask while it is being compiled, and SDPA then skips nothing.
+        full = 1 if config.compile == "model" and not skips_by_block else _CAUSAL_TIME
+        if not attention:
+            return full
+        sliding = min(attention.window / self.job.training.seq_len, _CAUSAL_TIME) if skips_by_block else 1
+        return full + attention.sliding_share * (sliding - full)
+
     def work(self, samples: float) -> Work:
         config, head = self.config, self.model.switches
 
@@ -181,9 +193,8 @@ class MicroStep:
                 weights -= round(splits.expert_elements * (1 - splits.experts_per_token / max(splits.experts, 1)))
             # The output layer is never recomputed.
             linear = 2 * (products * weights - self.recomputed * head.vocabulary * head.width) * tokens
-            # transformers builds the whole mask while it is being compiled, and attention then skips nothing.
             flops, attention = min(flops, linear), max(flops - linear, 0)
-            attention *= 1 if config.compile == "model" else _CAUSAL_TIME
+            attention *= self._attended_share()
         if head.vocabulary % 8 and self.loss != "chunked":
             flops += _UNALIGNED[self._compiles_head] * 6 * head.vocabulary * head.width * tokens
         if config.float8:

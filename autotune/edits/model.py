@@ -10,6 +10,7 @@ from transformers.trainer_utils import unwrap_peft_model
 
 from autotune.declarations import KnobValues
 from autotune.edits.chunked_loss import fuse_loss
+from autotune.switches.attention import IMPLEMENTATIONS
 from autotune.switches.checkpointing import options
 
 
@@ -28,8 +29,22 @@ def edit(model: Any, knobs: KnobValues) -> None:
             layer.gradient_checkpointing = False
     if name := knobs.get("experts_implementation"):
         unwrap_peft_model(model).set_experts_implementation(name)
+    if name := knobs.get("attention"):
+        _train_with_attention(unwrap_peft_model(model), IMPLEMENTATIONS.get(name) or name)
     if ahead := knobs.get("prefetch_blocks"):
         _prefetch_once_sharded(model, ahead)
+
+
+def _train_with_attention(model: Any, name: str) -> None:
+    """The choice holds until the next pass, so recomputation shares it. Evaluation and generation keep their own."""
+    own = model.config._attn_implementation
+    # This also loads the implementation's package.
+    model.set_attn_implementation(name)
+
+    def choose(backbone: Any, _: Any) -> None:
+        model.config._attn_implementation = name if backbone.training else own
+
+    model.base_model.register_forward_pre_hook(torch.compiler.disable(choose))
 
 
 def _prefetch_once_sharded(model: Any, ahead: int) -> None:

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from accelerate.utils import gather_object
-from transformers.trainer_utils import unwrap_peft_model
 
 from autotune.edits import varlen
 from autotune.edits.samples import Sample, one_row, padded_rows, samples_of
@@ -33,7 +32,7 @@ def _without_mask(_: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[
 class Steps:
     def __init__(self, trainer: Any, passes: Passes, max_length: int) -> None:
         self.trainer, self.passes, self.max_length = trainer, passes, max_length
-        model = unwrap_peft_model(trainer.model)
+        model = trainer.model.get_base_model() if hasattr(trainer.model, "get_base_model") else trainer.model
         self.config, self._backbone = model.config, model.base_model
         self._own = {name: getattr(trainer, name) for name in self._overrides()}
         self._batches: list[dict[str, Any]] | None = None

@@ -8,6 +8,7 @@ from typing import Any
 from autotune.cards.assumed import described_machine
 from autotune.errors import BadInput, Failure
 from autotune.facts import Facts, Machine, ModelFacts
+from autotune.masking import without_secrets
 from autotune.processes import die_with_parent
 from autotune.protocol import Registration
 from autotune.spec import Job
@@ -23,7 +24,8 @@ def ask_worker(question: str, argument: Any) -> Any:
         preexec_fn=die_with_parent,
     )
     if child.returncode:
-        raise Failure(f"the probe failed: {(child.stdout[-1500:] + child.stderr)[-4000:]}")
+        output = without_secrets(child.stdout)[-1500:] + without_secrets(child.stderr)
+        raise Failure(f"the probe failed: {output[-4000:]}")
     reply = json.loads(child.stdout.splitlines()[-1])
     if "bad_input" in reply:
         raise BadInput(*reply["bad_input"])

@@ -12,7 +12,7 @@ from autotune.report.downloads import download_of
 from autotune.report.explain import explain, explain_kept, utilisation, where
 from autotune.report.findings import Findings, explanation, found
 from autotune.report.memory import memory_terms
-from autotune.report.projection import project, whole_run
+from autotune.report.projection import payback, project, whole_run
 from autotune.report.proof import held_findings, proof_findings
 from autotune.report.reuse import drew_on, reuse_findings
 from autotune.report.suggestions import explain_infeasible
@@ -200,6 +200,8 @@ def build_result(
     # A comparison is the headline. Without one, the baseline is an aside.
     findings = own_findings + findings if comparison or "speedup_at_least" in update else findings + own_findings
     findings += _of_trial_kind(candidates)
+    if script and best and own and not kept:
+        findings += payback(best.trial, own.trial, trials, job.samples_per_step(best.config))
     if earlier:
         update["drew_on"] = drew_on(earlier)
         findings += reuse_findings(earlier, trials, candidates)

@@ -38,7 +38,8 @@ def _against_plain(best: Standing, plain: Standing | None, trials: Sequence[Tria
         tokens = job.samples_per_step(best.config) * sample_tokens(job, candidates.facts.model)
         saved_s = tokens / plain.tokens_per_s - tokens / best.tokens_per_s if plain else 0
         yield found("compile_time", seconds=seconds)
-        if saved_s > 0:
+        # Beside other passes, the saving would not be compiling's alone.
+        if plain and saved_s > 0 and plain.config.passes.are_cut == best.config.passes.are_cut:
             yield found("compile_pays", steps=math.ceil(seconds / saved_s))
 
 

@@ -1,13 +1,27 @@
 """Turns a speed into the hours and the cost of a whole run."""
 
+import math
+from collections.abc import Sequence
+
 from autotune.report.findings import Findings, found
 from autotune.result import Projection
 from autotune.spec import Job
+from autotune.trial import Trial
 
 
 def project(job: Job, tokens: int, tokens_per_s: float) -> Projection:
     hours, price = tokens / tokens_per_s / 3600, job.hardware.price_per_gpu_hour
     return Projection(hours=hours, cost=price and hours * price * job.hardware.ranks)
+
+
+def payback(best: Trial, own: Trial, trials: Sequence[Trial], samples_per_step: int) -> Findings:
+    """An emulated job ran on less hardware than it will train on, so its times do not compare."""
+    if best.emulated or not (best.samples_per_s and own.samples_per_s and best.speed > own.speed):
+        return
+    saved_s = samples_per_step / best.samples_per_s * (best.speed / own.speed - 1)
+    dry_runs_s = sum(trial.dry_run.seconds for trial in trials if trial.dry_run)
+    seconds = dry_runs_s + sum((trial.seconds or 0) + (trial.compile_s or 0) for trial in trials)
+    yield found("tuning_pays", seconds=seconds, steps=math.ceil(seconds / saved_s))
 
 
 def whole_run(job: Job, tokens: int, tokens_per_s: float, baseline_tokens_per_s: float | None) -> Findings:

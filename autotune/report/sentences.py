@@ -63,6 +63,7 @@ SENTENCES: dict[str, dict[str, str]] = {
     },
     "origin": {
         "launch_trials": "Each trial ran your own launch: {trainer}, on your data{weights}.",
+        "tuning_pays": "The trials took {seconds:.0f} s, which training wins back in {steps:#step}.",
         "synthetic_trials": "These are synthetic trials, on full rows of random tokens. Your trainer and your data "
         "were not run, because {cause}.",
         "emulated_range": "By the errors that emulation has shown, real ranks are likely to reach {low:,.0f} to "
@@ -213,6 +214,8 @@ SENTENCES: dict[str, dict[str, str]] = {
         "reuse_problem": "Reuse of earlier trials: {problem}.",
         "no_flag": "Trainer's command line cannot take {argument}. Set it in your script, as the launch shows; "
         "without it, Trainer runs all of Liger's kernels, which is not the config that was measured.",
+        "missing_kernels": "This model's recurrent layers ran in plain PyTorch, since the worker lacks {package}. "
+        "Install it and tune again first, as it may gain more than any setting.",
         "file_caveat": "In your file, {message}.",
         "text_only": "Only text was run, with the vision tower frozen. Add model.images to count images.",
         "dequantised": "The checkpoint is stored in {method}, and is counted as training holds it, in {precision}.",

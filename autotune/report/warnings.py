@@ -33,6 +33,7 @@ def caveats(job: Job, model: ModelFacts) -> Findings:
 
 
 def warnings(best: Standing | None, trials: Sequence[Trial], candidates: Candidates) -> Findings:
+    yield from (found("missing_kernels", package=name) for name in candidates.facts.model.switches.missing_kernels)
     norms = {trial.number: trial.grad_norm for trial in trials if trial.grad_norm}
     usual = statistics.median(norms.values()) if len(norms) > 2 else None
     for number, norm in norms.items():
@@ -52,7 +53,7 @@ def warnings(best: Standing | None, trials: Sequence[Trial], candidates: Candida
             yield found("not_rerun")
         if (best.spread or 0) > _NOISY and not best.trial.ragged:
             yield found("noisy", spread=best.spread)
-        if candidates.job.search.launcher in PLAIN_LAUNCHERS:
+        if candidates.job.search.launcher in PLAIN_LAUNCHERS and not candidates.job.allows_launch_edits:
             unspelt = flagless(decided_arguments(best.config, candidates.job))
             yield from (found("no_flag", argument=name) for name in unspelt)
         if (loading := candidates[best.config].memory.loading_gib) > candidates.host_limit_gib:

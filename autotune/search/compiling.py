@@ -19,7 +19,7 @@ def _one_graph(config: Config) -> bool:
 
 def code_of(config: Config) -> Hashable:
     """Return a key that is equal for configs whose compiled code is the same."""
-    switches = map(config.knobs.get, ("compile", "fused_layers", "float8", "activation_checkpointing"))
+    switches = map(config.knobs.get, ("compile", "attention", "fused_layers", "float8", "activation_checkpointing"))
     autocast = ENGINES[config.engine].uses_autocast(config)
     # DDP, the one engine with autocast, cuts a whole model's graph where its buckets end.
     cuts = config.reduce_bucket_size if autocast else None
@@ -40,7 +40,7 @@ class CompilePrices:
 
     def factor(self, config: Config) -> float:
         """Return how many plain trials this one is worth."""
-        if not config.compile:
+        if not (config.compile or config.attention == "flex"):
             return 1
         seconds = self._cold_s[_one_graph(config)] * (_WARM_SHARE if code_of(config) in self._cached else 1)
         return (1 + seconds / _PLAIN_TRIAL_S) * (1 + seconds / _PATIENCE_S)

@@ -12,6 +12,7 @@ from autotune.trainers.frameworks.settings import read_training
 from autotune.trainers.reading import baseline_file, training_file_of
 
 _RESUME_KEYS = ("resume_from_checkpoint", "auto_resume_from_checkpoints")
+_EVALUATION_KEYS = ("eval_strategy", "val_set_size", "test_datasets")
 _ROUTER_KEYS = ("router_aux_loss_coef", "moe_aux_loss_coef", "output_router_logits")
 
 
@@ -85,6 +86,32 @@ def _of_saving(candidates: Candidates, own: Config | None, proved: Collection[tu
         yield Hold(held, lambda config: config.shards_weights and config.family not in proved)
 
 
+def _evaluates(candidates: Candidates) -> bool:
+    if script := candidates.facts.model.script:
+        return script.evaluates
+    file = _document(candidates.job, "training")
+    return "evaluation" in candidates.job.search.prove or any(
+        file.get(key) not in (None, 0, "no") for key in _EVALUATION_KEYS
+    )
+
+
+def _of_evaluation(candidates: Candidates, own: Config | None) -> Iterator[Hold]:
+    """accelerate shards the last norm and the output layer as one unit, which a pass without the layer leaves open."""
+    job, machine = candidates.job, candidates.facts.machine
+    is_affected = machine.is_before("torch", "2.13") and not machine.is_before("accelerate", "1.14")
+    if not (is_affected and job.shards_by_accelerate and _evaluates(candidates)):
+        return
+
+    def crashes(config: Config) -> bool:
+        return config.engine == "fsdp" and config.uses_engine and (job.has_own_loss or config.fused_loss == "liger")
+
+    if not (own and crashes(own)):
+        knob, name = ("stage", "FSDP2") if job.has_own_loss else ("fused_loss", "Liger's loss under FSDP2")
+        reason = "before torch 2.13, the step after an evaluation with a fused loss and a checkpoint crashes"
+        value = own and own.settings.get(knob)
+        yield Hold(Held(knob=knob, value=value, ruled_out=name, check="evaluation", reason=reason), crashes)
+
+
 def _of_logs(candidates: Candidates, own: Config | None) -> Iterator[Hold]:
     job, script = candidates.job, candidates.facts.model.script
 
@@ -132,6 +159,7 @@ def by_rule(
         holds += _of_logs(candidates, own)
     if "saving" not in comparable:
         holds += _of_saving(candidates, own, proved_saving)
+    holds += _of_evaluation(candidates, own)
     kept: dict[tuple[str, str | None], Hold] = {}
     for hold in holds:
         is_listed = getattr(candidates.job.search.space, hold.held.knob)

@@ -243,6 +243,9 @@ class Space:
 
     def _for_varying_shapes(self, knobs: Knobs, acting: Choices) -> Knobs:
         needed: Knobs = {"compile": "blocks"} if knobs.get("compile") == "model" else {}
+        if knobs["padding"] == "remove" and "attention" in knobs and not self.job.search.space.attention:
+            # One row has an attention of its own.
+            needed["attention"] = "auto"
         # Otherwise the allocator reserves new blocks for each new length, up to half as much again as it uses.
         if True in acting.get("expandable_segments", ()):
             needed["expandable_segments"] = True

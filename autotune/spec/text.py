@@ -14,6 +14,7 @@ from yaml.cyaml import CParser  # type: ignore[attr-defined]
 from yaml.resolver import Resolver
 
 from autotune.errors import BadInput
+from autotune.masking import one_line
 
 MAX_BYTES = 1_000_000
 _MAX_NODES, _MAX_DEPTH, _MAX_ALIASES = 100_000, 64, 20
@@ -113,7 +114,7 @@ def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _located(error: yaml.MarkedYAMLError, text: str) -> str:
     """Return the line and the problem, with the text at that place, which libyaml leaves out."""
-    problem = str(error.problem)[:200]
+    problem = one_line(str(error.problem))
     if not (mark := error.problem_mark):
         return f"its start: {problem}"
     line = "".join(text.split("\n")[mark.line : mark.line + 1])

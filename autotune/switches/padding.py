@@ -18,7 +18,7 @@ def _obstacle(padding: str, context: Context) -> str | None:
         return "bf16 or fp16, on an Ampere GPU or later"
     if machine.device == "cuda" and machine.is_before("torch", "2.11"):
         return "torch 2.11 or later"
-    if context.model.switches.joins_samples:
+    if (attention := context.model.switches.attention) and attention.joins_samples:
         return None
     return "a model whose tokens meet only in causal attention, with no dropout, sink or cap on its scores"
 
@@ -27,9 +27,12 @@ def _values(context: Context) -> tuple[str, ...]:
     samples, on_gpu = context.model.samples, context.machine.device == "cuda"
     if not samples or context.job.search.space.micro_batch:
         return ()
-    if not samples.are_ragged:
+    attention = context.model.switches.attention
+    if not samples.are_ragged and not on_gpu:
+        return ()
+    if not (samples.are_ragged or (attention and attention.sliding_share)):
         # Rows of one length stay as they are, but their steps then compile in place and never wait for the GPU.
-        return ("regroup", "keep") if on_gpu else ()
+        return "regroup", "keep"
     if on_gpu and not _obstacle("remove", context):
         return "remove", "keep"
     return "remove", "regroup", "keep"

@@ -26,7 +26,7 @@ KNOB = Knob(
     leaner="larger",
     launchers=("trainer",),
     # A fused loss would take the rank's part of the output layer for all of it.
-    excludes=("hpz_partition_size", "fused_loss", "float8"),
+    excludes=("hpz_partition_size", "fused_loss", "float8", "attention"),
     default=1,
     effect=0.05,
     splits_ranks=1,

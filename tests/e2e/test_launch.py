@@ -53,6 +53,7 @@ def test_the_answer_trains_and_resumes_to_the_scripts_own_weights_and_logs(tuned
     folder, command, said = tuned
     result = read_result(folder / "tuned")
     assert "autotune launch tuned" in said and "put them into your script" not in said
+    assert "tuning_pays" in {finding["kind"] for finding in result["findings"]}
     assert result["best_flags_only"] and "autotune" not in result["launch_flags_only"]["command"]
     assert result["launch"]["edits"]["arguments"]["gradient_checkpointing"] is False
     assert launch_in(folder, command).returncode == 0

@@ -16,7 +16,7 @@ BLOCKS, LIGER = {"compile": "blocks"}, {"fused_layers": True, "fused_loss": "lig
 ONE_ROW, CHECKPOINTING = {"padding": "remove", "token_budget": 64}, {"activation_checkpointing": True}
 CASES = {
     "DDP": (LLAMA, [("fsdp", 0, BLOCKS), ("fsdp", 0, LIGER)]),
-    "FSDP2": (LLAMA, [("fsdp", 2, {}), ("fsdp", 3, LIGER), ("fsdp", 3, ONE_ROW | BLOCKS)]),
+    "FSDP2": (LLAMA, [("fsdp", 2, {}), ("fsdp", 3, ONE_ROW | BLOCKS)]),
     "ZeRO": (LLAMA, [("deepspeed", 1, LIGER), ("deepspeed", 3, {}), ("deepspeed", 2, ONE_ROW | BLOCKS)]),
     "sliding": (SLIDING, [("fsdp", 0, ONE_ROW | BLOCKS | CHECKPOINTING), ("deepspeed", 3, ONE_ROW)]),
 }

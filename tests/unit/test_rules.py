@@ -21,7 +21,7 @@ TRL = {"max_length": 1024, "per_device_train_batch_size": 2, "gradient_accumulat
 AXOLOTL = {"sequence_len": 1024, "micro_batch_size": 2, "gradient_accumulation_steps": 4, "bf16": True}
 
 
-def tune(folder, keys, model=None, **search):
+def tune(folder, keys, model=None, machine=H100, **search):
     (folder / "model").mkdir()
     (folder / "model" / "config.json").write_text(json.dumps(PRESETS["gpt2"]))
     (folder / "ds.json").write_text(json.dumps(ZERO_2))
@@ -29,9 +29,22 @@ def tune(folder, keys, model=None, **search):
     (folder / "train.yaml").write_text(yaml.safe_dump({name: str(folder / "model")} | keys))
     job = parse_job(autotune.job_of(folder / "train.yaml", 8))
     job = job.changed("hardware", device="cuda").changed("search", engines=("deepspeed", "fsdp"), **search)
-    candidates = Candidates(job, Facts(model=gpt2_facts().model_copy(update=model or {}), machine=H100))
+    candidates = Candidates(job, Facts(model=gpt2_facts().model_copy(update=model or {}), machine=machine))
     result, _ = play(candidates, world(candidates))
     return [trial.config for trial in searched(result)], {(held.knob, held.check) for held in result.proof.held}
+
+
+@pytest.mark.parametrize(
+    ("torch_version", "evaluation", "is_held"),
+    [("2.11.0", "epoch", True), ("2.11.0", "no", False), ("2.13.0", "epoch", False)],
+)
+def test_fsdp2_is_ruled_out_where_a_checkpoint_after_an_evaluation_would_crash(
+    tmp_path, torch_version, evaluation, is_held
+):
+    machine = H100.model_copy(update={"versions": {"torch": torch_version, "accelerate": "1.15.0"}})
+    configs, held = tune(tmp_path, TRL | {"eval_strategy": evaluation}, machine=machine)
+    assert (("stage", "evaluation") in held) == is_held
+    assert not (is_held and any(config.engine == "fsdp" and config.stage for config in configs))
 
 
 def test_a_file_that_resumes_keeps_its_engine_and_stage(tmp_path):

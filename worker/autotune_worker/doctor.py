@@ -13,6 +13,7 @@ import pynvml
 
 from autotune.cards import find_card
 from autotune.knobs import SEPARATE_INSTALLS
+from autotune.masking import brief
 from autotune.trainers.frameworks.registry import FRAMEWORKS
 from autotune_worker.node.colossalai import installed_versions
 from autotune_worker.node.gpus import Gpu, unusable_gpus, visible_gpus
@@ -39,8 +40,10 @@ _KERNELS = {
     "liger-kernel": "fused loss or fused layers by flags",
     "bitsandbytes": "QLoRA, and no 8-bit or paged AdamW",
     "torchao": "float8 or model.qat, and no adamw_torch_8bit or adamw_torch_4bit",
-    "flash-attn": "model.attention: flash_attention_2",
+    "flash-attn": "flash_attention_2",
+    "flash-linear-attention": "fast kernel for linear attention, as in Qwen3.5",
 }
+_MODULES = {"flash-linear-attention": "fla"}
 
 
 def _version(package: str) -> str | None:
@@ -53,9 +56,9 @@ def _library(topic: str, package: str, rules_out: str) -> Check:
     if not (installed := _version(package)):
         return Check(topic, package, None, rules_out, f"Run `pip install {package}`")
     try:
-        importlib.import_module(package.replace("-", "_"))
+        importlib.import_module(_MODULES.get(package, package.replace("-", "_")))
     except Exception as error:
-        problem = " ".join(str(error).split())[:200]
+        problem = brief(error)
         return Check(topic, package, None, rules_out, f"Its {installed} does not load ({problem}); install it again")
     return Check(topic, package, installed, rules_out, "")
 

@@ -14,7 +14,7 @@ from sqlalchemy import exc
 
 from autotune.errors import BadInput
 from autotune.files import describe_disk
-from autotune.masking import without_known_shapes
+from autotune.masking import brief, without_known_shapes
 from autotune.protocol import JobError
 from autotune_server.dashboard.context import recognise
 from autotune_server.dashboard.rendering import error_page, own_path
@@ -66,7 +66,7 @@ async def _bad_input(request: Request, error: Exception) -> Response:
 
 
 async def _storage_failed(request: Request, error: Exception) -> Response:
-    cause = " ".join(str(getattr(error, "orig", None) or error.__cause__ or error).split())[:300]
+    cause = brief(getattr(error, "orig", None) or error.__cause__ or error)
     log.error("the database failed", extra={"cause": cause})
     if "disk is full" in cause or "No space left" in cause:
         url = request.app.state.parts.database.url

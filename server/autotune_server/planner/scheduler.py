@@ -15,6 +15,7 @@ from collections import Counter
 
 from sqlalchemy import select
 
+from autotune.masking import brief
 from autotune.processes import die_with_parent
 from autotune.protocol import ENDED
 from autotune_server.db.database import Database
@@ -36,7 +37,7 @@ _MOST_AT_ONCE, _MOST_OF_ONE_OWNER = 6, 3
 
 def _pause_after(error: Exception) -> None:
     known = isinstance(error, STORAGE_ERRORS)
-    log.error("the scheduler will try again", extra={"cause": str(error)[:300]}, exc_info=None if known else error)
+    log.error("the scheduler will try again", extra={"cause": brief(error)}, exc_info=None if known else error)
     time.sleep(_TICK_S)
 
 

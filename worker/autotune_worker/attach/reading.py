@@ -59,6 +59,7 @@ class Reading:
     """Whether a trainer has been made, which prepares models for its own purposes."""
     reads_arguments: bool = False
     resumes: bool = False
+    evaluates: bool = False
     saves_directly: bool = False
     batch_dependence: str | None = None
     _flags: dict[str, tuple[str, Any]] = field(default_factory=dict)

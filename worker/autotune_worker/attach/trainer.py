@@ -115,6 +115,7 @@ def describe(reading: Reading, scratch: Path) -> None:
         if getattr(arguments, "num_generations", None):
             raise BadInput("model.command", f"the command trains with {name}, whose generation Autotune cannot tune")
         reading.arguments = _live_arguments(trainer, vars(arguments).get("_replaced", {}))
+        reading.evaluates = arguments.eval_strategy != "no"
         reading.replicas = max(arguments.n_gpu, 1)
         loader = trainer.get_train_dataloader()
         reading.schedule = _schedule(trainer, loader)

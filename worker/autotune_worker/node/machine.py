@@ -13,6 +13,7 @@ from autotune.errors import BadInput
 from autotune.facts import Machine
 from autotune.protocol import Registration
 from autotune.spec.optimizers import OPTIMIZERS
+from autotune.switches.attention import FLASH_PACKAGES
 from autotune.switches.float8 import TORCHAO
 from autotune.switches.fused_layers import LIGER
 from autotune.trainers.frameworks.registry import FRAMEWORKS
@@ -29,6 +30,7 @@ _PACKAGES = (
     LIGER,
     TORCHAO,
     "bitsandbytes",
+    *FLASH_PACKAGES.values(),
     *FRAMEWORKS,
     *filter(None, (each.package for each in OPTIMIZERS.values())),
 )

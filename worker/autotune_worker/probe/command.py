@@ -139,6 +139,7 @@ def _script(order: CommandProbe, reading: Reading, *, bare: bool) -> Script:
         needs_weights=not order.skips_weights,
         adapters=hasattr(model, "peft_config"),
         resumes=reading.resumes,
+        evaluates=reading.evaluates,
         loader=reading.loader,
         samples=reading.samples,
         cutting_obstacle=reading.cutting_obstacle,

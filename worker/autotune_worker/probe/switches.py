@@ -17,7 +17,7 @@ from autotune.facts import Architecture, Switches
 from autotune.spec import Job
 from autotune.switches.float8 import TORCHAO
 from autotune_worker.node.machine import visible_gpus
-from autotune_worker.probe.joining import joins_samples
+from autotune_worker.probe.attention import describe_attention, missing_kernels
 
 
 def _base(model: Any) -> Any:
@@ -91,10 +91,11 @@ def supported(model: Any, job: Job, architecture: Architecture, blocks: int, dir
         "checkpoints_by_block": 0 < len(layers) == blocks and refinable,
         "float8_elements": _float8_elements(model, job),
     }
-    if architecture.kind == "causal" and architecture.samples:
-        # A model that cannot run on the meta device keeps its padding.
+    found["missing_kernels"] = missing_kernels(model, job)
+    if architecture.kind == "causal":
+        # A model that cannot run on the meta device keeps its attention and its padding.
         with suppress(Exception):
-            found["joins_samples"] = joins_samples(model, blocks, job.training.seq_len)
+            found["attention"] = describe_attention(model, blocks, job.training.seq_len)
     if architecture.kind in ("causal", "vision_language"):
         kernels, head = _liger_kernels(model, job), _plain_head(model)
         found["liger_layers"] = any("cross_entropy" not in name for name in kernels)
