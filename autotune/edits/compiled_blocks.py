@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import MethodType
 from typing import Any
 
 import torch
@@ -24,28 +25,26 @@ def _compiled(kind: Any) -> Callable[..., Any]:
     return torch.compile(forward, dynamic=True, options=options)
 
 
-def _compile(block: Any) -> None:
-    eager, compiled = block.forward, functools.partial(_compiled(block.__class__), block)
-    trains = any(parameter.requires_grad for parameter in block.parameters())
-
-    def forward(hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not block.training:
-            return eager(hidden, *args, **kwargs)
-        if trains and torch.is_grad_enabled() and not hidden.requires_grad:
-            # After a frozen embedding, the first block would need a graph of its own.
-            hidden = hidden.detach().requires_grad_()
-        if _CHECKPOINTS_IN_FORWARD and block.gradient_checkpointing and torch.is_grad_enabled():
-            return block._gradient_checkpointing_func(functools.partial(compiled, **kwargs), hidden, *args)
-        return compiled(hidden, *args, **kwargs)
-
-    block.forward = forward
+def _forward(block: Any, hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    if not block.training:
+        return type(block).forward(block, hidden, *args, **kwargs)
+    compiled = functools.partial(_compiled(block.__class__), block, **kwargs)
+    if not torch.is_grad_enabled():
+        return compiled(hidden, *args)
+    if not hidden.requires_grad and any(parameter.requires_grad for parameter in block.parameters()):
+        # After a frozen embedding, the first block would need a graph of its own.
+        hidden = hidden.detach().requires_grad_()
+    if _CHECKPOINTS_IN_FORWARD and block.gradient_checkpointing:
+        return block._gradient_checkpointing_func(compiled, hidden, *args)
+    return compiled(hidden, *args)
 
 
 @contextmanager
 def compiled_blocks(model: Any) -> Iterator[None]:
     blocks = [block for block in checkpointing_layers(model) if "forward" not in vars(block)]
     for block in blocks:
-        _compile(block)
+        # As a method, it follows a copy of the model, such as a moving average.
+        block.forward = MethodType(_forward, block)
     # Symbolic floats would make tracing start over, and sizes that are equal by chance would be taken as one.
     own_sizes = shapes_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
     with torch._dynamo.config.patch(specialize_float=True), own_sizes:

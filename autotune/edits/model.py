@@ -42,7 +42,7 @@ def _train_with_attention(model: Any, name: str) -> None:
     model.set_attn_implementation(name)
 
     def choose(backbone: Any, _: Any) -> None:
-        model.config._attn_implementation = name if backbone.training else own
+        backbone.config._attn_implementation = name if backbone.training else own
 
     model.base_model.register_forward_pre_hook(torch.compiler.disable(choose))
 

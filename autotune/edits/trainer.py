@@ -12,12 +12,15 @@ from autotune.protocol import Edits
 
 
 def train(edits: Edits, original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    if (ranks := trainer.args.world_size * max(trainer.args.n_gpu, 1)) != edits.ranks:
-        problem = f"the answer was tuned for {edits.ranks} devices, and this run uses {ranks}"
+    passes = Passes.of(edits.knobs)
+    # DataParallel would divide a pass among the GPUs of one process.
+    devices = trainer.args.world_size * (max(trainer.args.n_gpu, 1) if passes.are_cut else 1)
+    if devices != edits.ranks:
+        problem = f"the answer was tuned for {edits.ranks} devices, and this run uses {devices}"
         raise SystemExit(f"Error: {problem}, so its global batch would differ; tune it again on these")
     edit(trainer.model, edits.knobs)
     with ExitStack() as applied:
-        if (passes := Passes.of(edits.knobs)).are_cut:
+        if passes.are_cut:
             applied.enter_context(Steps(trainer, passes, edits.seq_len).attached())
         if edits.knobs.get("compile"):
             applied.enter_context(compiled_blocks(trainer.model))

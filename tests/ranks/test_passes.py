@@ -35,6 +35,7 @@ def test_every_engine_trains_the_same_on_two_ranks(rig, folder):
         (ddp, {"padding": "remove", "token_budget": 64, "stage": 3, "reduce_bucket_size": None}),
         (choose(candidates, "deepspeed", 1, 8), {"padding": "remove", "token_budget": 64}),
         (choose(candidates, "deepspeed", 2, 8), {"padding": "remove", "token_budget": 48}),
+        (choose(candidates, "deepspeed", 2, 8), {"padding": "remove", "token_budget": 48, "offload_optimizer": True}),
         (choose(candidates, "deepspeed", 3, 2), {"padding": "regroup", "token_budget": 64}),
     ):
         outcome = run(rig, candidates, config := base.model_copy(update=knobs))
