@@ -9,11 +9,26 @@ from typing import Any
 from autotune.engines.registry import ENGINES
 from autotune.errors import Failure
 from autotune.processes import free_port
-from autotune.result import Result
+from autotune.result import FLAGS_ONLY_FOLDER, Result
 from autotune.trainers.launch import assignments
 
 
+def _without_edits(result: Result) -> Result:
+    """Arguments alone cannot cut a step, and the winner's own might then not fit."""
+    if not (result.launch and result.launch.edits):
+        return result
+    if not result.launch_flags_only:
+        raise Failure(f"only configs with edits fit in job {result.id}; train with `autotune launch`")
+    if result.launch.edits.knobs:
+        warnings.warn("These are the best arguments by flags alone; `autotune launch` trains faster", stacklevel=4)
+    files = {name: result.files[FLAGS_ONLY_FOLDER + name] for name in result.launch_flags_only.files}
+    return result.model_copy(
+        update={"best": result.best_flags_only, "launch": result.launch_flags_only, "files": files}
+    )
+
+
 def training_arguments(result: Result, own: dict[str, Any]) -> Any:
+    result = _without_edits(result)
     if not (result.best and result.environment and (launch := result.launch)):
         raise Failure(f"job {result.id} is {result.state}, and has no winner: {result.explanation}")
     if not launch.trainer_arguments:

@@ -1,6 +1,7 @@
 """`autotune launch` trains a script whose arguments are in its code, to the same weights as the script alone."""
 
 import json
+import os
 import shutil
 
 import numpy as np
@@ -9,6 +10,7 @@ import yaml
 from safetensors.numpy import load_file
 
 from autotune.processes import free_port
+from autotune.result import Result
 from tests.support.commands import USER_ENV, autotune, launch_in, read_result
 from tests.support.ragged import ragged_script
 
@@ -84,6 +86,18 @@ def test_a_folder_is_launched_with_more_arguments_and_the_users_own_sitecustomiz
     assert (done.returncode, "result.json cannot be read" in done.stderr) == (2, True)
     done = launch_in(folder, f"PYTHONPATH={tmp_path} autotune launch tuned -- absent/checkpoint-3")
     assert "mine ran" in done.stdout and "absent/checkpoint-3" in done.stderr and done.returncode
+
+
+def test_training_arguments_are_those_that_need_no_edits(tuned, monkeypatch):
+    result = Result.model_validate(read_result(tuned[0] / "tuned"))
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    edited = result.launch.model_copy(update={"trainer_arguments": {"per_device_train_batch_size": 99}})
+    by_flags = result.launch_flags_only.model_copy(update={"trainer_arguments": {"per_device_train_batch_size": 2}})
+    with pytest.warns(UserWarning):
+        arguments = result.model_copy(update={"launch": edited, "launch_flags_only": by_flags}).training_arguments(
+            use_cpu=True
+        )
+    assert arguments.per_device_train_batch_size == 2
 
 
 def test_other_ranks_and_other_libraries_are_refused(tuned, tmp_path):
