@@ -14,6 +14,7 @@ from accelerate.utils import gather_object
 
 from autotune.edits import varlen
 from autotune.edits.samples import Sample, one_row, padded_rows, samples_of
+from autotune.edits.unwrapping import without_peft
 from autotune.passes import Passes
 
 
@@ -32,7 +33,7 @@ def _without_mask(_: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[
 class Steps:
     def __init__(self, trainer: Any, passes: Passes, max_length: int) -> None:
         self.trainer, self.passes, self.max_length = trainer, passes, max_length
-        model = trainer.model.get_base_model() if hasattr(trainer.model, "get_base_model") else trainer.model
+        model = without_peft(trainer.model)
         self.config, self._backbone = model.config, model.base_model
         self._own = {name: getattr(trainer, name) for name in self._overrides()}
         self._batches: list[dict[str, Any]] | None = None

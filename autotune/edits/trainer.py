@@ -1,4 +1,4 @@
-"""Trains with an answer's edits in place, and takes them out again afterwards."""
+"""Trains with an answer's edits. Cut steps and compiled blocks last only until the training ends."""
 
 from collections.abc import Callable
 from contextlib import ExitStack

@@ -54,11 +54,12 @@ def _check_libraries(launch: Launch) -> None:
 
 
 def _with_node(word: str) -> str:
-    for name in (FIRST_NODE, NODE_RANK):
-        if word == name and name not in os.environ:
-            fix = f"on each, set {FIRST_NODE} to the first one's address and {NODE_RANK} to its own number, from 0"
-            raise BadInput(name, f"the answer runs on several nodes; {fix}")
-    return os.environ[word] if word in (FIRST_NODE, NODE_RANK) else word
+    if word not in (FIRST_NODE, NODE_RANK):
+        return word
+    if word not in os.environ:
+        fix = f"on each, set {FIRST_NODE} to the first one's address and {NODE_RANK} to its own number, from 0"
+        raise BadInput(word, f"the answer runs on several nodes; {fix}")
+    return os.environ[word]
 
 
 def launch_answer(result: Result, folder: Path, more: Sequence[str]) -> NoReturn:

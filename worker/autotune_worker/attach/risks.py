@@ -8,6 +8,8 @@ import sysconfig
 import traceback
 from typing import Any
 
+from autotune.edits.unwrapping import without_peft
+
 _NO_MODEL = re.compile("tok|processor|extractor|config|optim|sched|scaler|loader|sampler", re.IGNORECASE)
 # Each of these trainers' losses is a sum over samples or tokens, divided by their number in the step.
 _PLAIN_LOSSES = re.compile(
@@ -37,7 +39,7 @@ def saves_directly() -> bool:
 
 def model_batch_dependence(model: Any) -> str | None:
     """Return why this transformers model's own loss changes with the micro-batch, if it does."""
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    model = without_peft(model)
     config = getattr(model, "config", None)
     if config is None or not hasattr(model, "can_generate"):
         return None

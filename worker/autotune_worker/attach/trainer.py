@@ -14,6 +14,7 @@ from transformers.integrations import deepspeed as deepspeed_integration
 
 from autotune.dry_run import STEPS
 from autotune.edits.attach import attach, set_arguments
+from autotune.edits.unwrapping import without_peft
 from autotune.errors import BadInput
 from autotune.knobs import Config
 from autotune.patching import around, disable, replace
@@ -129,7 +130,7 @@ def describe(reading: Reading, scratch: Path) -> None:
             trainer.create_optimizer()
         reading.optimizer = trainer.optimizer
         model = trainer.model
-        base = model.get_base_model() if hasattr(model, "get_base_model") else model
+        base = without_peft(model)
         reading.batch_dependence = risks.trainer_batch_dependence(trainer)
         with contextlib.suppress(Exception):
             reading.samples = describe_samples(loader, arguments.per_device_train_batch_size)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import transformers
 
+from autotune.edits.unwrapping import without_peft
 from autotune.facts import Architecture, Splits
 
 
@@ -65,7 +66,7 @@ def _experts(model: Any) -> dict[str, int]:
 
 
 def splits(model: Any, architecture: Architecture) -> Splits | None:
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    model = without_peft(model)
     if architecture.kind != "causal" or not isinstance(model, transformers.PreTrainedModel):
         return None
     config = model.config

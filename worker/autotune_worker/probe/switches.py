@@ -13,15 +13,12 @@ import transformers
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from autotune.cards import find_card
+from autotune.edits.unwrapping import without_peft
 from autotune.facts import Architecture, Switches
 from autotune.spec import Job
 from autotune.switches.float8 import TORCHAO
 from autotune_worker.node.machine import visible_gpus
 from autotune_worker.probe.attention import describe_attention, missing_kernels
-
-
-def _base(model: Any) -> Any:
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def _plain_head(model: Any) -> Any:
@@ -33,7 +30,7 @@ def _plain_head(model: Any) -> Any:
 @contextmanager
 def watching_logits(model: Any, direct: list[bool]) -> Iterator[None]:
     """Note for each pass whether the output layer's result goes to the usual causal loss unchanged."""
-    model = _base(model)
+    model = without_peft(model)
     if not (head := _plain_head(model)) or model.loss_function is not ForCausalLMLoss:
         yield
         return
@@ -80,7 +77,7 @@ def _float8_elements(model: Any, job: Job) -> int:
 
 
 def supported(model: Any, job: Job, architecture: Architecture, blocks: int, direct: list[bool]) -> Switches:
-    model = _base(model)
+    model = without_peft(model)
     if not isinstance(model, transformers.PreTrainedModel):
         return Switches(float8_elements=_float8_elements(model, job))
     layers = pkgutil.resolve_name("autotune.edits.model:checkpointing_layers")(model)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
+from autotune.edits.unwrapping import without_peft
 from autotune.errors import BadInput
 from autotune.facts import Architecture, ModelKind, Script
 from autotune.masking import brief
@@ -72,7 +73,7 @@ def _shape(model: Any) -> dict[str, Any]:
 
 
 def _kind(model: Any) -> ModelKind:
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    base = without_peft(model)
     for kind, auto in AUTO_CLASSES.items():
         known = auto._model_mapping.get(type(getattr(base, "config", None)), None)
         if known and isinstance(base, known):
