@@ -86,9 +86,12 @@ def _of_saving(candidates: Candidates, own: Config | None, proved: Collection[tu
         yield Hold(held, lambda config: config.shards_weights and config.family not in proved)
 
 
-def _evaluates(candidates: Candidates) -> bool:
+def _may_evaluate(candidates: Candidates) -> bool:
     if script := candidates.facts.model.script:
         return script.evaluates
+    if not training_file_of(candidates.job):
+        # A described model's script is never seen.
+        return True
     file = _document(candidates.job, "training")
     return "evaluation" in candidates.job.search.prove or any(
         file.get(key) not in (None, 0, "no") for key in _EVALUATION_KEYS
@@ -99,7 +102,7 @@ def _of_evaluation(candidates: Candidates, own: Config | None) -> Iterator[Hold]
     """accelerate shards the last norm and the output layer as one unit, which a pass without the layer leaves open."""
     job, machine = candidates.job, candidates.facts.machine
     is_affected = machine.is_before("torch", "2.13") and not machine.is_before("accelerate", "1.14")
-    if not (is_affected and job.shards_by_accelerate and _evaluates(candidates)):
+    if not (is_affected and job.shards_by_accelerate and _may_evaluate(candidates)):
         return
 
     def crashes(config: Config) -> bool:

@@ -8,9 +8,10 @@ import yaml
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import autotune
-from autotune.facts import Facts
+from autotune.facts import Facts, Switches
 from autotune.jobs.parse import parse_job
 from autotune.search.candidates import Candidates
+from autotune.search.holds import Holds
 from autotune.spec.presets import PRESETS
 from autotune_worker.attach.risks import model_batch_dependence
 from benchmarks.service import gpt2_facts
@@ -45,6 +46,18 @@ def test_fsdp2_is_ruled_out_where_a_checkpoint_after_an_evaluation_would_crash(
     configs, held = tune(tmp_path, TRL | {"eval_strategy": evaluation}, machine=machine)
     assert (("stage", "evaluation") in held) == is_held
     assert not (is_held and any(config.engine == "fsdp" and config.stage for config in configs))
+
+
+@pytest.mark.parametrize(("torch_version", "is_held"), [("2.11.0", True), ("2.13.0", False)])
+def test_a_described_model_is_taken_to_evaluate(torch_version, is_held):
+    machine = H100.model_copy(update={"versions": {"torch": torch_version, "accelerate": "1.15.0"}})
+    model = gpt2_facts().model_copy(update={"switches": Switches(liger_loss=True, vocabulary=50257, width=768)})
+    candidates = Candidates(candidates_for().job, Facts(model=model, machine=machine))
+    fused = [each.config for each in candidates.starts if each.config.fused_loss == "liger"]
+    holds = Holds(candidates, [])
+    assert {config.family for config in fused if holds.objection(config)} == (
+        {("fsdp", 2), ("fsdp", 3)} if is_held else set()
+    )
 
 
 def test_a_file_that_resumes_keeps_its_engine_and_stage(tmp_path):
