@@ -7,6 +7,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 GIB = 2**30
 MAX_THREADS = 1024
+IGNORED_LABEL = -100
+"""The label that a loss leaves out."""
 
 Device = Literal["cuda", "cpu"]
 Precision = Literal["bf16", "fp16", "fp32"]

@@ -26,6 +26,8 @@ _COMPILED_LOGITS = {False: 2.5, True: 3.5}
 _FLOAT8_KEEPS, _SAVED_IN_PIECES = 0.67, 0.6
 
 _CAUSAL_TIME = 0.5
+# Attention's forward and backward together cost this many forward passes.
+_ATTENTION_PASSES = 3.5
 # An output layer whose rows are not aligned, as GPT-2's are not, takes this many times longer again, by whether
 # it is compiled. The chunked loss pads them.
 _UNALIGNED = {False: 6, True: 2}
@@ -67,6 +69,11 @@ class MicroStep:
             self._fused_away += self._kept.fused * (1 - _FLOAT8_KEEPS)
         self._offloaded = self._kept.block_inputs * self.recomputed if config.offload_activations else 0
         self._tensor_left, self._exchanged = self._under_layout()
+        self._kept_attention = 0.0
+        if config.checkpoint_policy and (splits := model.splits):
+            # A head keeps its output, and one number in fp32.
+            token_bytes = splits.heads * (splits.head_size * job.compute_bytes + 4) / config.layout.tensor_parallel
+            self._kept_attention = token_bytes * self._sample_tokens * blocks * self.recomputed
 
     def _under_layout(self) -> tuple[float, Terms]:
         """Return the share of a block's activations that a rank holds, and the bytes that exchanges add to a sample."""
@@ -113,6 +120,7 @@ class MicroStep:
         # Every rank of a tensor-parallel group holds the whole input of each block.
         whole = min(sample_bytes, self._kept.block_inputs * self.recomputed - self._offloaded)
         sample_bytes -= (sample_bytes - whole) * (1 - self._tensor_left)
+        sample_bytes += self._kept_attention * (1 if moment.phase == "forward" else 1 - moment.gradients)
         terms: Terms = {
             "activations": (sample_bytes + self._exchanged.get("activations", 0)) * samples,
             "logits": moment.logit_bytes * samples,
@@ -156,6 +164,7 @@ class MicroStep:
         config, attention = self.config, self.model.switches.attention
         name = config.attention or self.job.model.attention or (attention.own if attention else "sdpa")
         skips_by_block = config.padding == "remove" or name.startswith(("flex", "flash"))
+        skips_by_block |= name == "varlen" and config.compile != "model"
         # transformers builds the whole mask while it is being compiled, and SDPA then skips nothing.
         full = 1 if config.compile == "model" and not skips_by_block else _CAUSAL_TIME
         if not attention:
@@ -195,6 +204,8 @@ class MicroStep:
             linear = 2 * (products * weights - self.recomputed * head.vocabulary * head.width) * tokens
             flops, attention = min(flops, linear), max(flops - linear, 0)
             attention *= self._attended_share()
+            if config.checkpoint_policy:
+                attention *= 1 - self.recomputed / (_ATTENTION_PASSES + self.recomputed)
         if head.vocabulary % 8 and self.loss != "chunked":
             flops += _UNALIGNED[self._compiles_head] * 6 * head.vocabulary * head.width * tokens
         if config.float8:

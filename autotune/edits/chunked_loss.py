@@ -9,8 +9,8 @@ import torch
 from torch.nn import functional
 
 from autotune.switches.fused_loss import CHUNK_TOKENS
+from autotune.values import IGNORED_LABEL
 
-_IGNORED = -100
 # Matrix products are several times slower on rows that are not aligned, as GPT-2's 50,257 are not.
 _ALIGNMENT = 64
 
@@ -18,7 +18,7 @@ _ALIGNMENT = 64
 def _loss_and_gradient(
     logits: torch.Tensor, labels: torch.Tensor, vocabulary: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    columns, counted = torch.arange(logits.shape[1], device=logits.device), (labels != _IGNORED)[:, None]
+    columns, counted = torch.arange(logits.shape[1], device=logits.device), (labels != IGNORED_LABEL)[:, None]
     log_odds = logits.float().masked_fill(columns >= vocabulary, -torch.inf).log_softmax(-1)
     loss = -(log_odds.gather(1, labels.clamp(min=0)[:, None]) * counted).sum()
     return loss, ((log_odds.exp() - (columns == labels[:, None]).float()) * counted).to(logits.dtype)
@@ -57,12 +57,12 @@ def chunked_loss(hidden: torch.Tensor, weight: torch.Tensor, given: dict[str, An
     """Return what transformers' causal loss gives for the logits `hidden @ weight.T` and these arguments of forward."""
     labels, count = given.get("shift_labels"), given.get("num_items_in_batch")
     if labels is None:
-        labels = functional.pad(given["labels"], (0, 1), value=_IGNORED)[..., 1:]
+        labels = functional.pad(given["labels"], (0, 1), value=IGNORED_LABEL)[..., 1:]
     labels, device = labels.reshape(-1).to(hidden.device), hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     with torch.autocast(device, enabled=False):
         total = _SummedLoss.apply(hidden.flatten(0, -2).to(dtype), weight.to(dtype), labels)  # type: ignore[no-untyped-call]
-    mean: torch.Tensor = total / ((labels != _IGNORED).sum() if count is None else count)
+    mean: torch.Tensor = total / ((labels != IGNORED_LABEL).sum() if count is None else count)
     return mean
 
 

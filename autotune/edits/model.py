@@ -1,6 +1,8 @@
 """Applies those of a config's knobs that need an edit to the user's script."""
 
+import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +12,8 @@ from transformers.trainer_utils import unwrap_peft_model
 
 from autotune.declarations import KnobValues
 from autotune.edits.chunked_loss import fuse_loss
+from autotune.edits.selective import KEEP_ATTENTION
+from autotune.edits.windows import drop_needless_masks
 from autotune.switches.attention import IMPLEMENTATIONS
 from autotune.switches.checkpointing import options
 
@@ -31,8 +35,28 @@ def edit(model: Any, knobs: KnobValues) -> None:
         unwrap_peft_model(model).set_experts_implementation(name)
     if name := knobs.get("attention"):
         _train_with_attention(unwrap_peft_model(model), IMPLEMENTATIONS.get(name) or name)
+    if name == "varlen":
+        drop_needless_masks(model, unwrap_peft_model(model).base_model)
+    if knobs.get("checkpoint_policy"):
+        before_first_pass(model, lambda: _keep_attention(model))
     if ahead := knobs.get("prefetch_blocks"):
-        _prefetch_once_sharded(model, ahead)
+        before_first_pass(model, lambda: _prefetch(model, ahead))
+
+
+def before_first_pass(model: Any, action: Callable[[], None]) -> None:
+    """Trainer turns checkpointing on and shards the model only after the edits."""
+
+    def hook(*_: Any) -> None:
+        handle.remove()
+        action()
+
+    handle = model.register_forward_pre_hook(torch.compiler.disable(hook))
+
+
+def _keep_attention(model: Any) -> None:
+    for layer in checkpointing_layers(model):
+        if layer.gradient_checkpointing:
+            layer._gradient_checkpointing_func = functools.partial(layer._gradient_checkpointing_func, **KEEP_ATTENTION)
 
 
 def _train_with_attention(model: Any, name: str) -> None:
@@ -47,15 +71,9 @@ def _train_with_attention(model: Any, name: str) -> None:
     model.base_model.register_forward_pre_hook(torch.compiler.disable(choose))
 
 
-def _prefetch_once_sharded(model: Any, ahead: int) -> None:
-    """Trainer shards the model after the edits, so this waits for the first pass."""
-
-    def hook(*_: Any) -> None:
-        handle.remove()
-        stacks = (each for each in model.modules() if isinstance(each, torch.nn.ModuleList))
-        blocks: list[FSDPModule] = [block for stack in stacks for block in stack if isinstance(block, FSDPModule)]
-        for index, block in enumerate(blocks):
-            block.set_modules_to_forward_prefetch(blocks[index + 1 : index + 1 + ahead])
-            block.set_modules_to_backward_prefetch(blocks[max(index - ahead, 0) : index][::-1])
-
-    handle = model.register_forward_pre_hook(torch.compiler.disable(hook))
+def _prefetch(model: Any, ahead: int) -> None:
+    stacks = (module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+    blocks: list[FSDPModule] = [block for stack in stacks for block in stack if isinstance(block, FSDPModule)]
+    for index, block in enumerate(blocks):
+        block.set_modules_to_forward_prefetch(blocks[index + 1 : index + 1 + ahead])
+        block.set_modules_to_backward_prefetch(blocks[max(index - ahead, 0) : index][::-1])

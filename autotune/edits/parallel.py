@@ -1,5 +1,6 @@
 """Divides a model's layers or experts among ranks and shards it, by transformers' own plans."""
 
+import pkgutil
 from typing import Any
 
 import torch
@@ -18,7 +19,17 @@ def distribute(model: Any, arguments: dict[str, Any], compile_blocks: bool) -> N
             head.weight = torch.nn.Parameter(head.weight.data)
         model.maybe_distribute_model(model, config, mesh)
         model.tie_weights()
-    for block in checkpointing_layers(model) if compile_blocks else ():
+    if not compile_blocks:
+        return
+    for block in checkpointing_layers(model):
         # A whole block holds its checkpoint, and torch cannot compile that around divided layers.
         for part in block.children():
-            part.compile()
+            if not _has_divided_experts(part):
+                part.compile()
+    if _has_divided_experts(model):
+        # By name, since only a transformers that can divide experts has what it imports.
+        pkgutil.resolve_name("autotune.edits.experts:compile_experts")(model)
+
+
+def _has_divided_experts(part: Any) -> bool:
+    return any(getattr(module, "_is_expert_parallel", False) for module in part.modules())

@@ -7,20 +7,21 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from autotune.values import IGNORED_LABEL
+
 Sample = NDArray[np.int32]
 """Two rows: the token ids, and the labels."""
 
-IGNORED = -100
 # Collators derive these from the positions.
 _DERIVED = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
-_ROWS = {"input_ids", "labels", "attention_mask", "position_ids"}
+ROW_KEYS = {"input_ids", "labels", "attention_mask", "position_ids"}
 
 
 def samples_of(batch: Any) -> list[Sample] | None:
     """Return None unless the samples alone give the same loss, as they do not under left padding or with images."""
-    if not (isinstance(batch, Mapping) and {"input_ids", "labels"} <= batch.keys() <= _ROWS | _DERIVED):
+    if not (isinstance(batch, Mapping) and {"input_ids", "labels"} <= batch.keys() <= ROW_KEYS | _DERIVED):
         return None
-    tensors = {name: batch[name] for name in _ROWS & batch.keys()}
+    tensors = {name: batch[name] for name in ROW_KEYS & batch.keys()}
     if not all(torch.is_tensor(rows) and rows.dim() == 2 for rows in tensors.values()):
         return None
     if len({rows.shape for rows in tensors.values()}) > 1:
@@ -38,12 +39,12 @@ def samples_of(batch: Any) -> list[Sample] | None:
 def _samples_in_row(row: dict[str, NDArray[Any]]) -> list[Sample] | None:
     labels, mask = row["labels"], row.get("attention_mask")
     length = len(labels) if mask is None else np.count_nonzero(mask)
-    if not length or (labels[length:] != IGNORED).any() or (mask is not None and (mask[:length] != 1).any()):
+    if not length or (labels[length:] != IGNORED_LABEL).any() or (mask is not None and (mask[:length] != 1).any()):
         return None
     positions = row.get("position_ids", np.arange(length))[:length]
     starts = np.flatnonzero(positions[1:] == 0) + 1
     # Beside a mask, packed samples attend to one another. A label at a sample's start is predicted from the last one.
-    if len(starts) and (mask is not None or (labels[starts] != IGNORED).any()):
+    if len(starts) and (mask is not None or (labels[starts] != IGNORED_LABEL).any()):
         return None
     if any((part != np.arange(len(part))).any() for part in np.split(positions, starts)):
         return None
@@ -58,7 +59,7 @@ def one_row(samples: Sequence[Sample], max_length: int) -> dict[str, Any]:
     bounds = torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32)
     return {
         "input_ids": ids,
-        "labels": labels.masked_fill(positions == 0, IGNORED),
+        "labels": labels.masked_fill(positions == 0, IGNORED_LABEL),
         "position_ids": positions,
         "cu_seq_lens_q": bounds,
         "cu_seq_lens_k": bounds,
@@ -69,7 +70,7 @@ def one_row(samples: Sequence[Sample], max_length: int) -> dict[str, Any]:
 
 def padded_rows(samples: Sequence[Sample], pad_token_id: int) -> dict[str, Any]:
     shape = len(samples), max(sample.shape[1] for sample in samples)
-    ids, labels, mask = np.full(shape, pad_token_id), np.full(shape, IGNORED), np.zeros(shape, np.int64)
+    ids, labels, mask = np.full(shape, pad_token_id), np.full(shape, IGNORED_LABEL), np.zeros(shape, np.int64)
     for row, sample in enumerate(samples):
         length = sample.shape[1]
         ids[row, :length], labels[row, :length] = sample

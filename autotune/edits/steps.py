@@ -7,12 +7,14 @@ last of a step do nothing, and the last runs the passes.
 import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
 from accelerate.utils import gather_object
 
 from autotune.edits import varlen
+from autotune.edits.lora import Adapters
 from autotune.edits.samples import Sample, one_row, padded_rows, samples_of
 from autotune.edits.unwrapping import without_peft
 from autotune.passes import Passes
@@ -42,8 +44,15 @@ class Steps:
         self._flops_per_token = trainer.floating_point_ops({"input_ids": torch.zeros(1, 1)})
         self._filters_loss = trainer.args.logging_nan_inf_filter
         self._last_loss = torch.zeros((), device=trainer.args.device)
-        layers = trainer.model.modules() if trainer.accelerator.native_amp else ()
-        self._adapters = [layer for layer in layers if getattr(layer, "cast_input_dtype_enabled", False)]
+
+    @cached_property
+    def _adapters(self) -> Adapters:
+        """Found in the first pass, once the engine has put its hooks on the model."""
+        return Adapters(self.trainer.model, autocasts=self.trainer.accelerator.native_amp)
+
+    @cached_property
+    def _modules(self) -> list[torch.nn.Module]:
+        return list(self.trainer.model.modules())
 
     def _overrides(self) -> dict[str, Any]:
         return {
@@ -139,11 +148,13 @@ class Steps:
                 edits.enter_context(varlen.using(self.config, varlen.NAME))
             elif self.passes.padding != "remove":
                 edits.enter_context(self._backbone.register_forward_pre_hook(_without_mask, with_kwargs=True))
-            edits.callback(self._set_input_casts, True)
-            # PEFT would copy each adapter's input to fp32, only for autocast to round it back.
-            self._set_input_casts(False)
+            edits.enter_context(self._adapters.fused())
+            if all(module.training for module in self._modules):
+                # Trainer calls this before each pass, and it takes 15 ms on a model with adapters.
+                vars(self.trainer.model)["train"] = self._train
+                edits.callback(vars(self.trainer.model).pop, "train")
             yield
 
-    def _set_input_casts(self, enabled: bool) -> None:
-        for layer in self._adapters:
-            layer.cast_input_dtype_enabled = enabled
+    def _train(self, mode: bool = True) -> Any:
+        model = self.trainer.model
+        return model if mode and model.training else type(model).train(model, mode)

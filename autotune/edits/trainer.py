@@ -23,5 +23,5 @@ def train(edits: Edits, original: Callable[..., Any], trainer: Any, *args: Any, 
         if passes.are_cut:
             applied.enter_context(Steps(trainer, passes, edits.seq_len).attached())
         if edits.knobs.get("compile"):
-            applied.enter_context(compiled_blocks(trainer.model))
+            applied.enter_context(compiled_blocks(trainer.model, keeps_attention="checkpoint_policy" in edits.knobs))
         return original(trainer, *args, **kwargs)

@@ -115,7 +115,7 @@ class Engine(ABC):
         """Return whether Trainer really sets this stage up on the job's devices, when it is asked to."""
         return True
 
-    def forced(self, job: Job, *, checkpointing: bool) -> Choices:
+    def forced(self, job: Job, model: ModelFacts, *, checkpointing: bool) -> Choices:
         """Return the knobs whose other values are known to crash here. `search.space` overrides this."""
         return {}
 

@@ -10,6 +10,7 @@ _BLOCKS_S, _WHOLE_S_PER_BLOCK = 15, 3.5
 # With the kernels in inductor's cache, only tracing is left.
 _WARM_SHARE = 0.3
 _PLAIN_TRIAL_S, _PATIENCE_S = 5, 60
+_IN_THE_CODE = ("compile", "attention", "fused_layers", "float8", "activation_checkpointing", "checkpoint_policy")
 
 
 def _one_graph(config: Config) -> bool:
@@ -19,7 +20,7 @@ def _one_graph(config: Config) -> bool:
 
 def code_of(config: Config) -> Hashable:
     """Return a key that is equal for configs whose compiled code is the same."""
-    switches = map(config.knobs.get, ("compile", "attention", "fused_layers", "float8", "activation_checkpointing"))
+    switches = map(config.knobs.get, _IN_THE_CODE)
     autocast = ENGINES[config.engine].uses_autocast(config)
     # DDP, the one engine with autocast, cuts a whole model's graph where its buckets end.
     cuts = config.reduce_bucket_size if autocast else None

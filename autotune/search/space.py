@@ -208,7 +208,7 @@ class Space:
         offload = bool(placed["offload_optimizer"]), bool(placed["offload_param"])
         shape, layout = Shape(stage, *offload, placed["grad_accum"] > 1, checkpointing), Layout.of(placed)
         if (key := (name, shape, layout)) not in self._acting:
-            forced = ENGINES[name].forced(self.job, checkpointing=checkpointing)
+            forced = ENGINES[name].forced(self.job, self.model, checkpointing=checkpointing)
             choices = self.choices[name] | {k: v for k, v in forced.items() if not self.job.search.space.values(k)}
             acting = {knob: choices[knob] for knob in knobs_of(name, shape) if knob in choices}
             acting = layouts.choices_beside(layout, name, ENGINES[name].narrowed(acting, offload), self.job)

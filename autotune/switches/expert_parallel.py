@@ -21,8 +21,8 @@ KNOB = Knob(
     obstacle=_obstacle,
     leaner="larger",
     launchers=("trainer",),
-    # The libraries replace the experts' layers, and each pass gives those other shapes.
-    excludes=("hpz_partition_size", "compile", "fused_layers", "float8", "experts_implementation"),
+    # The libraries replace the experts' layers.
+    excludes=("hpz_partition_size", "fused_layers", "float8", "experts_implementation"),
     default=1,
     effect=0.08,
     splits_ranks=1,

@@ -2,6 +2,7 @@
 
 from autotune.declarations import Context, Knob
 from autotune.passes import Padding
+from autotune.switches.attention import varlen_obstacle
 
 
 def cutting_obstacle(context: Context) -> str | None:
@@ -13,11 +14,8 @@ def cutting_obstacle(context: Context) -> str | None:
 def _obstacle(padding: str, context: Context) -> str | None:
     if (obstacle := cutting_obstacle(context)) or padding != "remove":
         return obstacle
-    machine = context.machine
-    if machine.device == "cuda" and (context.job.precision == "fp32" or "bf16" not in machine.precisions):
-        return "bf16 or fp16, on an Ampere GPU or later"
-    if machine.device == "cuda" and machine.is_before("torch", "2.11"):
-        return "torch 2.11 or later"
+    if obstacle := varlen_obstacle(context):
+        return obstacle
     if (attention := context.model.switches.attention) and attention.joins_samples:
         return None
     return "a model whose tokens meet only in causal attention, with no dropout, sink or cap on its scores"

@@ -5,6 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from autotune.declarations import Context
+from autotune.edits import varlen
 from autotune.edits.model import edit
 from autotune.jobs.parse import parse_job
 from autotune.proof import compare
@@ -53,23 +54,56 @@ def test_flex_serves_only_training_passes_and_keeps_the_window():
     assert model.config._attn_implementation == "sdpa"
 
 
+RIGHT = (torch.arange(24) < torch.tensor([[24], [13]])).long()
+
+
+@pytest.mark.parametrize(
+    ("mask", "labelled", "positions", "skips"),
+    [
+        (None, None, None, True),
+        (RIGHT, RIGHT, None, True),
+        (RIGHT, None, None, False),
+        (RIGHT.flip(1), RIGHT.flip(1), None, False),
+        (None, None, torch.arange(24).remainder(10).expand(2, -1), False),
+    ],
+    ids=["full rows", "right padding", "labels on padding", "left padding", "packed"],
+)
+def test_varlen_gives_the_same_gradients_for_any_batch(monkeypatch, mask, labelled, positions, skips):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SLIDING | SIZES)).train()
+    ids, calls = torch.randint(1, 100, (2, 24)), []
+    labels = ids if labelled is None else ids.masked_fill(labelled == 0, -100)
+
+    def gradients():
+        batch = {"input_ids": ids, "labels": labels, "attention_mask": mask, "position_ids": positions}
+        return torch.autograd.grad(model(**batch, use_cache=False).loss, list(model.parameters()))
+
+    own, attend = gradients(), varlen.attention
+    monkeypatch.setattr(varlen, "attention", lambda *args, **kwargs: calls.append(1) or attend(*args, **kwargs))
+    edit(model, {"attention": "varlen"})
+    torch.testing.assert_close(gradients(), own, atol=1e-5, rtol=1e-4)
+    assert len(calls) == skips
+
+
 @pytest.mark.parametrize(
     ("config", "edits", "values"),
     [
-        (SLIDING, True, ("flex", "auto")),
+        (SLIDING, True, ("varlen", "auto")),
         (SLIDING, False, ()),
         (SLIDING | {"attention_dropout": 0.1}, True, ()),
         ({"model_type": "llama"}, True, ()),
     ],
 )
-def test_flex_is_searched_where_windows_leave_most_of_the_mask_empty(rig, config, edits, values):
+def test_varlen_is_searched_where_windows_leave_most_of_the_mask_empty(rig, config, edits, values):
     job = described(config, edits=edits)
     facts = rig.probe(job.changed("hardware", device="cpu")).facts.model_copy(update={"machine": H100})
     assert allowed_values(KNOB, Context(job, facts.model, H100)) == values
     if values:
         candidates = Candidates(job, facts)
-        own, flex = (candidates[choose(candidates, "fsdp", 0, 8, attention=name)] for name in ("auto", "flex"))
-        assert flex.tokens_per_s > own.tokens_per_s
+        own, fast = (candidates[choose(candidates, "fsdp", 0, 8, attention=name)] for name in ("auto", "varlen"))
+        assert fast.tokens_per_s > own.tokens_per_s
+        older = H100.model_copy(update={"versions": H100.versions | {"torch": "2.10.0"}})
+        assert allowed_values(KNOB, Context(job, facts.model, older)) == ("flex", "auto")
 
 
 def test_linear_attention_without_its_kernels_is_named():

@@ -119,12 +119,17 @@ def test_a_large_model_is_built_already_divided(rig, model, engine, layout):
 
 
 @pytest.mark.parametrize(
-    ("engine", "stage", "layout"),
-    [("fsdp", 3, Layout(1, 2)), ("fsdp", 3, Layout(2)), ("deepspeed", 3, Layout(2))],
+    ("model", "engine", "stage", "layout"),
+    [
+        ("tied", "fsdp", 3, Layout(1, 2)),
+        ("tied", "fsdp", 3, Layout(2)),
+        ("tied", "deepspeed", 3, Layout(2)),
+        ("experts", "fsdp", 3, Layout(1, 1, 2)),
+    ],
     ids=named,
 )
-def test_compiled_blocks_give_the_same_gradients_under_a_layout(rig, engine, stage, layout):
-    candidates = probed(rig, "tied", 4)
+def test_compiled_blocks_give_the_same_gradients_under_a_layout(rig, model, engine, stage, layout):
+    candidates = probed(rig, model, 4)
     config = laid_out(candidates, engine, stage, layout, compile="blocks", **CHECKPOINT)
     (compiled, took_attention), (plain, _) = (
         in_ranks(rig, "switches:compiling_attention", rig.assignment(candidates, each, min_seconds=0), 4)[0]

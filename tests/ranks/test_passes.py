@@ -30,6 +30,7 @@ def test_every_engine_trains_the_same_on_two_ranks(rig, folder):
     for base, knobs in (
         (ddp, {"padding": "remove", "token_budget": 64}),
         (ddp, {"padding": "regroup", "token_budget": 64, "activation_checkpointing": True}),
+        (ddp, {"padding": "remove", "activation_checkpointing": True, "checkpoint_policy": "selective"}),
         (ddp, {"padding": "regroup"}),
         (ddp, {"token_budget": 64}),
         (ddp, {"padding": "remove", "token_budget": 64, "stage": 3, "reduce_bucket_size": None}),
@@ -42,6 +43,16 @@ def test_every_engine_trains_the_same_on_two_ranks(rig, folder):
         assert_same(own, outcome, config.label)
         if config.padding == "remove":
             assert outcome.breakdown["padding"] == 0 < own.breakdown["padding"]
+
+
+def test_adapters_train_the_same_under_every_engine(rig, folder):
+    job = ragged_job(folder, batch=16)
+    (folder / "ragged.py").write_text(ragged_script(lora=True))
+    candidates = rig.probe(job)
+    own = run(rig, candidates, choose(candidates, "fsdp", 0, 2))
+    for engine, stage in (("fsdp", 0), ("deepspeed", 2), ("deepspeed", 3)):
+        config = choose(candidates, engine, stage, 2, padding="remove", token_budget=64)
+        assert_same(own, run(rig, candidates, config), config.label)
 
 
 @pytest.mark.parametrize("model", [SLIDING, EXPERTS], ids=["sliding", "experts"])

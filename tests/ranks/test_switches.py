@@ -15,7 +15,7 @@ CHUNKED = {"fused_loss": "chunked"}
     ("model", "engine", "stage", "knobs"),
     [
         (LLAMA, "deepspeed", 3, {**CHUNKED, **CHECKPOINT, "checkpoint_blocks": 3}),
-        (TIED, "fsdp", 3, {**CHUNKED, **CHECKPOINT, "checkpoint_every": 2}),
+        (TIED, "fsdp", 3, {**CHUNKED, **CHECKPOINT, "checkpoint_every": 2, "checkpoint_policy": "selective"}),
         (LORA, "fsdp", 0, {**CHUNKED, **CHECKPOINT, "checkpoint_blocks": 1}),
     ],
     ids=["ZeRO-3", "FSDP2-tied", "DDP-LoRA"],

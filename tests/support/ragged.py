@@ -34,10 +34,14 @@ PARSED = "(arguments,) = HfArgumentParser(TrainingArguments).parse_args_into_dat
 LLAMA = {"model_type": "llama"}
 SLIDING = {"model_type": "gemma3_text", "head_dim": 8, "sliding_window": 5}
 SLIDING |= {"layer_types": ["sliding_attention", "full_attention"]}
+ADAPT = """import peft
+lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", lora_alpha=16, init_lora_weights=False)
+model = peft.get_peft_model(model, lora)
+"""
 
 
-def ragged_script(model=LLAMA, side="right", arguments=PARSED, rows=512):
-    return SCRIPT.format(model=model, side=side, arguments=arguments, rows=rows)
+def ragged_script(model=LLAMA, side="right", arguments=PARSED, rows=512, lora=False):
+    return SCRIPT.format(model=model, side=side, arguments=ADAPT * lora + arguments, rows=rows)
 
 
 def ragged_job(folder, hardware=None, search=None, batch=8, **script):

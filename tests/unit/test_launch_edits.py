@@ -1,6 +1,7 @@
 """Edits reach only the trainer that was tuned, and leave its model as they found it."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArgu
 from autotune import patching
 from autotune.edits.attach import attach
 from autotune.edits.compiled_blocks import compiled_blocks
+from autotune.edits.model import edit
 from autotune.protocol import Edits
 from autotune.spec.presets import PRESETS
 
@@ -81,3 +83,33 @@ def test_checkpointed_blocks_share_one_graph_for_all_lengths(monkeypatch):
         torch.testing.assert_close(gradients(), eager)
     torch.compiler.reset()
     assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_selective_checkpointing_runs_attention_once_and_keeps_the_gradients(monkeypatch, compiled):
+    graphs, backend = [], torch._dynamo.lookup_backend("aot_eager")
+    monkeypatch.setattr(
+        "torch._inductor.compile_fx.compile_fx",
+        lambda graph, inputs, **_: graphs.append(graph) or backend(graph, inputs),
+    )
+    model, ids = tiny().train(), torch.randint(100, (2, 16))
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def backward():
+        model.zero_grad()
+        loss = model(ids, labels=ids, use_cache=False).loss
+        with torch.profiler.profile() as profile:
+            loss.backward()
+        # A kept result is asked for too, but only a real one is computed from other operators.
+        calls = [event for event in profile.events() if event.name.endswith("flash_attention_for_cpu")]
+        recomputed = any(child.name == "aten::empty" for event in calls for child in event.cpu_children)
+        return [parameter.grad for parameter in model.parameters()], recomputed
+
+    own, recomputed = backward()
+    edit(model, {"checkpoint_policy": "selective"})
+    with compiled_blocks(model, keeps_attention=True) if compiled else nullcontext():
+        backward()
+        selective, still_recomputed = backward()
+    torch.compiler.reset()
+    torch.testing.assert_close(selective, own)
+    assert (recomputed, still_recomputed, len(graphs)) == (True, False, compiled)

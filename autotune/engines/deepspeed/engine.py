@@ -59,6 +59,12 @@ class DeepSpeed(Engine):
     def layout_obstacle(self, layout: Layout, stage: int, context: Context) -> str | None:
         return layouts.obstacle(layout, stage, context)
 
+    def beside_layout(self, layout: Layout, choices: Choices, job: Job) -> Choices:
+        if layout.expert_parallel == 1 or "compile" not in choices:
+            return choices
+        # Each pass gives AutoEP's layers other shapes.
+        return choices | {"compile": tuple(what for what in choices["compile"] if what == "none")}
+
     def layout_harms(self, layout: Layout) -> Iterator[Held]:
         return (layouts.HARMS[name] for name in layout.knobs if name in layouts.HARMS)
 
@@ -86,9 +92,9 @@ class DeepSpeed(Engine):
         groups = sub_groups(config, job, model)
         return config.offload_optimizer * groups.offloaded / groups.shard
 
-    def forced(self, job: Job, *, checkpointing: bool) -> Choices:
+    def forced(self, job: Job, model: ModelFacts, *, checkpointing: bool) -> Choices:
         # A leaf's hook fires too early when its input needs no gradient. Checkpointing makes it need one.
-        frozen_input = job.model.adapters or job.model.train_only
+        frozen_input = job.model.adapters or job.model.train_only or (model.script and model.script.adapters)
         return {"leaf_blocks": (False,)} if frozen_input and not checkpointing else {}
 
     def micro_batches_from_one(self, config: Config) -> int:

@@ -67,6 +67,7 @@ def describe_attention(model: Any, blocks: int, seq_len: int) -> Attention:
         and set(kinds) <= {"full_attention", "sliding_attention"}
         and not any(isinstance(module, torch.nn.Conv1d) for module in model.modules())
     )
+    supported["varlen"] = bool(sliding) and flash and only_attends and model._supports_sdpa
     return Attention(
         own=config._attn_implementation,
         supported=tuple(name for name, has in supported.items() if has and is_plain),

@@ -8,6 +8,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from autotune.switches.fused_loss import CHUNK_TOKENS
+from autotune.values import IGNORED_LABEL
 
 _TARGETS: list[torch.Tensor] = []
 """This holds the next tokens of the pass under way."""
@@ -18,7 +19,7 @@ def _of_tokens(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
 
 
 def log_probs(model: Any, batch: dict[str, Any]) -> torch.Tensor:
-    _TARGETS[:] = [targets := functional.pad(batch["labels"], (0, 1), value=-100)[:, 1:]]
+    _TARGETS[:] = [targets := functional.pad(batch["labels"], (0, 1), value=IGNORED_LABEL)[:, 1:]]
     output = model(**{name: value for name, value in batch.items() if name != "labels"}).logits
     _TARGETS.clear()
     found: torch.Tensor = output.float() if output.dim() == 2 else _of_tokens(output, targets).view_as(targets)

@@ -8,6 +8,7 @@ import torch
 
 from autotune.facts import Architecture
 from autotune.spec import Job
+from autotune.values import IGNORED_LABEL
 from autotune_worker.training.models import DTYPES
 from autotune_worker.user_code import factory
 
@@ -40,7 +41,7 @@ def make_batch(job: Job, architecture: Architecture, step: int, samples: range, 
         labels = tokens[:, source:].contiguous()
     elif architecture.kind == "masked":
         # The same count in every sample, so that a mean over micro-batches is the mean over the step.
-        labels = torch.where(torch.arange(source) % round(1 / _MASKED_SHARE) == 0, inputs, -100)
+        labels = torch.where(torch.arange(source) % round(1 / _MASKED_SHARE) == 0, inputs, IGNORED_LABEL)
     else:
         labels = inputs.clone()
     batch = {"input_ids": inputs, "attention_mask": torch.ones_like(inputs), "labels": labels}
@@ -60,7 +61,7 @@ def _with_images(batch: Batch, job: Job, architecture: Architecture, seeds: list
     for start in range(1, count * (image.tokens + 1), image.tokens + 1):
         marked[:, start : start + image.tokens] = True
         inputs[:, start - 1] = architecture.config.get("vision_start_token_id") or _FIRST_TOKEN
-    inputs[marked], labels[marked] = image.token_id, -100
+    inputs[marked], labels[marked] = image.token_id, IGNORED_LABEL
     batch |= {image.token_types: marked.long()} if image.token_types else {}
     if not count:
         return batch

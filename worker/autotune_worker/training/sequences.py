@@ -9,10 +9,9 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn import functional
 
+from autotune.values import IGNORED_LABEL
 from autotune_worker.training.data import Batch
 from autotune_worker.training.runner import Setup
-
-_IGNORED = -100
 
 
 def _divisible(batch: Batch, multiple: int) -> Batch:
@@ -20,14 +19,14 @@ def _divisible(batch: Batch, multiple: int) -> Batch:
     padding = (0, -batch["input_ids"].shape[1] % multiple)
     tokens, labels = (
         functional.pad(batch["input_ids"], padding),
-        functional.pad(batch["labels"], padding, value=_IGNORED),
+        functional.pad(batch["labels"], padding, value=IGNORED_LABEL),
     )
     return {
         "input_ids": tokens,
         "attention_mask": torch.ones_like(tokens),
         "position_ids": torch.arange(tokens.shape[1], device=tokens.device).repeat(len(tokens), 1),
         "labels": labels,
-        "shift_labels": functional.pad(labels[:, 1:], (0, 1), value=_IGNORED),
+        "shift_labels": functional.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL),
     }
 
 
@@ -49,7 +48,7 @@ class RingAttention:
 
         part = _divisible(batch, self._multiple)
         # FSDP2 takes the mean over these ranks too.
-        count, buffers = (part["shift_labels"] != _IGNORED).sum() / self._mesh.size(), list(part.values())
+        count, buffers = (part["shift_labels"] != IGNORED_LABEL).sum() / self._mesh.size(), list(part.values())
         with context_parallel(
             self._mesh, buffers=buffers, buffer_seq_dims=[1] * len(buffers), no_restore_buffers=set(buffers)
         ):

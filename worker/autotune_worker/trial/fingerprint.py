@@ -14,6 +14,7 @@ import torch
 from autotune.dry_run import Step
 from autotune.patching import around
 from autotune.proof import Fingerprint
+from autotune.values import IGNORED_LABEL
 from autotune_worker.training.group import total
 from autotune_worker.training.runner import Setup
 from autotune_worker.trial.sketches import WeightSample, rounded, sketch, whole
@@ -21,7 +22,6 @@ from autotune_worker.trial.sketches import WeightSample, rounded, sketch, whole
 NO_CLIPPING = 1e9
 _SEED = 0
 _RATES = 3
-_IGNORED_LABEL = -100
 _PRIME = 1_000_003
 # Attributes in which modules keep a rate of dropout or of other noise.
 _NOISE = re.compile("dropout|pdrop|drop_prob|layerdrop|jitter_noise|neftune_noise_alpha")
@@ -68,7 +68,7 @@ def _checksum(batch: Mapping[str, Any]) -> torch.Tensor | None:
         return _pixel_checksum(batch.get("pixel_values"))
     if isinstance(labels, torch.Tensor) and labels.shape == ids.shape:
         # A sample's first label is never predicted, and rows without padding mark it as ignored.
-        ids = labels[..., 1:][labels[..., 1:] != _IGNORED_LABEL]
+        ids = labels[..., 1:][labels[..., 1:] != IGNORED_LABEL]
     elif isinstance(mask, torch.Tensor) and mask.shape == ids.shape:
         ids = ids[mask.bool()]
     return ((ids.long() + 1) ** 2 % _PRIME).sum()
