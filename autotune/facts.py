@@ -197,6 +197,8 @@ class Script(Frozen):
     """Why its loss may change with the micro-batch."""
     loader: Loader | None = omitted()
     samples: Samples | None = omitted()
+    one_shape: bool = omitted(False)
+    """Whether its samples have one shape, as far as some show."""
     cutting_obstacle: str | None = omitted()
     """What its steps lack to be cut into other passes."""
     workload: Workload | None = omitted()

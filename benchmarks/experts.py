@@ -18,7 +18,7 @@ from benchmarks.rig import DATA, EXAMPLES, read_job, save
 from benchmarks.stock_trainer import run_script, script_with
 from benchmarks.whole_job import tune
 
-STEPS = {"pick": 50, "defaults": 6, "expert": 12}
+STEPS = {"pick": 24, "defaults": 6, "expert": 12}
 STAGES = ("tune", "warm", *STEPS)
 # The runs load their libraries and models together, and then take the card in turn.
 _TAKE_TURN = "import fcntl; fcntl.flock(os.open({!r}, os.O_RDONLY), fcntl.LOCK_EX)"
@@ -35,6 +35,17 @@ def _batch(micro_batch: int, steps: int) -> str:
     return f"train.py --bf16 --per_device_train_batch_size {micro_batch} --gradient_accumulation_steps {steps}"
 
 
+def _by_hand(batch: str, *calls: str) -> Training:
+    """FSDP2 stage 2 with compiled blocks and Liger's loss."""
+    flags = "--fsdp --fsdp_config fsdp.json --torch_compile --use_liger_kernel"
+    only_loss = dict.fromkeys(("rope", "rms_norm", "swiglu", "geglu"), False)
+    return Training(
+        f"ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION=true torchrun {batch} {flags}",
+        (f"training_args.liger_kernel_config = {only_loss}", *calls),
+        {"fsdp.json": json.dumps(_FSDP)},
+    )
+
+
 # The defaults are Trainer's own micro-batch of 8, with bf16 and the job's global batch.
 RIVALS = {
     "gpt-345m": {
@@ -43,13 +54,9 @@ RIVALS = {
     },
     "qwen3-0.6b": {
         "defaults": Training(f"{sys.executable} {_batch(8, 4)}"),
-        "expert": Training(
-            f"ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION=true torchrun {_batch(16, 2)} "
-            "--fsdp --fsdp_config fsdp.json --torch_compile --use_liger_kernel",
-            ("training_args.liger_kernel_config = {'rope': False, 'rms_norm': False, 'swiglu': False}",),
-            {"fsdp.json": json.dumps(_FSDP)},
-        ),
+        "expert": _by_hand(_batch(16, 2)),
     },
+    "gemma3-1b": {"expert": _by_hand(_batch(4, 2), "model.set_attn_implementation('flex_attention')")},
 }
 
 
@@ -62,6 +69,7 @@ def train(name: str, training: Training, steps: int) -> dict[str, Any]:
         for file, text in (
             training.files | {"train.py": script, "config.json": json.dumps(job.model.known_config)}
         ).items():
+            Path(scratch, file).parent.mkdir(exist_ok=True)
             Path(scratch, file).write_text(text)
         return run_script(Path(scratch), shlex.join([*shlex.split(training.command), *own]))
 
@@ -80,7 +88,9 @@ def record(files: dict[str, Path], stages: list[str]) -> None:
             result = Result(**recording["result"])
             launch = result.launch
             assert launch
-            pick = Training(launch.command, launch.calls, {each: result.files[each] for each in launch.files})
+            texts = {file: result.files[file] for file in launch.files}
+            texts["tuned/result.json"] = result.model_dump_json()
+            pick = Training(launch.command, launch.calls, texts)
             for stage, training in ({"pick": pick} | RIVALS[name]).items():
                 if stage in stages:
                     runs[pool.submit(train, name, training, STEPS[stage])] = name, stage

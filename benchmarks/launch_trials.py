@@ -5,10 +5,13 @@ python -m benchmarks.launch_trials                         # anywhere: print the
 
 `full` and `lora` then train 104 steps with the printed command, under a cap of the promised peak plus the headroom.
 The rivals of `benchmarks.rivals` then train on the same rows.
-`70b` has no weights and is emulated on 64 GPUs, so its winner is run once more as a synthetic trial.
+`8b` and `70b` have no weights, and are emulated. The first's winner runs again at fixed micro-batches, and the second's
+as a synthetic trial.
 """
 
 import argparse
+import contextlib
+import itertools
 import json
 import multiprocessing
 import random
@@ -27,6 +30,7 @@ from autotune.jobs.parse import parse_job
 from autotune.report.instructions import instructions
 from autotune.report.summary import Summary
 from autotune.result import Result
+from autotune.search.finals import FINAL_SECONDS
 from autotune.spec.presets import PRESETS
 from benchmarks.rig import DATA, Rig, brief, save
 from benchmarks.timed_runs import EARLY_STEPS, LOGGED_EVERY, timed
@@ -40,6 +44,7 @@ _LORA = {"dtype": "bfloat16", "use_peft": True, "lora_r": 16, "lora_alpha": 16, 
 _LORA |= {"save_strategy": "steps"}
 _ALL_LAYERS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 _HEADROOM = 0.05
+_FIXED_RUNS = 2
 
 
 class Workload(NamedTuple):
@@ -55,13 +60,14 @@ class Workload(NamedTuple):
 WORKLOADS = {
     "full": Workload(PRESETS["llama3.2-1b"], 180, 2048, 8, 4, {}),
     "lora": Workload(_QWEN3_4B, 350, 2048, 4, 4, _LORA | {"lora_target_modules": _ALL_LAYERS}),
+    "8b": Workload(PRESETS["llama3-8b"], 350, 2048, 4, 4, {"accelerate_config": "zero3"}, gpus=8),
     "70b": Workload(PRESETS["llama3-70b"], 4096, 4096, 1, 1, {"accelerate_config": "zero3"}, gpus=64),
     "tiny": Workload(PRESETS["tiny"], 20, 128, 2, 4, {"use_cpu": True, "bf16": False}),
 }
 
 
-def write_inputs(folder: Path, workload: Workload) -> list[int]:
-    """Write the model, the file, and rows of log-normal lengths whose prompts have no labels. Return the lengths."""
+def write_inputs(folder: Path, workload: Workload) -> None:
+    """Write the model, the file, and rows of log-normal lengths whose prompts have no labels."""
     import torch
     from tokenizers import Tokenizer, models
     from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -86,7 +92,6 @@ def write_inputs(folder: Path, workload: Workload) -> list[int]:
     batch = {"per_device_train_batch_size": workload.micro_batch, "gradient_accumulation_steps": workload.grad_accum}
     steps = {"max_length": workload.max_length, "max_steps": 32, "logging_steps": LOGGED_EVERY, "disable_tqdm": True}
     (folder / "sft.yaml").write_text(yaml.safe_dump(_COMMON | batch | steps | workload.keys))
-    return lengths
 
 
 def train(folder: Path, result: Result, lengths: list[int]) -> dict[str, Any]:
@@ -111,10 +116,29 @@ def rivals(name: str, folder: Path, lengths: list[int], unsloth: str | None) -> 
 
 
 def _written(folder: Path, workload: Workload) -> list[int]:
-    folder.mkdir(parents=True, exist_ok=True)
-    # In a child, so that this process never holds the GPU.
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(write_inputs, (folder, workload))
+    """Return the rows' lengths. Inputs that the folder already has are kept."""
+    if not (folder / "sft.yaml").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        # In a child, so that this process never holds the GPU.
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            pool.apply(write_inputs, (folder, workload))
+    return [len(json.loads(row)["input_ids"]) for row in (folder / "rows" / "train.jsonl").read_text().splitlines()]
+
+
+def fixed_micro_batches(folder: Path, result: Result, workload: Workload) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Run the winner without its token budget, at the micro-batches that are estimated fastest, as a finalist runs."""
+    assert result.best
+    knobs = result.best.config.knobs | {"padding": "remove", "token_budget": 0}
+    listed = {"space": {"padding": "remove", "token_budget": 0}}
+    with contextlib.chdir(folder):
+        rig = Rig()
+        candidates = rig.probe(parse_job(load_job(AmendedFile(Path("sft.yaml"), workload.gpus, listed, emulate=True))))
+        shapes = itertools.product(candidates.space.accumulations, (False, True))
+        changes = ({"micro_batch": size, "activation_checkpointing": on} for size, on in shapes)
+        configs = [candidates.space.make(result.best.config.family, knobs | change) for change in changes]
+        fitting = [config for config in configs if candidates[config].memory.allocated_gib < candidates.limit_gib]
+        for config in sorted(fitting, key=lambda config: -candidates[config].tokens_per_s)[:_FIXED_RUNS]:
+            yield config.label, brief(rig.run(candidates, config, whole_steps=True, min_seconds=FINAL_SECONDS))
 
 
 def synthetic(folder: Path, result: Result, workload: Workload) -> dict[str, Any]:
@@ -125,35 +149,36 @@ def synthetic(folder: Path, result: Result, workload: Workload) -> dict[str, Any
     return brief(rig.run(candidates, result.best.config, timeout_s=150))
 
 
-def record(name: str, folder: Path, file: Path, max_minutes: float, unsloth: str | None) -> None:
-    workload = WORKLOADS[name]
-    lengths = _written(folder, workload)
+def tune(folder: Path, workload: Workload, max_minutes: float) -> dict[str, Any]:
     words = ["run", "sft.yaml", "--fresh", "--out=tuned", f"--max-minutes={max_minutes}", f"--gpus={workload.gpus}"]
     started = time.time()
     subprocess.run([sys.executable, "-m", "autotune", *words, *["--emulate"] * (workload.gpus > 1)], cwd=folder)
     result = Result.model_validate_json((folder / "tuned" / "result.json").read_bytes())
     left_out: Any = {"trials": {"__all__": {"log_tail"}}, "workload": {"inputs"}}
-    recording = {"wall_s": round(time.time() - started), **result.model_dump(mode="json", exclude=left_out)}
+    return {"wall_s": round(time.time() - started), **result.model_dump(mode="json", exclude=left_out)}
+
+
+def record(name: str, folder: Path, file: Path, max_minutes: float, unsloth: str | None) -> None:
+    workload = WORKLOADS[name]
+    lengths = _written(folder, workload)
+    recording: dict[str, Any] = tune(folder, workload, max_minutes) | {"rivals": {}}
     save(file, recording)
-    check = synthetic(folder, result, workload) if workload.gpus > 1 else train(folder, result, lengths)
-    recording |= {"check": check, "rivals": {}}
-    save(file, recording)
-    for who, run in rivals(name, folder, lengths, unsloth):
+    result = Result.model_validate(recording)
+    if name == "8b":
+        others = fixed_micro_batches(folder, result, workload)
+    else:
+        recording["check"] = synthetic(folder, result, workload) if name == "70b" else train(folder, result, lengths)
+        save(file, recording)
+        others = rivals(name, folder, lengths, unsloth)
+    for who, run in others:
         recording["rivals"][who] = run
         save(file, recording)
 
 
-def repeat(name: str, folder: Path, file: Path, unsloth: str | None) -> None:
-    """Train with the recorded answer and its rivals again, as on another machine, without tuning."""
-    recording, workload = json.loads(file.read_text()), WORKLOADS[name]
-    lengths = _written(folder, workload)
-    (folder / "tuned").mkdir(exist_ok=True)
-    for path in ("result.json", *recording["launch"]["files"]):
-        (folder / "tuned" / path).write_text(recording["files"].get(path) or json.dumps(recording))
-    batch = workload.micro_batch * workload.grad_accum
-    recording["repeat"] = {"answer": timed(["autotune", "launch", "tuned"], folder, lengths, batch)}
-    recording["repeat"] |= dict(rivals(name, folder, lengths, unsloth))
-    save(file, recording)
+def warm(name: str, folder: Path, file: Path, max_minutes: float) -> None:
+    """Tune again with the compiled code that the recorded job left in the cache, but with none of its trials."""
+    again = tune(folder, WORKLOADS[name], max_minutes)
+    save(file, json.loads(file.read_text()) | {"warm": {key: again[key] for key in ("wall_s", "best")}})
 
 
 def _compare(answer: dict[str, Any], others: dict[str, Any]) -> None:
@@ -169,7 +194,7 @@ def _compare(answer: dict[str, Any], others: dict[str, Any]) -> None:
 
 def report(file: Path) -> None:
     recording = json.loads(file.read_text())
-    result, check = Result.model_validate(recording), recording["check"]
+    result, check = Result.model_validate(recording), recording.get("check", {})
     assert result.best and result.baseline and result.environment
     best, costs = result.best, [t.seconds - t.training_s for t in result.trials if t.seconds and t.training_s]
     print(f"{file.stem}: {result.trial_kind} trials on {result.environment.name}, {recording['wall_s']} s")
@@ -179,7 +204,7 @@ def report(file: Path) -> None:
     if "allocated_gib" in check:
         error = (best.allocated_gib or 0) / check["allocated_gib"] - 1
         print(f"  The synthetic trial allocated {check['allocated_gib']:.1f} GiB; the launch trial {error:+.1%}")
-    else:
+    elif check:
         error = best.speed / check["tokens_per_s"] - 1
         print(f"  {check['steps']} real steps: {check['tokens_per_s']:,.0f} tokens/s; the promise is {error:+.1%}")
     if "cap_gib" in check:
@@ -188,29 +213,31 @@ def report(file: Path) -> None:
         )
     if dry_s := sum(trial.dry_run.seconds for trial in result.trials if trial.dry_run):
         print(f"  Dry runs took {dry_s:.0f} s, which is {dry_s / recording['wall_s']:.0%} of the job")
-    if recording.get("rivals"):
+    if again := recording.get("warm"):
+        print(f"  With compiled code in the cache, the job took {again['wall_s']} s")
+    if check and recording.get("rivals"):
         _compare(check, recording["rivals"])
-    if again := recording.get("repeat"):
-        print("  On another machine:")
-        _compare(again.pop("answer"), again)
+    elif not check:
+        for label, run in recording["rivals"].items():
+            speed = run.get("tokens_per_s")
+            figures = f"{speed:,.0f} tokens/s; the answer is {best.speed / speed:.2f}x that" if speed else run["state"]
+            print(f"  {label}: {figures}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("name", nargs="?", choices=WORKLOADS)
     parser.add_argument("--record", type=Path, metavar="FOLDER")
-    parser.add_argument(
-        "--repeat", type=Path, metavar="FOLDER", help="Add a run of the recorded answer and its rivals."
-    )
+    parser.add_argument("--warm", type=Path, metavar="FOLDER", help="After --record, time the same job once more.")
     parser.add_argument("--data", type=Path, default=DATA, help="Where the recordings lie.")
     parser.add_argument("--max-minutes", type=float, default=20)
     parser.add_argument("--unsloth", metavar="FOLDER", help="Where `pip install --target` has put Unsloth.")
     arguments = parser.parse_args()
     file = arguments.data / f"launch-{arguments.name}.json"
-    if arguments.repeat:
-        repeat(arguments.name, arguments.repeat.absolute(), file, arguments.unsloth)
     if arguments.record:
         record(arguments.name, arguments.record.absolute(), file, arguments.max_minutes, arguments.unsloth)
+    if arguments.warm:
+        warm(arguments.name, arguments.warm.absolute(), file, arguments.max_minutes)
     for file in sorted(arguments.data.glob(f"launch-{arguments.name or '*'}.json")):
         report(file)
 

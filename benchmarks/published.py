@@ -44,9 +44,11 @@ def as_published(run: Run) -> tuple[Job, Config]:
         job = job.changed("training", master_weights="none", gradient_clipping=0)
     # The large runs had no room to keep whole gradients between micro-batches.
     syncs = run.config.stage > 0 and run.config.grad_accum > 1
-    knobs: dict[str, bool | None] = {"sync_each_micro_batch": True} if syncs else {}
-    # Liger would replace the experts that transformers divides.
-    return job, run.config.model_copy(update=knobs | ({"fused_layers": None} if run.config.expert_parallel else {}))
+    knobs: dict[str, Any] = {"sync_each_micro_batch": True} if syncs else {}
+    if run.config.expert_parallel:
+        # Liger would replace the experts that transformers divides, so compiled code stands in for the fused layers.
+        knobs |= {"fused_layers": None, "compile": "blocks"}
+    return job, run.config.model_copy(update=knobs)
 
 
 def measure(run: Run, rig: Rig) -> dict[str, Any]:
@@ -92,13 +94,15 @@ def record_and_report(
     parser = argparse.ArgumentParser(description=about, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--record", type=Path, metavar="FOLDER")
     parser.add_argument("--data", type=Path, default=DATA)
+    parser.add_argument("--only", type=int, metavar="ROW", help="Record only this row again, counting from 0.")
     arguments = parser.parse_args()
-    file, recorded = arguments.data / name, []
+    file = arguments.data / name
     if arguments.record:
-        rig = Rig()
-        for run in chosen(arguments.record):
-            recorded.append(measure(run, rig))
-            save(file, {"runs": recorded})
+        rig, recorded = Rig(), [] if arguments.only is None else json.loads(file.read_text())["runs"]
+        for row, run in enumerate(chosen(arguments.record)):
+            if arguments.only in (None, row):
+                recorded[row : row + 1] = [measure(run, rig)]
+                save(file, {"runs": recorded})
     elif not file.exists():
         parser.error(f"{file} does not exist; make it with --record")
     report(file)

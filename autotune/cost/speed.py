@@ -24,6 +24,8 @@ _MEMORY_EFFICIENCY = 0.96
 _CONTENTION = 0.19
 _LAUNCH_S = 28e-6
 _KERNEL_TAIL_S = 3e-6
+# CUDA graphs leave this share of the host's work, by what is compiled. Measured on a small BERT.
+_LAUNCHES_LEFT = {"blocks": 0.6, "model": 0.35}
 _HOST_COPY_BYTES_PER_S = 25e9
 # Work that overlaps takes a little longer than its longest part: a norm of this order. One core overlaps nothing.
 _OVERLAP = {"cuda": 2.8, "cpu": 1}
@@ -72,9 +74,10 @@ def forecast(config: Config, job: Job, facts: Facts) -> Forecast:
     if links and config.layout.knobs:
         tokens = samples * job.training.seq_len
         exposed += passes * exchange_s(config, job, model, links, tokens, step.recomputed)
+    launches = work.operations * (_LAUNCHES_LEFT[config.compile] if config.cuda_graphs else 1)
     together = {
         "device": pass_s + fixed_s + work.operations * _KERNEL_TAIL_S,
-        "host": work.operations * _LAUNCH_S * (1 + 0.4 * step.recomputed) + engine.hooks_s(config, model),
+        "host": launches * _LAUNCH_S * (1 + 0.4 * step.recomputed) + engine.hooks_s(config, model),
         "network": overlapped,
     }
     order = _OVERLAP[facts.machine.device]

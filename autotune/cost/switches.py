@@ -67,6 +67,10 @@ class MicroStep:
             self._fused_away *= _SAVED_IN_PIECES
         elif config.compile and config.float8:
             self._fused_away += self._kept.fused * (1 - _FLOAT8_KEEPS)
+        if (attention := model.switches.attention) and attention.own == "sdpa" and self._skips_by_block():
+            # SDPA would keep the mask of each block that has a window.
+            mask_bytes = job.training.seq_len * self._sample_tokens * job.compute_bytes
+            self._fused_away += min(attention.sliding_share * blocks * mask_bytes, self._kept.fused)
         self._offloaded = self._kept.block_inputs * self.recomputed if config.offload_activations else 0
         self._tensor_left, self._exchanged = self._under_layout()
         self._kept_attention = 0.0
@@ -159,12 +163,17 @@ class MicroStep:
         without = self.model.trace(autocast=False, checkpointing=False)
         return max(self.plain.sample_traffic_bytes - without.sample_traffic_bytes, 0)
 
-    def _attended_share(self) -> float:
-        """Return the share of all pairs of positions on which attention spends time."""
+    def _skips_by_block(self) -> bool:
+        """Return whether attention needs no mask, and skips what a mask would hide."""
         config, attention = self.config, self.model.switches.attention
         name = config.attention or self.job.model.attention or (attention.own if attention else "sdpa")
-        skips_by_block = config.padding == "remove" or name.startswith(("flex", "flash"))
-        skips_by_block |= name == "varlen" and config.compile != "model"
+        if name == "varlen":
+            return bool(config.compile != "model")
+        return config.padding == "remove" or name.startswith(("flex", "flash"))
+
+    def _attended_share(self) -> float:
+        """Return the share of all pairs of positions on which attention spends time."""
+        config, attention, skips_by_block = self.config, self.model.switches.attention, self._skips_by_block()
         # transformers builds the whole mask while it is being compiled, and SDPA then skips nothing.
         full = 1 if config.compile == "model" and not skips_by_block else _CAUSAL_TIME
         if not attention:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
+from autotune.engines.fsdp import evaluation
 from autotune.engines.registry import ENGINES
 from autotune.knobs import Config
 from autotune.proof import Check, Held
@@ -99,16 +100,12 @@ def _may_evaluate(candidates: Candidates) -> bool:
 
 
 def _of_evaluation(candidates: Candidates, own: Config | None) -> Iterator[Hold]:
-    """accelerate shards the last norm and the output layer as one unit, which a pass without the layer leaves open."""
     job, machine = candidates.job, candidates.facts.machine
-    is_affected = machine.is_before("torch", "2.13") and not machine.is_before("accelerate", "1.14")
-    if not (is_affected and job.shards_by_accelerate and _may_evaluate(candidates)):
-        return
 
     def crashes(config: Config) -> bool:
-        return config.engine == "fsdp" and config.uses_engine and (job.has_own_loss or config.fused_loss == "liger")
+        return evaluation.breaks(config, job, machine) and not evaluation.safe_calls(config, job, machine)
 
-    if not (own and crashes(own)):
+    if _may_evaluate(candidates) and not (own and crashes(own)):
         knob, name = ("stage", "FSDP2") if job.has_own_loss else ("fused_loss", "Liger's loss under FSDP2")
         reason = "before torch 2.13, the step after an evaluation with a fused loss and a checkpoint crashes"
         value = own and own.settings.get(knob)

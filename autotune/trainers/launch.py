@@ -6,6 +6,7 @@ from typing import Any
 from autotune.configs.paths import Data
 from autotune.cost.memory import limit_gib
 from autotune.engines.base import binds_cores, knob_environment
+from autotune.engines.fsdp import evaluation
 from autotune.engines.registry import ENGINES, FILE_ARGUMENTS
 from autotune.facts import Architecture, Machine
 from autotune.knobs import KNOBS, Config
@@ -47,7 +48,7 @@ def launch_for(
         calls=(
             *method_calls(config, job),
             *engine.calls(config, job),
-            *assignments(arguments),
+            *(evaluation.safe_calls(config, job, machine) or assignments(arguments)),
             *[apply_call(config)] * job.needs_apply(config),
         ),
         requires=_requires(config, job, machine),

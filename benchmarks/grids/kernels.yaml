@@ -18,7 +18,6 @@ search:
     micro_batch: [4, 8, 16]
     offload_optimizer: false
     sync_each_micro_batch: true
-    fused_loss: [liger, none]
     checkpoint_every: 1
     offload_activations: false
     expandable_segments: false

@@ -17,6 +17,7 @@ from autotune.trainers.launch import launch_for
 from autotune_worker.node import machine
 from autotune_worker.probe import probe_model
 from benchmarks.rig import choose
+from benchmarks.stock_trainer import run_script, script_with
 from tests.support.commands import ROOT, SHARE_THE_CARD, USER_ENV, summary_in
 from tests.support.jobs import CHECKPOINT, OFFLOAD
 
@@ -62,3 +63,16 @@ def test_the_line_trains(kind, line, tmp_path):
     summary = summary_in(done.stdout)
     assert (summary["steps"], summary["global_batch"], summary["wrapper"].startswith(wrapper)) == (12, 16, True)
     assert summary["losses"][-1] < summary["losses"][0]
+
+
+def test_liger_s_loss_under_fsdp2_trains_on_after_an_evaluation_and_a_checkpoint(tmp_path):
+    candidates = candidates_on(2)
+    job, facts, config = candidates.job, candidates.facts, choose(candidates, "fsdp", 2, 2, fused_loss="liger")
+    launch = launch_for(config, job, facts.machine, facts.model)
+    own = script_with(launch.calls).replace("train_dataset=data", "train_dataset=data, eval_dataset=data")
+    files = {"own.py": own, "train.py": SHARE_THE_CARD.replace("EXAMPLE", "'own.py'")}
+    for name, text in (downloads(config, job, facts.model) | files).items():
+        (tmp_path / name).write_text(text)
+    (tmp_path / "config.json").write_text(json.dumps(PRESETS["small"]))
+    more = "--seq_len 128 --max_steps 5 --eval_strategy steps --eval_steps 2 --save_steps 2"
+    assert run_script(tmp_path, f"{launch.command} {more}").get("steps") == 5

@@ -89,6 +89,9 @@ def test_an_emulated_rank_plays_the_largest_share(rig, folder):
     candidates = rig.probe(ragged_job(folder, hardware, batch=32))
     outcome = run(rig, candidates, choose(candidates, "deepspeed", 3, 1, padding="remove", token_budget=48))
     assert outcome.tokens_per_s / outcome.samples_per_s == pytest.approx(18, abs=0.5)
+    unbalanced = run(rig, candidates, choose(candidates, "deepspeed", 3, 2, padding="remove"))
+    assert unbalanced.tokens_per_s / unbalanced.samples_per_s == pytest.approx(18, abs=0.5)
+    assert unbalanced.breakdown["padding"] == 0
 
 
 def test_cut_steps_evaluate_save_and_resume_as_before(rig, folder):

@@ -13,7 +13,9 @@ from autotune.jobs.parse import parse_job
 from autotune.search.candidates import Candidates
 from autotune.search.holds import Holds
 from autotune.spec.presets import PRESETS
+from autotune.trainers.launch import launch_for
 from autotune_worker.attach.risks import model_batch_dependence
+from benchmarks.rig import choose
 from benchmarks.service import gpt2_facts
 from tests.support.planning import H100, candidates_for, play, searched, world
 
@@ -48,16 +50,18 @@ def test_fsdp2_is_ruled_out_where_a_checkpoint_after_an_evaluation_would_crash(
     assert not (is_held and any(config.engine == "fsdp" and config.stage for config in configs))
 
 
-@pytest.mark.parametrize(("torch_version", "is_held"), [("2.11.0", True), ("2.13.0", False)])
-def test_a_described_model_is_taken_to_evaluate(torch_version, is_held):
+@pytest.mark.parametrize(
+    ("torch_version", "launcher", "is_held", "has_lines"),
+    [("2.11.0", "trainer", False, True), ("2.11.0", "axolotl", True, False), ("2.13.0", "trainer", False, False)],
+)
+def test_a_described_model_is_taken_to_evaluate(torch_version, launcher, is_held, has_lines):
     machine = H100.model_copy(update={"versions": {"torch": torch_version, "accelerate": "1.15.0"}})
     model = gpt2_facts().model_copy(update={"switches": Switches(liger_loss=True, vocabulary=50257, width=768)})
-    candidates = Candidates(candidates_for().job, Facts(model=model, machine=machine))
-    fused = [each.config for each in candidates.starts if each.config.fused_loss == "liger"]
-    holds = Holds(candidates, [])
-    assert {config.family for config in fused if holds.objection(config)} == (
-        {("fsdp", 2), ("fsdp", 3)} if is_held else set()
-    )
+    job = candidates_for().job.changed("search", launcher=launcher)
+    candidates = Candidates(job, Facts(model=model, machine=machine))
+    config = choose(candidates, "fsdp", 2, min(candidates.space.accumulations), fused_loss="liger")
+    assert bool(Holds(candidates, []).objection(config)) == is_held
+    assert ("training_args.use_liger_kernel = False" in launch_for(config, job, machine, model).calls) == has_lines
 
 
 def test_a_file_that_resumes_keeps_its_engine_and_stage(tmp_path):

@@ -27,7 +27,7 @@ from autotune_worker.trial.fingerprint import Recorder, seed_everything
 from autotune_worker.trial.loaders import watch_loaders
 from autotune_worker.trial.loop import WARM_UP_STEPS, LaunchLoop
 from autotune_worker.trial.observer import Observer
-from autotune_worker.trial.passes import fill_passes, make_up_other_ranks
+from autotune_worker.trial.passes import fill_passes, make_up_other_ranks, play_slowest_passes
 from autotune_worker.trial.slowest import SlowestShare
 
 
@@ -82,14 +82,17 @@ def run_watched(program: Program, observer: Observer, rank: Rank, watch: Callabl
 
 def _shape_batches(setup: Setup, plan: Plan, slowest: SlowestShare, recorder: Recorder) -> None:
     """Make the warm-up's later steps the largest that can come, and an emulated rank's steps the slowest."""
-    config, seq_len = setup.config, setup.job.training.seq_len
+    config, seq_len, samples = setup.config, setup.job.training.seq_len, setup.architecture.samples
     if config.token_budget:
         fill_passes(config.token_budget, seq_len, lambda: 0 < recorder.steps < WARM_UP_STEPS)
-        if plan.emulated and (samples := setup.architecture.samples):
+        if plan.emulated and samples:
             make_up_other_ranks(samples.lengths, slowest.ranks)
             slowest.sample_tokens = samples.row_tokens
         return
-    if plan.emulated:
+    if plan.emulated and samples and config.passes.are_cut:
+        play_slowest_passes(samples.lengths, slowest.ranks, slowest.passes, lambda: recorder.steps >= WARM_UP_STEPS)
+        slowest.sample_tokens = samples.row_tokens
+    elif plan.emulated:
         slowest.attach()
     per_step = config.grad_accum / ENGINES[config.engine].micro_batches_from_one(config)
     batches = range(math.ceil(per_step), math.ceil(WARM_UP_STEPS * per_step))
@@ -125,6 +128,6 @@ def run_launch_trial(
         trainer.observe(config, edits, rank.folder, recorder)
     attach_loop(observer, setup, rank)
     watch_loaders(observer)
-    slowest = SlowestShare(config.micro_batch, setup.job.hardware.ranks // config.layout.sample_ranks)
+    slowest = SlowestShare(config, setup.job.hardware.ranks // config.layout.sample_ranks)
     _shape_batches(setup, plan, slowest, recorder)
     run_watched(program, observer, rank, measure)

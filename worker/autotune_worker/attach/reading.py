@@ -47,6 +47,7 @@ class Reading:
     schedule: str = ""
     loader: Loader | None = None
     samples: Samples | None = None
+    one_shape: bool = False
     cutting_obstacle: str | None = None
     longest: Longest | None = None
     max_length: int | None = None

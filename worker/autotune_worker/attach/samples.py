@@ -1,5 +1,6 @@
 """Reads the lengths of Trainer's samples in the probe, and whether its steps could be cut into other passes."""
 
+import itertools
 import time
 from typing import Any
 
@@ -11,6 +12,7 @@ from autotune.edits.samples import samples_of
 from autotune.facts import Samples
 
 _READ, _SECONDS, _KEPT = 1024, 1.0, 128
+_SHAPES_READ, _SHAPE_SECONDS = 64, 0.3
 
 
 def _shuffled(loader: Any, micro_batch: int) -> Any:
@@ -41,6 +43,15 @@ def describe_samples(loader: Any, micro_batch: int) -> Samples | None:
         padded=padded,
         fixed_width=widths[0] if padded and len(set(widths)) == 1 else None,
     )
+
+
+def has_one_shape(loader: Any) -> bool:
+    shapes, give_up_at = [], time.monotonic() + _SHAPE_SECONDS
+    for batch in itertools.islice(_shuffled(loader, 1), _SHAPES_READ):
+        shapes.append(tuple(value.shape[1:] for value in batch.values() if torch.is_tensor(value)))
+        if len(set(shapes)) > 1 or time.monotonic() > give_up_at:
+            break
+    return len(shapes) > 1 == len(set(shapes))
 
 
 def cutting_obstacle(trainer: Any, batch_dependence: str | None, samples: Samples | None) -> str | None:

@@ -24,7 +24,7 @@ from autotune_worker.attach import risks
 from autotune_worker.attach.lengths import longest_sample
 from autotune_worker.attach.loader import describe_loader
 from autotune_worker.attach.reading import Reading
-from autotune_worker.attach.samples import cutting_obstacle, describe_samples
+from autotune_worker.attach.samples import cutting_obstacle, describe_samples, has_one_shape
 from autotune_worker.switches import checkpointing
 from autotune_worker.trial.fingerprint import Recorder
 
@@ -134,6 +134,8 @@ def describe(reading: Reading, scratch: Path) -> None:
         reading.batch_dependence = risks.trainer_batch_dependence(trainer)
         with contextlib.suppress(Exception):
             reading.samples = describe_samples(loader, arguments.per_device_train_batch_size)
+        with contextlib.suppress(Exception):
+            reading.one_shape = has_one_shape(loader)
         reading.cutting_obstacle = cutting_obstacle(trainer, reading.batch_dependence, reading.samples)
         by_trl = any(kind.__module__.startswith("trl.") for kind in classes)
         reading.training = {

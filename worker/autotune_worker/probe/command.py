@@ -142,6 +142,7 @@ def _script(order: CommandProbe, reading: Reading, *, bare: bool) -> Script:
         evaluates=reading.evaluates,
         loader=reading.loader,
         samples=reading.samples,
+        one_shape=reading.one_shape,
         cutting_obstacle=reading.cutting_obstacle,
         saves_directly=reading.saves_directly,
         batch_dependence=reading.batch_dependence

@@ -7,6 +7,7 @@ import torch
 from torch.utils.data import dataloader
 
 from autotune.patching import around
+from autotune.values import IGNORED_LABEL
 
 
 def is_flat(batch: Any) -> bool:
@@ -31,6 +32,7 @@ def stretch(batch: Any, seq_len: int, micro_batch: int) -> None:
         batch["position_ids"] = (places % seq_len).expand(len(tokens), -1).clone()
     if getattr(batch.get("labels"), "shape", None) == batch["input_ids"].shape:
         batch["labels"][:, tokens.shape[1] :] = batch["input_ids"][:, tokens.shape[1] :]
+        batch["labels"][1:2, -1] = IGNORED_LABEL
     for name in ("attention_mask", "completion_mask"):
         if name in batch:
             batch[name] = torch.ones_like(batch[name])

@@ -47,3 +47,21 @@ def make_up_other_ranks(lengths: tuple[int, ...], ranks: int) -> None:
         return [own, *([tokens[:, :length] for length in rank] for rank in drawn)]
 
     replace(Steps, "all_samples", all_samples)
+
+
+def play_slowest_passes(lengths: tuple[int, ...], ranks: int, together: int, is_due: Callable[[], bool]) -> None:
+    """Without a budget each rank keeps its own samples. Of every `together` passes, play the slowest rank's."""
+    chance = np.random.default_rng(0)
+
+    @around(Steps, "own_groups")
+    def _(original: Callable[..., Any], steps: Steps, loaded: list[Any]) -> Any:
+        groups = original(steps, loaded)
+        if not (groups and is_due()):
+            return groups
+        tokens, drawn = _made_up(groups[0], max(lengths)), chance.choice(lengths, (ranks, sum(map(len, groups))))
+        by_rank = [[own[group].tolist() for group in steps.passes.plan(own, 1, len(groups))[0]] for own in drawn]
+        played: list[list[int]] = []
+        for start in range(0, len(groups), together):
+            runs = (passes[start : start + together] for passes in by_rank)
+            played += max(runs, key=lambda run: sum(map(steps.passes.positions, run)))
+        return [[tokens[:, :length] for length in group] for group in played]

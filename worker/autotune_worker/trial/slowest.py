@@ -9,22 +9,25 @@ from typing import Any
 import numpy as np
 from torch.utils.data import dataloader
 
+from autotune.knobs import Config
 from autotune.patching import around
 from autotune_worker.trial.batches import is_flat, stretch
 
 _SAMPLES, _SAMPLING_S, _DRAWS = 512, 2, 200
 
 
-def slowest_length(lengths: list[int], micro_batch: int, ranks: int, *, flat: bool) -> int:
-    """Return the expected length of a sample in the longest of all ranks' micro-batches."""
-    drawn = np.random.default_rng(0).choice(lengths, (_DRAWS, ranks, micro_batch))
-    per_rank = drawn.mean(axis=2) if flat else drawn.max(axis=2)
-    return math.ceil(float(per_rank.max(axis=1).mean()))
+def slowest_length(lengths: list[int], micro_batch: int, ranks: int, passes: int, *, flat: bool) -> int:
+    """Return the expected length of a sample on the slowest rank, if the ranks meet after this many passes."""
+    drawn = np.random.default_rng(0).choice(lengths, (_DRAWS, ranks, passes, micro_batch))
+    per_pass = drawn.mean(axis=3) if flat else drawn.max(axis=3)
+    return math.ceil(float(per_pass.mean(axis=2).max(axis=1).mean()))
 
 
 class SlowestShare:
-    def __init__(self, micro_batch: int, ranks: int) -> None:
-        self.micro_batch, self.ranks = micro_batch, ranks
+    def __init__(self, config: Config, ranks: int) -> None:
+        self.micro_batch, self.ranks = config.micro_batch, ranks
+        self.passes = config.grad_accum if config.stage < 2 else 1
+        """The ranks wait for one another after this many passes. From stage 2 on, each pass has collectives."""
         self.length = 0
         self.sample_tokens: float | None = None
         """Mean real tokens of a sample. Null while batches are left as they are."""
@@ -52,5 +55,5 @@ class SlowestShare:
             if time.monotonic() > give_up_at:
                 break
         if min(lengths) < max(lengths):
-            self.length = slowest_length(lengths, self.micro_batch, self.ranks, flat=flat)
+            self.length = slowest_length(lengths, self.micro_batch, self.ranks, self.passes, flat=flat)
             self.sample_tokens = sum(real) / len(real)
