@@ -13,8 +13,9 @@ from autotune.trial import BASELINE_RERUN, Trial
 
 # With one degree of freedom, Student's interval is 13 errors wide, and would deny a doubling on a quiet GPU.
 _LEAST_FREEDOM = 3
-# Until there are that many, a run on ragged data is trusted only to within this share.
-_RAGGED_NOISE = 0.05
+# Until there are that many, a run on ragged data is trusted only to within this share. The share is already
+# cautious, so it counts as an estimate from several runs.
+_RAGGED_NOISE, _RAGGED_FREEDOM = 0.05, 10
 _STALLED = 0.5
 
 
@@ -73,8 +74,8 @@ def gain_of(rival: Standing, baseline: Standing, trials: Sequence[Trial]) -> Gai
     fitted = covariance @ design.T @ speeds
     freedom = len(runs) - design.shape[1]
     noise = math.sqrt(np.sum((speeds - design @ fitted) ** 2) / freedom) if freedom else 0
-    if freedom < _LEAST_FREEDOM and any(run.ragged for run in runs):
-        noise = max(noise, _RAGGED_NOISE)
+    if freedom < _LEAST_FREEDOM and any(run.ragged for run in runs) and noise < _RAGGED_NOISE:
+        noise, freedom = _RAGGED_NOISE, _RAGGED_FREEDOM
     error = noise * math.sqrt(covariance[0, 0] + covariance[1, 1] - 2 * covariance[0, 1])
     # Runs can agree by luck, more closely than their own steps allow.
     least = math.hypot(_step_error(rival), _step_error(baseline))

@@ -167,14 +167,14 @@ class Proposer:
         """Propose the most promising config of each engine, then of each of their stages that could compete."""
         begun = [trial.config for trial in self.trials if trial.tokens_per_s or trial.state in PENDING]
         likely = [each for each in starts if each.chance > 0.5]
+        top = max(likely, key=lambda each: each.appeal, default=None)
+        if top and top.config.passes.are_cut and not any(config.passes.are_cut for config in begun):
+            # The gain is so large that no other trial may use up a short budget before it.
+            return Proposal(top.config, "opening")
         plain = [each for each in likely if _is_plain(each.config)]
         if 0 < len(plain) < len(likely) and not any(map(_is_plain, begun)):
             # It is quick, it corrects the estimates before anything is compiled, and kernels must give its gradients.
             return Proposal(max(plain, key=lambda each: each.appeal).config, "opening")
-        top = max(likely, key=lambda each: each.appeal, default=None)
-        if top and top.config.passes.are_cut and not any(config.passes.are_cut for config in begun):
-            # The gain is so large that the price of compiling would only put cheaper trials before it.
-            return Proposal(top.config, "opening")
         opened = {config.family for config in begun}
         likely = [each for each in likely if each.config.family not in opened]
         reach = max([*self.best.values(), *(each.mean for each in starts if each.chance > 0.5)], default=0)

@@ -38,7 +38,7 @@ def test_correct_configs_pass_every_check(case, tmp_path):
 def test_a_small_step_is_replayed_as_cuda_graphs_and_trains_the_same(tmp_path):
     script = ragged_script(LLAMA | SIZES).replace("4 + number * 7 % 29", "32")
     flags = FLAGS.replace("size 2", "size 8").replace("steps 4", "steps 1")
-    tuning = Tuning(SparingRig("cuda"), tmp_path, script, flags, ranks=1)
+    tuning = Tuning(SparingRig("cuda", ranks_per_device=1), tmp_path, script, flags, ranks=1)
     proof = tuning.proof_of("fsdp", 0, 8, compile="blocks", cuda_graphs=True)
     print([(trial.config.label, trial.samples_per_s) for trial in tuning.trials])
     assert (proof.verdict, proof.reason, tuning.trials[-1].config.cuda_graphs) == ("same", None, True)

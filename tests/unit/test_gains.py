@@ -2,10 +2,14 @@
 
 import random
 
+from autotune.facts import Facts, Samples, Script
+from autotune.jobs.parse import parse_job
 from autotune.search.baseline import Comparison
+from autotune.search.candidates import Candidates
 from autotune.search.standings import Standing
 from autotune.trial import Outcome, Trial
-from tests.support.planning import candidates_for, play, world
+from benchmarks.service import gpt2_facts
+from tests.support.planning import H100, candidates_for, play, searched, world
 
 OWN = {"config": {"engine": "fsdp", "stage": 0, "micro_batch": 4}}
 SPACE = {"micro_batch": [4, 8, 16], "stage": [0]}
@@ -53,6 +57,20 @@ def test_one_run_of_the_baseline_is_enough_to_show_a_large_gain():
     own, best = run(1, 100, "baseline"), run(4, 175, "final")
     trials = [own, run(2, 130, "search"), run(4, 155, "search"), best, run(2, 131, "final")]
     assert not Comparison(Standing.of([own]), Standing.of([best]), trials).keep
+    for speed, keeps in ((134, False), (115, True)):
+        trials = [own, run(4, speed, "search"), best := run(4, speed, "final")]
+        assert Comparison(Standing.of([own]), Standing.of([best]), trials).keep == keeps
+
+
+def test_a_short_budget_goes_to_cut_steps_first():
+    words = ["train.py", "--bf16"]
+    sections = {"training": {"seq_len": 1024, "global_batch": 32}, "search": {"max_trials": 1}}
+    samples = Samples(lengths=(20, 60, 100, 200, 1024))
+    script = Script(trainer=True, reads_arguments=True, samples=samples, arguments={"per_device_train_batch_size": 8})
+    facts = Facts(model=gpt2_facts().model_copy(update={"script": script}), machine=H100)
+    candidates = Candidates(parse_job({"model": {"command": words}, **sections}), facts)
+    [only] = searched(play(candidates, world(candidates))[0])
+    assert only.config.token_budget and only.config.compile
 
 
 def test_one_stalled_run_neither_hides_a_gain_nor_inflates_it():
