@@ -18,7 +18,7 @@ from benchmarks.rig import DATA, EXAMPLES, read_job, save
 from benchmarks.stock_trainer import run_script, script_with
 from benchmarks.whole_job import tune
 
-STEPS = {"pick": 24, "defaults": 6, "expert": 12}
+STEPS = {"pick": 50, "defaults": 6, "expert": 12}
 STAGES = ("tune", "warm", *STEPS)
 # The runs load their libraries and models together, and then take the card in turn.
 _TAKE_TURN = "import fcntl; fcntl.flock(os.open({!r}, os.O_RDONLY), fcntl.LOCK_EX)"

@@ -10,8 +10,8 @@ import shlex
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -37,21 +37,24 @@ def write_photos(folder: Path) -> None:
             (place / f"{number}.jpg").hardlink_to(place / "0.jpg")
 
 
-def record(folder: Path, file: Path, max_minutes: float) -> None:
-    write_photos(folder)
-    shutil.copy(Path(__file__).with_name("image_classifier.py"), folder / "classify.py")
-    started = time.time()
-    options = ["--out=tuned", f"--max-minutes={max_minutes}"]
-    subprocess.run([sys.executable, "-m", "autotune", "script", *options, *_COMMAND], cwd=folder, check=True)
-    result = Result.model_validate_json((folder / "tuned" / "result.json").read_bytes())
-    assert result.launch and result.best and result.baseline
-    recording = {
-        "wall_s": round(time.time() - started),
+def summary(result: Result) -> dict[str, Any]:
+    assert result.best and result.baseline
+    return {
         "trials": [[trial.purpose, trial.config.label, trial.state, trial.samples_per_s] for trial in result.trials],
         "answer": result.best.config.label,
         "promised": result.best.samples_per_s,
         "baseline": result.baseline.samples_per_s,
     }
+
+
+def record(folder: Path, file: Path, max_minutes: float) -> None:
+    write_photos(folder)
+    shutil.copy(Path(__file__).with_name("image_classifier.py"), folder / "classify.py")
+    options = ["--out=tuned", f"--max-minutes={max_minutes}"]
+    subprocess.run([sys.executable, "-m", "autotune", "script", *options, *_COMMAND], cwd=folder, check=True)
+    result = Result.model_validate_json((folder / "tuned" / "result.json").read_bytes())
+    assert result.launch
+    save(file, recording := summary(result))
     answer = shlex.split(instructions(result.launch, result.files, Path("tuned")).command)
     for name, words in (("check", answer), ("by_hand", [*_COMMAND, "--dataloader_num_workers", str(_WORKERS)])):
         recording[name] = timed(words, folder, [1], _BATCH)
@@ -68,10 +71,10 @@ def main() -> None:
     if arguments.record:
         record(arguments.record.absolute(), file, arguments.max_minutes)
     run = json.loads(file.read_text())
-    real, by_hand = (run[name]["tokens_per_s"] for name in ("check", "by_hand"))
-    print(f"As written: {run['baseline']:,.0f} samples/s. With {_WORKERS} workers: {by_hand:,.0f}")
-    print(f"{run['answer']}, after {run['wall_s']} s: {real:,.0f}, which is {real / by_hand:.0%} of that")
-    print(f"It was promised {run['promised']:,.0f}")
+    print(f"As written: {run['baseline']:,.0f} samples/s. {run['answer']}: {run['promised']:,.0f} promised")
+    if "by_hand" in run:
+        real, by_hand = (run[name]["tokens_per_s"] for name in ("check", "by_hand"))
+        print(f"The printed command: {real:,.0f}, or {real / by_hand:.0%} of {by_hand:,.0f} with {_WORKERS} workers")
 
 
 if __name__ == "__main__":

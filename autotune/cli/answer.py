@@ -9,7 +9,7 @@ from autotune.breakdown import Part
 from autotune.cli.display import INDENT, aligned, bar, figure, heading, paragraph, say, stacked_bar, table
 from autotune.knobs import show
 from autotune.local.progress import PURPOSES, origin
-from autotune.report.instructions import instructions
+from autotune.report.instructions import fill_in_note, instructions
 from autotune.report.summary import Bar, Figure, Memory, Summary
 from autotune.report.words import batch_legend
 from autotune.result import FLAGS_ONLY_FOLDER, Launch, Result
@@ -137,6 +137,7 @@ def _show_flags_only(trial: Trial, launch: Launch, result: Result, out: Path | N
     paragraph(f"Without Autotune at training time, the best is {speed}. {lead}", "dim")
     if out:
         say("\n".join(INDENT * 2 + line for line in (*steps.calls, steps.command)), "dim")
+        paragraph(fill_in_note(steps.command), "dim")
 
 
 def _row(each: Bar, most: float, *, first: bool) -> tuple[object, ...]:

@@ -6,8 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotune.edits.samples import IGNORED, one_row, padded_rows, samples_of
+from autotune.edits.samples import one_row, padded_rows, samples_of
 from autotune.passes import Passes
+from autotune.values import IGNORED_LABEL
 
 PADDINGS = st.sampled_from(["keep", "regroup", "remove"])
 
@@ -54,7 +55,7 @@ def samples(draw):
             np.array(draw(st.lists(st.integers(0, 9), min_size=length, max_size=length))),
             draw(st.integers(1, 9)),
         )
-        made.append(np.stack([ids, np.where(np.arange(length) < prompt, IGNORED, ids)]).astype(np.int32))
+        made.append(np.stack([ids, np.where(np.arange(length) < prompt, IGNORED_LABEL, ids)]).astype(np.int32))
     return made
 
 
@@ -66,13 +67,13 @@ def test_both_kinds_of_batch_give_their_samples_back(made):
 
 IDS = [[5, 6, 7, 8]]
 OTHER_LOSSES = {
-    "left padding": {"attention_mask": [[0, 1, 1, 1]], "labels": [[IGNORED, 6, 7, 8]]},
+    "left padding": {"attention_mask": [[0, 1, 1, 1]], "labels": [[IGNORED_LABEL, 6, 7, 8]]},
     "labels on padding": {"attention_mask": [[1, 1, 1, 0]], "labels": IDS},
     "a label across samples": {"position_ids": [[0, 1, 0, 1]], "labels": IDS},
     "packed beside a mask": {
         "position_ids": [[0, 1, 0, 1]],
         "attention_mask": [[1] * 4],
-        "labels": [[5, 6, IGNORED, 8]],
+        "labels": [[5, 6, IGNORED_LABEL, 8]],
     },
     "numbered samples": {"attention_mask": [[1, 1, 2, 2]], "labels": IDS},
     "shifted positions": {"position_ids": [[3, 4, 5, 6]], "labels": IDS},
