@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal
 
-Part = Literal["input", "padding", "communication", "forward", "backward", "optimizer"]
+Part = Literal["input", "generation", "padding", "communication", "forward", "backward", "optimizer"]
 
 
 def breakdown_of(phases_s: Mapping[str, float], communication: float, padded: float) -> dict[Part, float]:
@@ -13,18 +13,19 @@ def breakdown_of(phases_s: Mapping[str, float], communication: float, padded: fl
     """
     if not (total := sum(phases_s.values())):
         return {}
-    waiting, forward, backward, optimizer = (
-        phases_s.get(f"{name}_s", 0) / total for name in ("input", "forward", "backward", "optimizer")
+    waiting, generation, forward, backward, optimizer = (
+        phases_s.get(f"{name}_s", 0) / total for name in ("input", "generation", "forward", "backward", "optimizer")
     )
     working = forward + backward + optimizer
     communication = min(communication, working)
     compute = 1 - communication / working if working else 0
     shares: dict[Part, float] = {
         "input": waiting,
+        "generation": generation,
         "padding": (forward + backward) * compute * padded,
         "communication": communication,
         "forward": forward * compute * (1 - padded),
         "backward": backward * compute * (1 - padded),
         "optimizer": optimizer * compute,
     }
-    return {part: round(share, 4) for part, share in shares.items()}
+    return {part: round(share, 4) for part, share in shares.items() if generation or part != "generation"}

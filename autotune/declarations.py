@@ -39,7 +39,9 @@ class Context(NamedTuple):
 
     @property
     def tries_kernels(self) -> bool:
-        return self.tries_switches and self.job.search.kernels
+        # Generation would run through them too, for every length, and their rounding would draw other samples.
+        generates = bool(self.model.script and self.model.script.cycle_steps)
+        return self.tries_switches and self.job.search.kernels and not generates
 
     @property
     def by_trl(self) -> bool:

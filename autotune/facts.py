@@ -132,8 +132,9 @@ class Workload(Frozen):
 
 
 class Loader(Frozen):
-    """Trainer's training loader, over a data set with an index."""
+    """The training loader, over a data set with an index."""
 
+    rows: Whole = omitted(0)
     workers: Whole
     prefetch_factor: Count
     sample_s: Number
@@ -184,6 +185,8 @@ class Script(Frozen):
     engine_by_launcher: bool = omitted(False)
     """Whether `accelerate launch` turns DeepSpeed or FSDP on."""
     compiles_blocks: bool = omitted(False)
+    compiles_itself: bool = omitted(False)
+    """Whether its own loop calls torch.compile."""
     needs_weights: bool = omitted(False)
     """Whether it fails unless its checkpoint's weights are loaded."""
     adapters: bool = omitted(False)
@@ -191,6 +194,8 @@ class Script(Frozen):
     resumes: bool = omitted(False)
     """Whether it would go on from a checkpoint."""
     evaluates: bool = omitted(False)
+    cycle_steps: Whole = omitted(0)
+    """For a trainer that generates its samples, the optimizer steps after which its work repeats."""
     saves_directly: bool = omitted(False)
     """Whether its code takes the weights from the model, which under sharding holds only a part."""
     batch_dependence: str | None = omitted()

@@ -12,7 +12,7 @@ from autotune.knobs import SEPARATE_INSTALLS
 from autotune.links import LinkProfile, Links
 from autotune.spec import Job
 from autotune.trial import PENDING, Outcome, Plan
-from autotune.values import Count, EngineName, Frozen, Label, Number, omitted
+from autotune.values import Count, EngineName, Frozen, Label, Number, Whole, omitted
 
 API = "/api/v1"
 MAX_LOG_CHARS = 64_000
@@ -132,12 +132,22 @@ class WorkerStatus(Registration):
     last_seen_at: float
 
 
+class OwnLoop(Frozen):
+    """How the edits find their way in a loop without Trainer."""
+
+    rows: Whole = 0
+    """Size of the training data set."""
+    blocks: tuple[str, ...] = ()
+    """Classes of the model's repeated blocks."""
+
+
 class Edits(Frozen):
     """What `autotune launch` changes in the processes of the user's command."""
 
     knobs: dict[str, Any] = Field(default_factory=dict)
     arguments: dict[str, Any] = Field(default_factory=dict)
-    """TrainingArguments that the script takes no flag for."""
+    """TrainingArguments that the script takes no flag for. A loop's loader takes its settings by the same names."""
+    loop: OwnLoop | None = None
     ranks: Count
     seq_len: Count
 

@@ -174,6 +174,11 @@ class Result(Frozen):
         """Return the trial to train with. That is `best`, unless a baseline that may not be `best` was as fast."""
         return self.baseline if self.keep_baseline else self.best
 
+    @property
+    def unit(self) -> str:
+        """Return what its speeds count."""
+        return "samples/s" if self.workload and self.workload.seq_len == 1 else "tokens/s"
+
     def training_arguments(self, **own: Any) -> Any:
         """Return the winner's `transformers.TrainingArguments`, and set the variables of its launch.
 

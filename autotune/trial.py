@@ -86,6 +86,8 @@ class Split(Frozen):
     optimizer_s: Number
     input_s: Number = omitted(0)
     """Waiting for the DataLoader, in a launch trial."""
+    generation_s: Number = omitted(0)
+    """Sampling completions, for a trainer that generates."""
 
 
 class Collective(Frozen):
@@ -194,6 +196,11 @@ class Trial(Outcome):
     def of(cls, number: int, plan: Plan, outcome: Outcome, finished_at: float | None = None) -> "Trial":
         asked = {name: value for name, value in plan if name in cls.model_fields}
         return cls(number=number, finished_at=finished_at, **asked, **dict(outcome))
+
+    @property
+    def unit(self) -> str:
+        """A sample without tokens counts as one token, and is then called what it is."""
+        return "samples/s" if self.samples_per_s and self.speed < 1.5 * self.samples_per_s else "tokens/s"
 
     @property
     def speed(self) -> float:

@@ -64,7 +64,7 @@ def show_trials(result: Result) -> None:
         )
         for trial in result.trials
     )
-    table((">#", "Config", "State", ">Tokens/s", "Origin", ">Peak GiB", ">Seconds"), rows)
+    table((">#", "Config", "State", f">{result.unit.capitalize()}", "Origin", ">Peak GiB", ">Seconds"), rows)
     paragraph(batch_legend(result.trials[0].config), "dim", indent="")
     print()
 
@@ -132,7 +132,7 @@ def _show_flags_only(trial: Trial, launch: Launch, result: Result, out: Path | N
         return
     files = {name: result.files[FLAGS_ONLY_FOLDER + name] for name in launch.files}
     steps = instructions(launch, files, out and out / FLAGS_ONLY_FOLDER)
-    speed = f"{trial.speed:,.0f} tokens/s ({trial.config.label})"
+    speed = f"{trial.speed:,.0f} {trial.unit} ({trial.config.label})"
     lead = steps.lead if out else "The job's page has its files."
     paragraph(f"Without Autotune at training time, the best is {speed}. {lead}", "dim")
     if out:
@@ -160,7 +160,7 @@ def _show_why(summary: Summary, *, details: bool) -> None:
     if summary.bars:
         most = max(each.after or 0 for each in summary.bars)
         rows = (_row(each, most, first=not number) for number, each in enumerate(summary.bars))
-        aligned(("One change at a time", "=", ">Tokens/s", ">Gain", "=Origin"), rows)
+        aligned(("One change at a time", "=", f">{summary.result.unit.capitalize()}", ">Gain", "=Origin"), rows)
     if summary.breakdowns:
         print(end="\n" * bool(summary.bars))
         show_breakdowns(summary.breakdowns)

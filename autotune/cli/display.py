@@ -18,6 +18,7 @@ INDENT = "  "
 _MOST_COLUMNS = 110
 _PART_COLOURS: dict[Part, str] = {
     "input": "yellow",
+    "generation": "white",
     "padding": "red",
     "communication": "magenta",
     "forward": "blue",

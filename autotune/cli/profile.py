@@ -33,7 +33,9 @@ def profile(
         print(json.dumps(figures | {"memory_terms_gib": memory, "advice": advice}, indent=2))
         return
     display.heading(f"Your run: {trial.config.label}")
-    speed = f"{trial.speed:,.0f} tokens/s, {trial.samples_per_s:,.1f} samples/s"
+    speed = f"{trial.samples_per_s:,.1f} samples/s"
+    if trial.unit == "tokens/s":
+        speed = f"{trial.speed:,.0f} tokens/s, {speed}"
     display.paragraph(f"{speed}, in {trial.peak_memory_gib:.1f} GiB, {trial.fidelity}")
     print()
     show_breakdowns(summary.breakdowns)

@@ -1,6 +1,7 @@
 """`autotune script` tunes a training command as it is typed, with no job file."""
 
 import os
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
@@ -11,7 +12,10 @@ from autotune import api
 from autotune.cli.options import Details, Emulate, Fresh, MaxMinutes, MaxTrials, NoEdits, Out
 from autotune.cli.run import finish
 from autotune.jobs.loading import TypedCommand
-from autotune.trainers.commands import take_apart
+from autotune.local.probe import ask_worker
+from autotune.local.progress import say
+from autotune.masking import mask
+from autotune.trainers.commands import shell_script_in, split_variables, take_apart
 
 Command = Annotated[list[str], typer.Argument(metavar="[LAUNCHER] SCRIPT [ARGUMENTS]...", help="As you run it today.")]
 SeqLen = Annotated[int | None, typer.Option(min=1, help="Tokens in the longest sample. Default: as in your data.")]
@@ -19,6 +23,12 @@ Devices = Annotated[int | None, typer.Option(min=1, help="Ranks on this machine.
 
 
 def typed_command(command: list[str], fields: Mapping[str, float | None], emulate: bool) -> TypedCommand:
+    variables, words = split_variables(command)
+    if shell_script := shell_script_in(words):
+        os.environ.update(variables)
+        command = [*command[: -len(words)], *ask_worker("shell", shell_script)]
+        shown = shlex.join(mask(command)[0])
+        say(f"{shell_script[0]} ends in this command, which is tuned: {shown}", error=True)
     typed = take_apart(command)
     # The worker must choose its GPUs, and load its libraries, under the same variables as the command would.
     os.environ.update(typed.env | ({"CUDA_VISIBLE_DEVICES": typed.gpus} if typed.gpus else {}))

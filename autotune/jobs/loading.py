@@ -24,6 +24,7 @@ from autotune.spec.text import read_document
 from autotune.trainers.commands import take_apart
 from autotune.trainers.frameworks.arguments import ACCUMULATION, MICRO_BATCH
 from autotune.trainers.frameworks.registry import FRAMEWORKS
+from autotune.trainers.frameworks.trl import TASKS
 from autotune.trainers.reading import linked_path, training_file_of
 from autotune.trainers.reading import read as read_config_file
 from autotune.values import Device
@@ -53,7 +54,8 @@ class TypedCommand:
 
 JobSource = str | os.PathLike[str] | dict[str, Any] | Job | AmendedFile | TypedCommand
 """A job is given as the path of its file, as plain data, or already typed."""
-# A command that overrules one of these keys is tuned by its flags, and not by its file.
+# A command that overrules one of these keys is tuned by its flags, and not by its file. So is a trainer
+# whose files Autotune does not read.
 _TUNED_FLAGS = (MICRO_BATCH, ACCUMULATION, *CHECKPOINTING_FLAGS, "deepspeed", "fsdp", "torch_compile")
 
 
@@ -65,7 +67,8 @@ def _job_of_command(source: TypedCommand) -> tuple[dict[str, Any], list[Path]]:
     command, job, read = take_apart(source.words), dict[str, Any](), list[Path]()
     framework = FRAMEWORKS.get(command.kind or "")
     if framework and (name := framework.file_in(command)):
-        overruled = command.kind == "trl" and any(flag_value(command.program, flag) for flag in _TUNED_FLAGS)
+        has_flags = any(flag_value(command.program, flag) for flag in _TUNED_FLAGS)
+        overruled = command.kind == "trl" and (has_flags or command.launcher[1] not in TASKS)
         if not overruled:
             text, read = read_user_file(Path(name), "command", "utf-8")
             job = launch_job_of(text, Path(name).name, task=command.launcher[1] if command.kind == "trl" else None)

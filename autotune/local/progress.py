@@ -35,7 +35,7 @@ def origin(trial: Trial) -> str:
 def _trial_line(trial: Trial) -> str:
     name = f"{PURPOSES[trial.purpose] or 'trial':>8} {trial.number:<3} {trial.config.label:<42}"
     if trial.state == "ok":
-        return f"{name} {trial.speed:>11,.0f} tokens/s {origin(trial)}, {trial.peak_memory_gib:.1f} GiB"
+        return f"{name} {trial.speed:>11,.0f} {trial.unit} {origin(trial)}, {trial.peak_memory_gib:.1f} GiB"
     return f"{name} {trial.state}{' (emulated)' * trial.emulated}: {trial.reason}"
 
 

@@ -24,10 +24,13 @@ from autotune.search.candidates import Candidates
 from autotune.search.holds import Holds
 from autotune.search.reuse.evidence import Earlier
 from autotune.search.standings import Standing, standings, winner
+from autotune.trainers.edited import needs_edits
 from autotune.trial import PENDING, Trial, emulated_range
 
 
 def _with_findings(result: Result, findings: list[ResultFinding]) -> Result:
+    if result.unit != "tokens/s":
+        findings = [each.model_copy(update={"text": each.text.replace("tokens/s", result.unit)}) for each in findings]
     cautions = tuple(each.text for each in findings if each.topic == "warning")
     return result.model_copy(
         update={"findings": tuple(findings), "explanation": explanation(findings), "warnings": cautions}
@@ -47,7 +50,9 @@ def _of_baseline(trial: Trial, comparison: baseline.Comparison | None, candidate
         "fidelity": trial.fidelity,
         "peak_gib": trial.peak_memory_gib,
     }
-    if comparison:
+    if comparison and comparison.rival.config == trial.config:
+        yield found("keep_own", **figures)
+    elif comparison:
         figures |= {"speedup": comparison.speedup, "spread": comparison.speedup * comparison.spread}
         figures |= dict(zip(("low", "high"), comparison.range, strict=True))
         yield found("keep_baseline" if comparison.keep else "speedup", rival=comparison.rival.config.label, **figures)
@@ -99,7 +104,8 @@ def build_result(
     if not (candidates and holds):
         return _with_findings(result, findings)
     job, machine = candidates.job, candidates.facts.machine
-    ranked, script = standings(trials), candidates.facts.model.script
+    ranked, model = standings(trials), candidates.facts.model
+    script = model.script
     choose = partial(winner, screened=job.screened)
     best, plain = choose(ranked), choose([each for each in ranked if each.config.plain])
     bests = {engine: top for engine in ENGINES if (top := choose(ranked, engine))}
@@ -158,9 +164,9 @@ def build_result(
             update["launch_plain"], files = download_of(plain.trial, candidates, plain=True)
             update["files"] |= {PLAIN_FOLDER + name: text for name, text in files.items()}
         if script:
-            by_flags = [choose([each for each in ranked if not each.config.needs_edits]), own]
+            by_flags = [choose([each for each in ranked if not needs_edits(each.config, model)]), own]
             fastest = max(filter(None, by_flags), key=lambda each: each.tokens_per_s, default=None)
-            if flags_only := fastest if best.config.needs_edits else best:
+            if flags_only := fastest if needs_edits(best.config, model) else best:
                 update["best_flags_only"] = flags_only.trial
             if flags_only and update["launch"].edits:
                 update["launch_flags_only"], files = download_of(flags_only.trial, candidates, flags_only=True)

@@ -18,6 +18,7 @@ SENTENCES: dict[str, dict[str, str]] = {
     },
     "baseline": {
         "keep_baseline": f"Keep your config ({_YOURS}). The search's best, {{rival}}, runs at {_RATIO} its speed.",
+        "keep_own": f"Keep your config ({_YOURS}). The search found none that is faster.",
         "speedup": f"The recommendation runs at {_RATIO} the speed of your config. Yours is {_YOURS}.",
         "baseline_failed": "Your config ({config}) ended as {state}: {reason}. So there is no speed-up.",
         "speedup_at_least": "The recommendation runs at an estimated {speedup:.2f}x the speed of your config "

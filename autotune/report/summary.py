@@ -161,7 +161,7 @@ class Summary:
         place, projection = self.result.environment, self.result.projection
         allowed = f"of {place.limit_gib:.1f} GiB allowed" if place else "GiB"
         figures = [
-            Figure("Speed", f"{trial.speed:,.0f}", "tokens/s", trial.fidelity),
+            Figure("Speed", f"{trial.speed:,.0f}", trial.unit, trial.fidelity),
             self._gain(trial),
             Figure("Memory", f"{self.peak_gib:.1f}", allowed, "emulated" if trial.emulated else "measured"),
         ]
@@ -174,13 +174,15 @@ class Summary:
         result, own = self.result, self.result.baseline
         if "too_noisy" in self._figures:
             return Figure("Gain", "unknown", "(the machine was too noisy to tell)", "")
+        if "keep_own" in self._figures:
+            return Figure("Gain", "none", "(the search found nothing faster)", "")
         if own and self.keeps:
             ratio = self._figures.get("keep_baseline", {}).get("speedup") or (result.best != own and result.speedup)
             rest = f"the search's best runs at {ratio:.2f}x its speed" if ratio else "nothing beat it beyond the noise"
             return Figure("Gain", "none", f"({rest})", "")
         if own and result.speedup:
             origin = trial.fidelity if own.fidelity == "measured" else own.fidelity
-            rest = f"your config's {own.speed:,.0f} tokens/s"
+            rest = f"your config's {own.speed:,.0f} {own.unit}"
             if result.speedup_range:
                 rest += " ({:.2f}x to {:.2f}x)".format(*result.speedup_range)
             return Figure("Gain", f"{result.speedup:.2f}x", rest, origin)

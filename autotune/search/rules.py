@@ -3,12 +3,12 @@
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
-from autotune.engines.fsdp import evaluation
 from autotune.engines.registry import ENGINES
 from autotune.knobs import Config
 from autotune.proof import Check, Held
 from autotune.search.candidates import Candidates
 from autotune.spec.job import Job
+from autotune.trainers import fsdp_evaluation
 from autotune.trainers.frameworks.settings import read_training
 from autotune.trainers.reading import baseline_file, training_file_of
 
@@ -103,7 +103,7 @@ def _of_evaluation(candidates: Candidates, own: Config | None) -> Iterator[Hold]
     job, machine = candidates.job, candidates.facts.machine
 
     def crashes(config: Config) -> bool:
-        return evaluation.breaks(config, job, machine) and not evaluation.safe_calls(config, job, machine)
+        return fsdp_evaluation.breaks(config, job, machine) and not fsdp_evaluation.safe_calls(config, job, machine)
 
     if _may_evaluate(candidates) and not (own and crashes(own)):
         knob, name = ("stage", "FSDP2") if job.has_own_loss else ("fused_loss", "Liger's loss under FSDP2")

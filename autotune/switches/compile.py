@@ -14,10 +14,14 @@ def _values(context: Context) -> tuple[str, ...]:
     return ("blocks", "none") if fuses_loss else ("blocks", "model", "none")
 
 
-def _obstacle(_: str, context: Context) -> str | None:
+def _obstacle(what: str, context: Context) -> str | None:
     script = context.model.script
+    if script and script.compiles_itself:
+        return "a script that does not compile its model itself"
+    if script and script.loop == "torch":
+        return None if what == "blocks" and context.job.allows_launch_edits else "blocks as its value, and search.edits"
     compiles = not script or script.trainer or script.loop == "accelerate"
-    return None if compiles else "a script that trains with Trainer or accelerate"
+    return None if compiles else "a script that trains with Trainer, accelerate or plain PyTorch"
 
 
 def _python(knobs: KnobValues) -> list[str]:

@@ -66,15 +66,19 @@ def _values(context: Context) -> tuple[int, ...]:
     return tuple(dict.fromkeys((*more, loader.workers)))
 
 
-def _obstacle(_: int, context: Context) -> str | None:
+def _obstacle(count: int, context: Context) -> str | None:
+    script, loader = context.model.script, context.model.loader
     # Each worker would read a stream from its start.
-    return None if context.model.loader else "launch trials of Trainer, on a data set that is not a stream"
+    if not (script and loader):
+        return "launch trials with a DataLoader, on a data set that is not a stream"
+    needs_edit = script.loop and count != loader.workers
+    return "search.edits: true" if needs_edit and not context.job.allows_launch_edits else None
 
 
 KNOB = Knob(
     "dataloader_workers",
     Annotated[Whole, Field(le=256)],
-    "Processes that load each rank's batches while it trains. Tried in launch trials of Trainer whose loader is slow.",
+    "Processes that load each rank's batches while it trains. Tried in launch trials whose loader is slow.",
     raised="Workers load the next batches while a step runs",
     lowered="Fewer workers keep up with the steps",
     values=_values,

@@ -18,7 +18,13 @@ _LAUNCHER_MODULES = {
     "torch.distributed.launch": "torchrun",
     "accelerate.commands.launch": "accelerate",
 }
-_FRAMEWORKS = {"trl": "trl", "axolotl": "axolotl", "llamafactory-cli": "llamafactory", "lmf": "llamafactory"}
+_FRAMEWORKS = {
+    "trl": "trl",
+    "axolotl": "axolotl",
+    "llamafactory-cli": "llamafactory",
+    "lmf": "llamafactory",
+    "swift": "swift",
+}
 _SHELLS = ("bash", "sh", "srun", "sbatch", "mpirun")
 RANK_FLAGS = ("nproc_per_node", "nnodes", "node_rank", "master_addr", "standalone")
 """torchrun's flags that say which ranks it starts."""
@@ -115,6 +121,13 @@ def split_variables(typed: Sequence[str]) -> tuple[dict[str, str], list[str]]:
         if equals:
             env[name] = value
     return env, words
+
+
+def shell_script_in(words: Sequence[str]) -> list[str] | None:
+    """Return the shell script that these words start, with its arguments."""
+    if words and words[0].rpartition("/")[2] in ("bash", "sh") and len(words) > 1 and not words[1].startswith("-"):
+        return list(words[1:])
+    return list(words) if words and words[0].endswith(".sh") else None
 
 
 def take_apart(typed: Sequence[str]) -> Command:

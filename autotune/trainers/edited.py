@@ -2,29 +2,46 @@
 
 import shlex
 
+from autotune.facts import Architecture
 from autotune.knobs import KNOBS, Config
-from autotune.protocol import Edits
+from autotune.protocol import Edits, OwnLoop
 from autotune.result import Launch
 from autotune.spec.job import Job
+from autotune.switches.dataloader_workers import loader_arguments
 from autotune.trainers.commands import take_apart
 
 
-def edited_knobs(config: Config) -> dict[str, object]:
+def _edited_knobs(config: Config, model: Architecture) -> dict[str, object]:
     knobs = {name: value for name, value in config.knobs.items() if KNOBS[name].by_launch and KNOBS[name].edits(value)}
-    # Trainer's flag would compile for one shape, and then again.
-    return knobs | {"compile": config.compile} if config.passes.are_cut and config.compile == "blocks" else knobs
+    # Trainer's flag would compile for one shape, and then again. A plain loop has no flag.
+    in_place = config.passes.are_cut or (model.script and model.script.loop == "torch")
+    return knobs | {"compile": config.compile} if in_place and config.compile == "blocks" else knobs
 
 
-def flags_of(config: Config) -> Config:
+def _loop_loader(config: Config, model: Architecture) -> dict[str, object]:
+    if not (model.script and model.script.loop and (loader := model.loader)):
+        return {}
+    changed = loader_arguments(config, loader)
+    return {"dataloader_prefetch_factor": loader.prefetch_factor} | changed if changed else {}
+
+
+def needs_edits(config: Config, model: Architecture) -> bool:
+    return config.needs_edits or bool(_edited_knobs(config, model) or _loop_loader(config, model))
+
+
+def flags_of(config: Config, model: Architecture) -> Config:
     """Return the part of the config that the command itself carries."""
-    edited = edited_knobs(config)
+    edited = _edited_knobs(config, model)
     return Config.model_validate({name: value for name, value in config.knobs.items() if name not in edited})
 
 
-def edits_of(config: Config, job: Job, launch: Launch) -> Edits:
-    return Edits(
-        knobs=edited_knobs(config), arguments=launch.in_code, ranks=job.hardware.ranks, seq_len=job.training.seq_len
-    )
+def edits_of(config: Config, job: Job, model: Architecture, launch: Launch) -> Edits:
+    knobs, loader = _edited_knobs(config, model), _loop_loader(config, model)
+    loop = None
+    if model.script and model.script.loop and job.allows_launch_edits and (knobs or loader):
+        loop = OwnLoop(rows=model.loader.rows if model.loader else 0, blocks=model.block_classes if knobs else ())
+    sizes = {"ranks": job.hardware.ranks, "seq_len": job.training.seq_len}
+    return Edits(knobs=knobs, arguments=loader if loop else launch.in_code, loop=loop, **sizes)
 
 
 def with_edits(launch: Launch, edits: Edits) -> Launch:

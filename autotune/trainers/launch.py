@@ -6,12 +6,12 @@ from typing import Any
 from autotune.configs.paths import Data
 from autotune.cost.memory import limit_gib
 from autotune.engines.base import binds_cores, knob_environment
-from autotune.engines.fsdp import evaluation
 from autotune.engines.registry import ENGINES, FILE_ARGUMENTS
 from autotune.facts import Architecture, Machine
 from autotune.knobs import KNOBS, Config
 from autotune.result import Launch
 from autotune.spec.job import Job
+from autotune.trainers import fsdp_evaluation
 from autotune.trainers.changes import changes
 from autotune.trainers.exports import exports, file_names, file_request
 from autotune.trainers.launchers import FIRST_NODE, NODE_RANK, command, torchrun
@@ -48,7 +48,7 @@ def launch_for(
         calls=(
             *method_calls(config, job),
             *engine.calls(config, job),
-            *(evaluation.safe_calls(config, job, machine) or assignments(arguments)),
+            *(fsdp_evaluation.safe_calls(config, job, machine) or assignments(arguments)),
             *[apply_call(config)] * job.needs_apply(config),
         ),
         requires=_requires(config, job, machine),

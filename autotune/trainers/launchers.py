@@ -44,3 +44,13 @@ def sbatch(line: str, job: Job) -> str:
             f'srun bash -c {shlex.quote(filled)} train "$@"\n',
         )
     )
+
+
+def rank_variables(job: Job) -> dict[str, str]:
+    """Return the variables from which LLaMA-Factory and ms-swift make their own torchrun command."""
+    hardware = job.hardware
+    env = {"NPROC_PER_NODE": str(hardware.devices_per_node)}
+    if hardware.nodes > 1:
+        env |= {"NNODES": str(hardware.nodes), "NODE_RANK": NODE_RANK, "MASTER_ADDR": FIRST_NODE}
+        env["MASTER_PORT"] = "29500"
+    return env

@@ -25,9 +25,9 @@ def render(
     """`suffix` tells a training file from the winner's, which lies beside it."""
     if not (model.script and job.allows_launch_edits):
         return _by_flags(config, job, machine, model, baseline=baseline, suffix=suffix)
-    launch, files = _by_flags(flags_of(config), job, machine, model, baseline=baseline, suffix=suffix)
-    edits = edits_of(config, job, launch)
-    if edits.knobs:
+    launch, files = _by_flags(flags_of(config, model), job, machine, model, baseline=baseline, suffix=suffix)
+    edits = edits_of(config, job, model, launch)
+    if edits.knobs or edits.loop:
         launch = launch.model_copy(update={"changes": launch_for(config, job, machine, model).changes})
     return Download(with_edits(launch, edits) if edits.knobs or edits.arguments else launch, files)
 
@@ -53,5 +53,5 @@ def launch_fields(config: Config, job: Job, facts: Facts, *, baseline: bool) -> 
     """Return the fields of an assignment that make it a launch trial. A synthetic trial has none."""
     if not facts.model.script:
         return {}
-    launch, files = _by_flags(flags_of(config), job, facts.machine, facts.model, baseline=baseline)
-    return {"command": launch.command, "files": files, "edits": edits_of(config, job, launch)}
+    launch, files = _by_flags(flags_of(config, facts.model), job, facts.machine, facts.model, baseline=baseline)
+    return {"command": launch.command, "files": files, "edits": edits_of(config, job, facts.model, launch)}

@@ -24,7 +24,7 @@ from autotune.trainers.launch import (
     flagless,
     shared_environment,
 )
-from autotune.trainers.launchers import rendezvous
+from autotune.trainers.launchers import rank_variables, rendezvous
 from autotune.trainers.loops import lightning_environment, loop_environment, on_cpu
 
 _BATCH_ARGUMENTS = {"micro_batch": MICRO_BATCH, "grad_accum": ACCUMULATION}
@@ -54,6 +54,8 @@ def on_ranks(command: Command, job: Job, machine: Machine) -> Command:
     """Return the command with a launcher that starts exactly the job's ranks, as a process group."""
     if framework := FRAMEWORKS.get(command.kind or ""):
         return framework.on_ranks(command, job, machine)
+    if command.kind == "swift":
+        return command._replace(env=command.env | rank_variables(job))
     if command.kind == "torchrun":
         return command.with_launcher_flags(rendezvous(job), RANK_FLAGS)
     return command._replace(launcher=("torchrun", *rendezvous(job)), kind="torchrun")

@@ -6,12 +6,14 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 import yaml
 from safetensors.numpy import load_file
 
 from autotune.processes import free_port
 from autotune.result import Result
 from tests.support.commands import USER_ENV, autotune, launch_in, read_result
+from tests.support.loops import slow_loop
 from tests.support.ragged import ragged_script
 
 # Each epoch ends with a short step. SGD keeps the rounding of a gradient from growing.
@@ -110,3 +112,23 @@ def test_other_ranks_and_other_libraries_are_refused(tuned, tmp_path):
     (tmp_path / "result.json").write_text(json.dumps(result))
     done = launch(folder, str(tmp_path))
     assert (done.returncode, "proved with transformers 4.1.0" in done.stderr) == (2, True)
+
+
+def test_a_plain_loop_in_a_shell_script_is_tuned_and_trains_to_its_own_weights(tmp_path):
+    (tmp_path / "loop.py").write_text(slow_loop("torch"))
+    (tmp_path / "run.sh").write_text("export LOAD_S=0.01\npython loop.py > train.log\n")
+    done = autotune("script", "--out", "tuned", "--max-trials", "2", "bash", "run.sh", cwd=tmp_path)
+    assert done.returncode == 0 and "LOAD_S=0.01 python loop.py" in done.stderr, done.stdout + done.stderr
+    assert "samples/s" in done.stdout and "tokens/s" not in done.stdout and not (tmp_path / "train.log").exists()
+    assert any(trial["config"].get("dataloader_workers") for trial in read_result(tmp_path / "tuned")["trials"])
+
+    assert launch_in(tmp_path, "LOAD_S=0 python loop.py").returncode == 0
+    own = torch.load(tmp_path / "model.pt")
+    (tmp_path / "loop.py").write_text(slow_loop("torch") + "print(loader.num_workers, model[0]._compiled_call_impl)")
+    edits = {"knobs": {"compile": "blocks"}, "loop": {"rows": 400, "blocks": ["Block"]}, "ranks": 1, "seq_len": 1}
+    edits["arguments"] = {"dataloader_num_workers": 2, "dataloader_prefetch_factor": 2}
+    # Generating C++ would take a minute.
+    words = "--edits", json.dumps(edits), "--", "python", "loop.py"
+    done = launch(tmp_path, *words, LOAD_S="0", TORCH_COMPILE_DISABLE="1")
+    assert done.stdout.startswith("2 <function"), done.stdout + done.stderr
+    torch.testing.assert_close(torch.load(tmp_path / "model.pt"), own)

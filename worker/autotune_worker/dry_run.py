@@ -111,7 +111,7 @@ def run_dry(order: DryRunOrder, rank: Rank, setup: Setup, meter: Meter, guarded:
     short_run = trainer.ShortRun(recorder, only_weights=is_baseline)
     if script.trainer:
         trainer.run_briefly(config, assignment.edits, output, rank.phase_file, short_run, resume=order.resume)
-    attach_loop(observer, setup, rank)
+    attach_loop(observer, setup, rank, assignment.edits)
     _Loaders(observer, None if script.trainer else STEPS * config.grad_accum)
     _end_in_place_of_exit(observer)
     schedule, saved = _Schedule(), SavedWeights(output, lambda: observer.training)
@@ -123,6 +123,10 @@ def run_dry(order: DryRunOrder, rank: Rank, setup: Setup, meter: Meter, guarded:
         if not all(_take_steps(observer, 1) for _ in range(STEPS)):
             return DryRunReport(DryRun())
         run = DryRun(first_step=recorder.fingerprint(), steps=recorder.clean(), moved=recorder.moved())
+        if script.cycle_steps:
+            # Once rounding has touched the weights, other completions may be drawn.
+            later = (step.model_copy(update={"samples": None}) for step in run.steps[1:])
+            run = run.model_copy(update={"steps": (run.steps[0], *later), "moved": None})
         if rank.local_index == 0:
             # This much stands, even if the program then fails or hangs.
             order.draft.write_text(run.model_dump_json())
@@ -136,7 +140,7 @@ def run_dry(order: DryRunOrder, rank: Rank, setup: Setup, meter: Meter, guarded:
             "ended": True,
             "total_steps": steps,
             "schedule": () if recorder.overflowed else schedule.play(observer.model, steps or _UNKNOWN_LENGTH),
-            "evaluation_loss": losses[0] if losses else None,
+            "evaluation_loss": losses[0] if losses and not script.cycle_steps else None,
             "log_names": names_in(recorder.logs[STEPS - 1 :]) if not recorder.overflowed else (),
             "saved": saved.read() if rank.index == 0 else {},
         }

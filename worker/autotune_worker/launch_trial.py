@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
+from autotune.edits import loop as loop_edits
 from autotune.engines.registry import ENGINES
 from autotune.protocol import Edits
 from autotune.trial import Outcome, Plan
-from autotune_worker.attach import lightning, loops, trainer, weights
+from autotune_worker.attach import generation, lightning, loops, trainer, weights
 from autotune_worker.attach.outputs import stop_saving
 from autotune_worker.attach.program import run_program
 from autotune_worker.emulation import Peers
@@ -31,9 +32,11 @@ from autotune_worker.trial.passes import fill_passes, make_up_other_ranks, play_
 from autotune_worker.trial.slowest import SlowestShare
 
 
-def attach_loop(observer: Observer, setup: Setup, rank: Rank) -> None:
+def attach_loop(observer: Observer, setup: Setup, rank: Rank, edits: Edits) -> None:
     script = setup.architecture.script
     assert script
+    if edits.loop:
+        loop_edits.attach(edits)
     if script.loop == "lightning":
         lightning.observe(observer, rank.folder)
     elif setup.config.engine == "deepspeed":
@@ -126,8 +129,10 @@ def run_launch_trial(
     observer = Observer(meter, recorder, on_first_pass)
     if script and script.trainer:
         trainer.observe(config, edits, rank.folder, recorder)
-    attach_loop(observer, setup, rank)
+    attach_loop(observer, setup, rank, edits)
     watch_loaders(observer)
+    if script and (cycle := script.cycle_steps):
+        generation.observe(observer, setup.job.training.seq_len, lambda: recorder.steps // cycle == 1)
     slowest = SlowestShare(config, setup.job.hardware.ranks // config.layout.sample_ranks)
     _shape_batches(setup, plan, slowest, recorder)
     run_watched(program, observer, rank, measure)

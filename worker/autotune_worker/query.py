@@ -12,6 +12,7 @@ from autotune_worker import doctor
 from autotune_worker.agent import probing
 from autotune_worker.launch.launcher import Launcher
 from autotune_worker.node import machine
+from autotune_worker.shell_script import training_command
 
 
 def _machines(ranks_per_device: int) -> dict[str, Any]:
@@ -41,7 +42,7 @@ def _doctor(_: None) -> list[dict[str, Any]]:
 
 
 if __name__ == "__main__":
-    questions: dict[str, Any] = {"machines": _machines, "model": _model, "doctor": _doctor}
+    questions: dict[str, Any] = {"machines": _machines, "model": _model, "doctor": _doctor, "shell": training_command}
     try:
         reply = {"answer": questions[sys.argv[1]](json.load(sys.stdin))}
     except BadInput as error:

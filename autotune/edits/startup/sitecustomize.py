@@ -2,6 +2,7 @@
 
 import importlib.machinery
 import importlib.util
+import json
 import os
 import pkgutil
 import sys
@@ -12,7 +13,7 @@ from autotune.patching import after_import
 
 def _attach(_: object) -> None:
     edits = pkgutil.resolve_name("autotune.protocol:Edits").model_validate_json(os.environ["AUTOTUNE_EDITS"])
-    pkgutil.resolve_name("autotune.edits.attach:attach")(edits)
+    pkgutil.resolve_name(f"autotune.edits.{'loop' if edits.loop else 'attach'}:attach")(edits)
 
 
 def _run_the_hidden_one() -> None:
@@ -22,5 +23,5 @@ def _run_the_hidden_one() -> None:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
-after_import("transformers", _attach)
+after_import("torch" if json.loads(os.environ["AUTOTUNE_EDITS"]).get("loop") else "transformers", _attach)
 _run_the_hidden_one()

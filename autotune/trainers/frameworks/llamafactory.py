@@ -11,7 +11,7 @@ from autotune.trainers.commands import Command
 from autotune.trainers.frameworks.arguments import read_arguments, revise_arguments
 from autotune.trainers.frameworks.base import Framework, Tuned, assign
 from autotune.trainers.frameworks.reading import Reading
-from autotune.trainers.launchers import FIRST_NODE, NODE_RANK
+from autotune.trainers.launchers import rank_variables
 
 _OWN_KEYS = {"stage", "finetuning_type", "template", "cutoff_len", "dataset", "lora_target", "lora_rank"}
 _MEGATRON = "training with Megatron"
@@ -181,9 +181,4 @@ class LlamaFactory(Framework):
         return Command({}, ("llamafactory-cli", "train"), (name,), self.package)
 
     def on_ranks(self, command: Command, job: Job, machine: Machine) -> Command:
-        hardware = job.hardware
-        env = {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": str(hardware.devices_per_node)}
-        if hardware.nodes > 1:
-            env |= {"NNODES": str(hardware.nodes), "NODE_RANK": NODE_RANK, "MASTER_ADDR": FIRST_NODE}
-            env["MASTER_PORT"] = "29500"
-        return command._replace(env=command.env | env)
+        return command._replace(env=command.env | {"FORCE_TORCHRUN": "1"} | rank_variables(job))

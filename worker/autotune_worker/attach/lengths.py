@@ -19,11 +19,15 @@ class Longest(NamedTuple):
     """Whether every sample was seen."""
 
 
+def tensors_of(batch: Any) -> list[torch.Tensor]:
+    values = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
 def tokens_in(batch: Any) -> torch.Tensor | None:
     """Return a batch's token ids, as rows."""
     named = batch.get("input_ids") if isinstance(batch, Mapping) else None
-    values = (named, *tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch))
-    tensors = (value for value in values if isinstance(value, torch.Tensor))
+    tensors = tensors_of(named) + tensors_of(batch)
     return next((tensor for tensor in tensors if tensor.dim() == 2 and not tensor.is_floating_point()), None)
 
 

@@ -1,24 +1,17 @@
-"""Times Trainer's loader in the probe, so that the search knows what workers could gain."""
+"""Times the training loader in the probe, so that the search knows what workers could gain."""
 
 import itertools
 import statistics
 import time
-from collections.abc import Mapping
 from typing import Any
 
-import torch
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, IterableDataset
 
 from autotune.facts import Loader
+from autotune_worker.attach.lengths import tensors_of
 
 _BATCHES, _SECONDS = 6, 1.5
 _TORCH_PREFETCH = 2
-
-
-def _bytes_in(batch: Any) -> int:
-    values = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
-    return sum(value.nbytes for value in values if isinstance(value, torch.Tensor))
 
 
 def describe_loader(loader: Any, micro_batch: int) -> Loader | None:
@@ -29,7 +22,7 @@ def describe_loader(loader: Any, micro_batch: int) -> Loader | None:
     moments, largest = [time.perf_counter()], 0
     for batch in itertools.islice(in_process, _BATCHES):
         moments.append(time.perf_counter())
-        largest = max(largest, _bytes_in(batch))
+        largest = max(largest, sum(tensor.nbytes for tensor in tensors_of(batch)))
         if moments[-1] - moments[0] > _SECONDS:
             break
     if not (seconds := [end - start for start, end in itertools.pairwise(moments)]):
@@ -37,6 +30,7 @@ def describe_loader(loader: Any, micro_batch: int) -> Loader | None:
     # accelerate's wrapper has settings of its own.
     own = getattr(loader, "base_dataloader", loader)
     return Loader(
+        rows=len(loader.dataset),  # type: ignore[arg-type]
         workers=own.num_workers,
         prefetch_factor=own.prefetch_factor or _TORCH_PREFETCH,
         # The first batch also opens files and shuffles.

@@ -1,5 +1,6 @@
 """Attaches to a training loop of the user's own, on accelerate or on plain PyTorch."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -8,15 +9,14 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
+from autotune.edits.loop import trains
 from autotune.patching import around, disable, replace
 from autotune_worker.attach.lengths import Longest, longest_sample, tokens_in
+from autotune_worker.attach.loader import describe_loader
 from autotune_worker.attach.reading import Reading, batch_size_of
+from autotune_worker.attach.samples import has_one_shape
 from autotune_worker.trial.fingerprint import clipping_limit
 from autotune_worker.trial.observer import Observer, rows_in
-
-
-def _trains(module: torch.nn.Module) -> bool:
-    return torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters())
 
 
 class FirstStep:
@@ -51,7 +51,7 @@ class FirstStep:
 
         @around(torch.nn.Module, "_call_impl")
         def _(original: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
-            if self.inputs is None and not reading.in_trainer and _trains(module):
+            if self.inputs is None and not reading.in_trainer and trains(module):
                 self._note_forward(module, args, kwargs)
             # No backward pass will need the activations.
             with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: None):  # type: ignore[arg-type,return-value]
@@ -61,11 +61,19 @@ class FirstStep:
             replace(owner, name, self._note_backward)
         for owner in (torch.nn.utils, accelerate.Accelerator):
             replace(owner, "clip_grad_norm_", self._note_clipping)
+            # There are no gradients to clip.
+            disable(owner, "clip_grad_value_")
         disable(torch.amp.GradScaler, "unscale_", "update")
         replace(torch.amp.GradScaler, "step", self._note_step)
         self.hooks.append(register_optimizer_step_pre_hook(self._note_step))
         around(accelerate.Accelerator, "prepare")(self._prepare)
         replace(accelerate.Accelerator, "load_state", self._note_resume)
+        replace(torch, "compile", self._note_compile)
+
+    def _note_compile(self, model: Any = None, **_: Any) -> Any:
+        """The probe compiles nothing."""
+        self.reading.compiles_itself |= isinstance(model, torch.nn.Module) and not self.reading.in_trainer
+        return model if model is not None else lambda function: function
 
     def _note_resume(self, *_: Any, **__: Any) -> None:
         self.reading.resumes = True
@@ -87,7 +95,7 @@ class FirstStep:
             if isinstance(part, DataLoader):
                 self.loader, part = self.loader or part, accelerator.prepare_data_loader(part)
             elif isinstance(part, torch.nn.Module):
-                self.model = self.model or (part if _trains(part) else None)
+                self.model = self.model or (part if trains(part) else None)
                 part.to(accelerator.device)
             made.append(part)
         return made[0] if len(made) == 1 else tuple(made)
@@ -119,7 +127,11 @@ class FirstStep:
         reading.set_batch(micro_batch, max(self.passes, declared))
         tokens = tokens_in(kwargs or args)
         first = Longest(0 if tokens is None else tokens.shape[1], exact=False)
-        reading.longest = longest_sample(self.loader, micro_batch) if self.loader else first
+        loader = self.loader
+        reading.longest = longest_sample(loader, micro_batch) if loader else first
+        # Without a loader, or with one that cannot be read again, the loop's input stays untuned.
+        with contextlib.suppress(Exception):
+            reading.loader, reading.one_shape = describe_loader(loader, micro_batch), has_one_shape(loader)
         model = self.model.module if isinstance(self.model, torch.nn.parallel.DistributedDataParallel) else self.model
         loop = "accelerate" if self.accelerator else "torch"
         reading.stop(
@@ -139,7 +151,7 @@ def observe_accelerate(observer: Observer) -> None:
         for part in made if isinstance(made, tuple | list) else (made,):
             if isinstance(part, accelerate.optimizer.AcceleratedOptimizer):
                 observer.optimizer = part.optimizer
-            elif isinstance(part, torch.nn.Module) and observer.model is None and _trains(part):
+            elif isinstance(part, torch.nn.Module) and observer.model is None and trains(part):
                 observer.watch(part)
         return made
 
@@ -154,7 +166,7 @@ def observe_torch(observer: Observer) -> None:
     # A hook that a global hook adds would miss the pass that is under way.
     @around(torch.nn.Module, "__call__")
     def _(original: Callable[..., Any], module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if _trains(module):
+        if trains(module):
             replace(torch.nn.Module, "__call__", original)
             observer.watch(module)
         return original(module, *args, **kwargs)

@@ -72,6 +72,8 @@ def stop_reporting() -> None:
     for tracker in _TRACKER_CALLS:
         after_import(tracker, _silence)
     around(accelerate.Accelerator, "__init__")(lambda made, *args, **given: made(*args, **given | {"log_with": None}))
+    # A script may call whatever its own tracker has.
+    replace(accelerate.Accelerator, "get_tracker", lambda *_, **__: MagicMock())
     _stop_uploads()
 
 

@@ -48,6 +48,7 @@ class Reading:
     loader: Loader | None = None
     samples: Samples | None = None
     one_shape: bool = False
+    compiles_itself: bool = False
     cutting_obstacle: str | None = None
     longest: Longest | None = None
     max_length: int | None = None
@@ -61,6 +62,7 @@ class Reading:
     reads_arguments: bool = False
     resumes: bool = False
     evaluates: bool = False
+    cycle_steps: int = 0
     saves_directly: bool = False
     batch_dependence: str | None = None
     _flags: dict[str, tuple[str, Any]] = field(default_factory=dict)

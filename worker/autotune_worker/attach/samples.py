@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from autotune.edits.samples import samples_of
 from autotune.facts import Samples
+from autotune_worker.attach.lengths import tensors_of
 
 _READ, _SECONDS, _KEPT = 1024, 1.0, 128
 _SHAPES_READ, _SHAPE_SECONDS = 64, 0.3
@@ -48,7 +49,7 @@ def describe_samples(loader: Any, micro_batch: int) -> Samples | None:
 def has_one_shape(loader: Any) -> bool:
     shapes, give_up_at = [], time.monotonic() + _SHAPE_SECONDS
     for batch in itertools.islice(_shuffled(loader, 1), _SHAPES_READ):
-        shapes.append(tuple(value.shape[1:] for value in batch.values() if torch.is_tensor(value)))
+        shapes.append(tuple(tensor.shape[1:] for tensor in tensors_of(batch)))
         if len(set(shapes)) > 1 or time.monotonic() > give_up_at:
             break
     return len(shapes) > 1 == len(set(shapes))

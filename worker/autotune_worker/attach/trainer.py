@@ -15,12 +15,11 @@ from transformers.integrations import deepspeed as deepspeed_integration
 from autotune.dry_run import STEPS
 from autotune.edits.attach import attach, set_arguments
 from autotune.edits.unwrapping import without_peft
-from autotune.errors import BadInput
 from autotune.knobs import Config
 from autotune.patching import around, disable, replace
 from autotune.protocol import Edits
 from autotune.spec.command import CHECKPOINTING_FLAGS
-from autotune_worker.attach import risks
+from autotune_worker.attach import generation, risks
 from autotune_worker.attach.lengths import longest_sample
 from autotune_worker.attach.loader import describe_loader
 from autotune_worker.attach.reading import Reading
@@ -106,6 +105,7 @@ def describe(reading: Reading, scratch: Path) -> None:
     @around(transformers.Trainer, "__init__")
     def _(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
         reading.in_trainer = True
+        generation.refuse_vllm(kwargs.get("args"))
         original(trainer, *args, **kwargs)
 
     @around(transformers.Trainer, "train")
@@ -113,14 +113,16 @@ def describe(reading: Reading, scratch: Path) -> None:
         reading.resumes = bool(resume_from_checkpoint)
         arguments, classes = trainer.args, type(trainer).__mro__
         name = classes[0].__name__
-        if getattr(arguments, "num_generations", None):
-            raise BadInput("model.command", f"the command trains with {name}, whose generation Autotune cannot tune")
+        reading.cycle_steps = generation.cycle_steps(arguments)
         reading.arguments = _live_arguments(trainer, vars(arguments).get("_replaced", {}))
         reading.evaluates = arguments.eval_strategy != "no"
         reading.replicas = max(arguments.n_gpu, 1)
         loader = trainer.get_train_dataloader()
         reading.schedule = _schedule(trainer, loader)
-        reading.longest = longest_sample(loader, arguments.per_device_train_batch_size)
+        if reading.cycle_steps:
+            reading.longest = generation.longest_with_completion(trainer)
+        else:
+            reading.longest = longest_sample(loader, arguments.per_device_train_batch_size)
         # A data set that cannot be read here leaves its loader untuned, and fails in the baseline if it is broken.
         with contextlib.suppress(Exception):
             reading.loader = describe_loader(loader, arguments.per_device_train_batch_size)

@@ -140,8 +140,10 @@ def _script(order: CommandProbe, reading: Reading, *, bare: bool) -> Script:
         adapters=hasattr(model, "peft_config"),
         resumes=reading.resumes,
         evaluates=reading.evaluates,
+        cycle_steps=reading.cycle_steps,
         loader=reading.loader,
         samples=reading.samples,
+        compiles_itself=reading.compiles_itself,
         one_shape=reading.one_shape,
         cutting_obstacle=reading.cutting_obstacle,
         saves_directly=reading.saves_directly,
@@ -160,11 +162,9 @@ def _workload(job: Job, reading: Reading) -> Workload:
             f"One process trains on {reading.replicas} GPUs through DataParallel, with a micro-batch on each. "
             f"For DDP, which is faster, run the script with torchrun --nproc_per_node {reading.replicas}."
         )
-    if job.comes_from_run("training.seq_len") and (longest := reading.longest):
-        if not longest.tokens:
-            notes.append("Its samples hold no tokens, so each counts as one token.")
-        elif not (longest.exact or reading.max_length):
-            notes.append("Only part of the data was read. If it has longer samples, give --seq-len.")
+    longest = reading.longest if job.comes_from_run("training.seq_len") else None
+    if longest and longest.tokens and not (longest.exact or reading.max_length):
+        notes.append("Only part of the data was read. If it has longer samples, give --seq-len.")
     return Workload(
         trainer=reading.trainer_name,
         ranks=job.hardware.ranks,

@@ -133,7 +133,8 @@ class Recorder:
         if not (self._sample or self.emulated or config.layout.divides_weights or config.on_nvme):
             self._sample = WeightSample(model)
 
-    def note_batch(self, model: torch.nn.Module, batch: Mapping[str, Any]) -> None:
+    def note_batch(self, model: torch.nn.Module, batch: Mapping[str, Any], first: torch.Tensor) -> None:
+        """`first` is the call's first tensor, which stands for samples that have no known name."""
         if self.steps >= self.clean_steps or self.emulated:
             return
         if not (self.steps or self._checksums):
@@ -142,7 +143,11 @@ class Recorder:
             self._read_weights()
             if self.jitter:
                 self._jitter_hook = _jitter(getattr(model, "module", model), self._rounding_unit())
-        self._checksums.append(_checksum(batch))
+        checksum, script = _checksum(batch), self.setup.architecture.script
+        # Padding cannot be told from the samples here, and it changes with the micro-batch.
+        if checksum is None and script and script.one_shape:
+            checksum = _checksum({"pixel_values" if first.is_floating_point() else "input_ids": first})
+        self._checksums.append(checksum)
 
     def _read_weights(self) -> None:
         if self._sample:
@@ -204,8 +209,8 @@ class Recorder:
         self._note_optimizer(model, _innermost(optimizer))
         if is_clean:
             self.fields["grad_norm"] = self._grad_norm(model, norm)
-            if (script := self.setup.architecture.script) and script.trainer:
-                # Only Trainer is known to scale its losses so that they add up to the step's.
+            if (script := self.setup.architecture.script) and script.trainer and not script.cycle_steps:
+                # Only Trainer is known to scale its losses so that they add up to the step's. A policy's cancel to 0.
                 self.fields["loss"] = torch.stack(losses).float().sum().item()
 
     def _note_optimizer(self, model: Any, optimizer: Any) -> None:

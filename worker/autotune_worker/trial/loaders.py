@@ -60,7 +60,7 @@ def watch_loaders(observer: Observer) -> None:
     def _(original: Callable[..., Any], iterator: Any) -> Any:
         if not observer.training or get_worker_info() or threading.current_thread() is not threading.main_thread():
             return original(iterator)
-        with observer.waiting_for_input():
+        with observer.phase("input_s"):
             batch = original(iterator)
         if fetch_times := getattr(iterator, "autotune_fetch_times", None):
             observer.supply_s += fetch_times.interval_s()

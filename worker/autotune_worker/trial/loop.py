@@ -63,9 +63,12 @@ class LaunchLoop(Loop):
         self.full_rate = 0.0
         """These are the tokens a second of the last stretched step."""
         self.fingerprint: Fingerprint | None = None
-        self.burst = 1
-        """This many steps run without a pause, and are timed as their mean."""
         script = setup.architecture.script
+        self.generates = bool(script and script.cycle_steps)
+        self.cycle = (script and script.cycle_steps) or 1
+        """Steps that share one generation are never timed apart."""
+        self.burst = self.cycle
+        """This many steps run without a pause, and are timed as their mean."""
         # Trainer surely takes the micro-batch, but may put two sequences in a sample, or pack its samples into one.
         by_framework = setup.job.search.launcher not in PLAIN_LAUNCHERS
         self.rows = None if by_framework or (script and script.trainer) else setup.config.micro_batch
@@ -83,7 +86,7 @@ class LaunchLoop(Loop):
             if self.setup.config.passes.are_cut and self.step_tokens:
                 # Its host runs ahead of the GPU from step to step, so a pause costs it more.
                 steps = _CUT_BURST_S * self._rate(step) / self.step_tokens[0]
-            self.burst = max(min(round(steps), _LONGEST_BURST), 1)
+            self.burst = max(min(round(steps), _LONGEST_BURST) // self.cycle, 1) * self.cycle
 
     def _time(self) -> None:
         self.timed_from = self.taken
@@ -94,7 +97,7 @@ class LaunchLoop(Loop):
             if not (self.script_ended and len(self.timed) >= _LEAST_TIMED_STEPS):
                 raise
         self._drop_settling_steps()
-        self.burst = 1
+        self.burst = self.cycle
 
     def _check_norm(self) -> None:
         """Compiling uses up batches, so no two trials of a script need time the same one."""
@@ -166,7 +169,8 @@ class LaunchLoop(Loop):
             return (f"No batch could be stretched, so the fit was proved on {longest} tokens, not {training.seq_len}.",)
         rate = self._speed()
         filled = rate / self._samples_per_s() / self.setup.job.sample_tokens(encoder_decoder=False)
-        is_padded = filled < _SPARSE and not (training.packing or self.setup.config.padding)
+        can_pack = self.setup.architecture.kind == "causal" and training.task == "sft" and not self.generates
+        is_padded = can_pack and filled < _SPARSE and not (training.packing or self.setup.config.padding)
         if is_padded and (gain := self.full_rate / rate) > _WORTH_PACKING:
             return (
                 f"Your samples fill {filled:.0%} of seq_len, and full rows ran {gain:.1f} times as many tokens a "
@@ -187,7 +191,7 @@ class LaunchLoop(Loop):
             odd = self.agree([not (whole and alike)])[0]
             if odd or not step or step.compiled:
                 # What spoils one step in a few would spoil every burst.
-                self.burst = 1
+                self.burst = self.cycle
             if not odd:
                 return step
         raise Ended(
@@ -225,12 +229,12 @@ class LaunchLoop(Loop):
         if step and self.agree is worst:
             rank_tokens = float(sum(observer.tokens))
             tokens = total(rank_tokens) / self.setup.config.layout.tensor_parallel
-            if not 1 < self.taken <= WARM_UP_STEPS:
+            if not 1 < self.taken / self.cycle <= WARM_UP_STEPS:
                 self.rank_tokens += rank_tokens
                 self.rank_positions += observer.positions
                 if self.slowest.sample_tokens:
                     tokens = self.slowest.sample_tokens * self.setup.job.samples_per_step(self.setup.config) * steps
                 self.step_tokens.append(tokens / steps)
             step = dataclasses.replace(step, tokens=tokens / steps)
-            self.full_rate = self._rate(step) if self.taken == WARM_UP_STEPS else self.full_rate
+            self.full_rate = self._rate(step) if self.taken == WARM_UP_STEPS * self.cycle else self.full_rate
         return step

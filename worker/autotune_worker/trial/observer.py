@@ -40,13 +40,13 @@ class Observer:
         """Time in which the loader's workers make as many batches as were taken."""
 
     @contextmanager
-    def waiting_for_input(self) -> Iterator[None]:
-        """The marks are the device's, so a wait during which it still has work costs nothing."""
+    def phase(self, name: str) -> Iterator[None]:
+        """The marks are the device's, so a wait for input during which it still has work costs nothing."""
         self.marks.append(("forward_s", self.meter.mark()))
         try:
             yield
         finally:
-            self.marks.append(("input_s", self.meter.mark()))
+            self.marks.append((name, self.meter.mark()))
 
     def watch(self, model: torch.nn.Module) -> None:
         self.model = model
@@ -59,7 +59,7 @@ class Observer:
         if not torch.is_grad_enabled() or first is None:
             return
         self.inputs = args, kwargs
-        self.recorder.note_batch(self.model, named or kwargs)
+        self.recorder.note_batch(self.model, named or kwargs, first)
         self.sizes.append(len(first))
         if first.dim() == 2 and not first.is_floating_point():
             self.longest = max(self.longest, first.shape[1])

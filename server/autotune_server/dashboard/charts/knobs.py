@@ -96,7 +96,7 @@ def _parallel(trials: Sequence[Trial], choices: dict[str, list[Any]], best: Tria
         opacity = 1 if wins else round(0.35 + 0.5 * rank**2, 2)
         data.append({"y": heights, "mode": "lines", "line": line, "opacity": opacity, "zorder": int(wins), **marks})
     label = {"showarrow": False, "xanchor": "left", "xshift": 3, "bgcolor": "--card", "font": {"size": 11}}
-    names = [*map(_wrapped, choices), "<b>tokens/s</b>"]
+    names = [*map(_wrapped, choices), f"<b>{trials[0].unit}</b>"]
     axes = {"tickvals": list(range(len(names))), "ticktext": names, "tickangle": 0, "gridcolor": "--edge"}
     layout = {
         "xaxis": axes | {"side": "top", "range": [-0.35, len(names) - 0.35], "fixedrange": True},

@@ -49,7 +49,7 @@ def hover(trial: Trial) -> str:
     kind = {"final": " (re-run)", "baseline": " (baseline)"}.get(trial.purpose, "")
     lines = [f"<b>Trial {trial.number}{kind}</b>", trial.config.label]
     if trial.tokens_per_s:
-        lines.append(f"{trial.speed:,.0f} tokens/s, {origin(trial)}")
+        lines.append(f"{trial.speed:,.0f} {trial.unit}, {origin(trial)}")
     if trial.peak_memory_gib:
         lines.append(f"peak {trial.peak_memory_gib:.2f} GiB")
     if trial.state != "ok":
@@ -76,4 +76,5 @@ def swatch(name: str, shape: str, fill: str, **trace: Any) -> dict[str, Any]:
 
 
 def speed_axis(trials: Sequence[Trial]) -> dict[str, Any]:
-    return {"title": {"text": f"Tokens/s ({origins(trials)})"}, "tickformat": "~s"}
+    unit = trials[0].unit if trials else "tokens/s"
+    return {"title": {"text": f"{unit.capitalize()} ({origins(trials)})"}, "tickformat": "~s"}
