@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2
 JOB ?= $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo examples/demo-gpu.yaml || echo examples/demo.yaml)
 
-TRAINERS := trl axolotl llamafactory
+TRAINERS := trl axolotl llamafactory ms-swift
 # With the versions that LLaMA-Factory pins itself, these are the floors of pyproject.toml.
 BESIDE_llamafactory := torch==2.9.1 torchvision==0.24.1 torchaudio==2.9.1 deepspeed==0.18.4
 # A test tunes GaLore, as a method that Autotune has no code for.

@@ -93,7 +93,7 @@ def run(name, folder, line):
     return done.stdout
 
 
-@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("name", [*FILES, "ms-swift"])
 def test_installing_autotune_changed_no_package(name):
     before, after = ({*(ENVIRONMENTS / name / each).read_text().splitlines()} for each in ("before.txt", "after.txt"))
     assert before and before <= after
@@ -124,6 +124,39 @@ def test_the_framework_runs_the_trials_and_trains_with_the_download(name, method
         assert json.loads((saved / "adapter_config.json").read_text())["use_dora"]
     else:
         assert b"GaLoreProjector" in (saved / "optimizer.pt").read_bytes()
+
+
+SWIFT = """
+model: checkpoint
+model_type: llama
+template: default
+check_model: false
+dataset: lists/rows.json
+tuner_type: lora
+torch_dtype: float32
+fp16: false
+bf16: false
+use_cpu: true
+ddp_backend: gloo
+dataloader_num_workers: 0
+per_device_train_batch_size: 1
+"""
+
+
+def test_ms_swift_is_tuned_by_its_command_and_keeps_the_batch_that_it_derives(tmp_path):
+    write_inputs(tmp_path)
+    (tmp_path / "mine.yaml").write_text(SWIFT + COMMON)
+    command = f"NPROC_PER_NODE=2 MASTER_PORT={free_port()} swift sft mine.yaml"
+    said = run("ms-swift", tmp_path, f"autotune script --max-trials 2 --out tuned {command}")
+    result = read_result(tmp_path / "tuned")
+    assert (result["workload"]["global_batch"], result["proof"]["verdict"]) == (16, "same"), said
+    dry_runs = [trial["dry_run"] for trial in result["trials"] if trial.get("dry_run")]
+    assert any(dry_run["resumed"] for dry_run in dry_runs) and not (tmp_path / "run").exists(), said
+
+    run("ms-swift", tmp_path, "autotune launch tuned")
+    [saved] = (tmp_path / "run").glob(f"*/checkpoint-{STEPS}/trainer_state.json")
+    state = json.loads(saved.read_text())
+    assert (state["epoch"], state["train_batch_size"]) == (STEPS * 16 / ROWS, result["best"]["config"]["micro_batch"])
 
 
 PARSERS = {

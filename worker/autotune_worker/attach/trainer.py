@@ -244,5 +244,7 @@ def run_briefly(
     @around(transformers.Trainer, "train")
     def _(original: Callable[..., Any], trainer: Any, *_: Any, **__: Any) -> Any:
         _check(trainer, config)
+        # A framework may have put in a folder that is named by the time.
+        trainer.args.output_dir = str(output)
         trainer.add_callback(callback)
         return original(trainer, str(output / f"checkpoint-{STEPS - 1}") if resume else None)
