@@ -57,6 +57,7 @@ JobSource = str | os.PathLike[str] | dict[str, Any] | Job | AmendedFile | TypedC
 # A command that overrules one of these keys is tuned by its flags, and not by its file. So is a trainer
 # whose files Autotune does not read.
 _TUNED_FLAGS = (MICRO_BATCH, ACCUMULATION, *CHECKPOINTING_FLAGS, "deepspeed", "fsdp", "torch_compile")
+_SWIFT_KEYS = {"tuner_type", "train_type", "rlhf_type"}
 
 
 def _emulate(job: dict[str, Any]) -> None:
@@ -94,7 +95,11 @@ def _document(source: JobSource, found_gpus: int = 1) -> tuple[Any, Path, list[P
         return source.model_dump(mode="json", exclude_unset=True), Path(), []
     if isinstance(source, str | os.PathLike):
         if not is_training_file(path := Path(source)):
-            return _tidied(read_document(path)), path.parent, [path]
+            document = read_document(path)
+            if isinstance(document, dict) and "model" in document and _SWIFT_KEYS & document.keys():
+                fix = f"tune it by its command, as in `autotune script swift sft {path}`"
+                raise BadInput("job", f"{path} is a file of ms-swift, which Autotune does not read; {fix}")
+            return _tidied(document), path.parent, [path]
         source = AmendedFile(path)
     if isinstance(source, AmendedFile):
         text, read = read_user_file(source.path, "job", "utf-8")

@@ -189,6 +189,9 @@ def _wrapping(written: _Written, stage: int | None) -> Iterator[Finding]:
         yield written.say("warning", "auto_wrap_policy", f"is {how}, {whole}; use {BY_CLASS}")
     elif stage != 0 and policy == BY_SIZE and not values.get("min_num_params", not written.trainer):
         yield written.say("warning", "min_num_params", f"is 0, {whole}; use 100000000, or {BY_CLASS} as the policy")
+    if isinstance(classes := values.get(CLASSES), str) and " " in classes and policy == BY_CLASS:
+        fix = classes.replace(" ", "")
+        yield written.say("error", CLASSES, f"has a space, which accelerate takes as part of a name; write {fix}")
     for key, needed in ((CLASSES, BY_CLASS), ("min_num_params", BY_SIZE)):
         if values.get(key) and policy != needed:
             yield written.say("warning", key, f"does nothing under {policy}; remove it, or use {needed}")

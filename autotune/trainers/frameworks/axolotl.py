@@ -2,6 +2,7 @@
 
 import re
 
+from autotune.configs.findings import finding
 from autotune.configs.paths import Data, get
 from autotune.engines.fsdp.settings import BY_CLASS, CLASSES
 from autotune.facts import Machine
@@ -102,9 +103,12 @@ class Axolotl(Framework):
         file.set("training.reentrant_checkpointing", _is_reentrant(file) or None)
         plugins = {name.rpartition(".")[2] for name in file.names("plugins")}
         layers, loss = [key for key in _LIGER_LAYERS if file.take(key, bool)], file.take(_LIGER_LOSS, bool)
+        fuses_loss = not file.raw("rl")
         if "LigerPlugin" in plugins:
-            file.knobs |= {"fused_layers": bool(layers), "fused_loss": "liger" if loss else "none"}
-        if file.take("cut_cross_entropy", bool, True) and "CutCrossEntropyPlugin" in plugins:
+            file.knobs |= {"fused_layers": bool(layers), "fused_loss": "liger" if loss and fuses_loss else "none"}
+        if loss and not fuses_loss:
+            file.note(_LIGER_LOSS, "does nothing under rl, whose loss reads the whole logits")
+        if file.take("cut_cross_entropy", bool, True) and "CutCrossEntropyPlugin" in plugins and fuses_loss:
             file.set("training.chunked_loss", True)
         if others := sorted(plugins - {"LigerPlugin", "CutCrossEntropyPlugin", "SwanLabPlugin"}):
             file.note("plugins", f"holds {', '.join(others)}, which trials run without; the download keeps it")
@@ -119,6 +123,8 @@ class Axolotl(Framework):
             file.take("load_in_8bit", bool),
         )
         file.half_weights = not adapter
+        if adapter == "qlora" and not (in_4 or file.raw("gptq") or file.raw("merge_lora")):
+            file.findings.append(finding("error", "adapter", "is qlora, which Axolotl refuses without load_in_4bit"))
         file.set("model.quantization", "nf4" if in_4 else "int8" if in_8 else None)
         lora = {
             "rank": file.count("lora_r", 8),

@@ -31,6 +31,9 @@ _REFUSED = {
     "export_dir": "an export, which trains nothing",
     "infer_backend": "inference",
 }
+_QUANTIZATION_KEYS = ("quantization_method", "quantization_type", "double_quantization")
+# Qwen2-VL's, which is the fewest among towers that take any size.
+_PIXELS_PER_TOKEN = 28 * 28
 _ATTENTION = {"auto": None, "disabled": "eager", "fa2": "flash_attention_2", "fa3": "flash_attention_3"}
 
 
@@ -148,13 +151,17 @@ class LlamaFactory(Framework):
             file.set("model.quantization", "int8" if bits == 8 else "nf4")
             file.set("model.double_quant", file.take("double_quantization", bool))
             file.raw("quantization_type")
+        elif [key for key in _QUANTIZATION_KEYS if file.raw(key)]:
+            file.note("quantization_bit", "is missing, so nothing is quantised; write 4 or 8")
         tower, projector = (
             file.take(f"freeze_{part}", bool, True) for part in ("vision_tower", "multi_modal_projector")
         )
         file.refuse({"freeze_language_model": "a frozen language model; write a job, with model.freeze"})
         if pixels := file.take("image_max_pixels", int):
-            file.set("model.images.size", math.isqrt(max(pixels, 1)))
-            file.note("image_max_pixels", "is taken as one image of that size in each sample")
+            # It is only a cap, and a sample cannot hold more than its length allows.
+            side = math.isqrt(max(min(pixels, _PIXELS_PER_TOKEN * (file.job["training"]["seq_len"] // 2)), 1))
+            file.set("model.images.size", side)
+            file.note("image_max_pixels", f"is taken as one image of {side} pixels a side in each sample")
             file.set("model.freeze", ["vision"] if tower and projector else None)
             if tower != projector:
                 file.note("freeze_vision_tower", "differs from the projector's switch, so trials train both")

@@ -1,6 +1,5 @@
 """Keeps track of what a training file says, and of which of its keys have been understood."""
 
-import re
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -10,6 +9,7 @@ from autotune.configs.findings import Finding, finding, quoted
 from autotune.configs.paths import Data, get, put
 from autotune.knobs import KnobValue
 from autotune.spec.optimizers import OPTIMIZERS
+from autotune.trainers.frameworks.harmless import HARMLESS
 
 Value = TypeVar("Value")
 
@@ -17,15 +17,6 @@ _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: 
 _SAME_OPTIMIZER = {"adamw_torch": "adamw", "adamw_torch_fused": "adamw", "adamw_bnb_8bit": "adamw_8bit"}
 _ATTENTION = ("sdpa", "eager", "flash_attention_2", "flash_attention_3")
 _SAVED_ADAPTERS = ("lora_model_dir", "adapter_name_or_path", "peft_config.adapter_name_or_path")
-# These set logging, saving, evaluation, the data or the schedule, and so bear on no step's memory.
-_HARMLESS = re.compile(
-    r".*(wandb|swanlab|trackio|mlflow|comet|otel|tensorboard|report_to|log_|logging|save|eval|hub|warmup|seed|dataset|template"
-    r"|token|sample|shuffle|worker|cache|_dir|_path|resume|epoch|early_stop|schedul|cosine|watchdog|timeout|revision"
-    r"|trust_remote|run_name|dataloader|lr_|_lr|metric|debug|stream|profil|_beta|_eps|_alpha|label_smooth).*"
-    r"|learning_rate|weight_decay|max_steps|beta|do_train|val_s.*|plot_loss|strict|tf32|env|project|disable_tqdm|ddp"
-    r"|remove_unused_columns|group_by_length|train_on_.*|local_rank|low_cpu_mem_usage|use_cpu|ddp_.*|use_ray|ray_.*"
-    r"|.*rslora|.*only_loss|eta_min|base_model_ignore_patterns|greater_is_better|load_best_model_at_end"
-)
 
 
 @dataclass
@@ -111,5 +102,5 @@ class Reading:
         for key in (each for each in _SAVED_ADAPTERS if get(self.data, each)):
             self.note(key, "names saved adapters, but trials take the rank and the targets from this file")
         for key, value in self.data.items():
-            if value and key not in self.understood and not _HARMLESS.fullmatch(key):
+            if value and key not in self.understood and key not in HARMLESS:
                 self.note(key, "is not applied in trials, and may change memory or speed; the download keeps it")

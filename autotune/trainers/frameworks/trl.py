@@ -23,6 +23,7 @@ _REFUSED = {
     **dict.fromkeys(("desirable_weight", "undesirable_weight"), "KTO"),
     "center_rewards_coefficient": "a reward model",
     "teacher_model_name_or_path": "distillation",
+    **dict.fromkeys(("gamma_beta_ratio", "simpo_gamma", "cpo_alpha"), "SimPO or CPO, which have no reference model"),
     "use_dora": "DoRA",
 }
 _AUTO: Data = {"train_micro_batch_size_per_gpu": "auto", "gradient_clipping": "auto", "bf16": {"enabled": "auto"}}

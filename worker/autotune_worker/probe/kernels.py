@@ -6,6 +6,7 @@ Left alone, meta attention saves the whole score matrix, dropout saves a float m
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -63,11 +64,21 @@ class TargetKernels(TorchFunctionMode):
     def active(self, *, recomputing: bool = False) -> Iterator[None]:
         self._recomputing = recomputing
         try:
-            with self:
+            with self, patch.object(torch, "autocast", self._autocast):
                 yield
         finally:
             # Autocast keeps its copies of the weights until its block ends.
             self._cast_weights.clear()
+
+    @contextlib.contextmanager
+    def _autocast(self, device_type: str, dtype: Any = None, enabled: bool = True, **_: Any) -> Iterator[None]:
+        """torch refuses the meta device. Models use this only to turn autocast off for a while."""
+        own = self.autocast_dtype
+        self.autocast_dtype = own if enabled else None
+        try:
+            yield
+        finally:
+            self.autocast_dtype = own
 
     def checkpoint_contexts(self) -> tuple[contextlib.AbstractContextManager[None], ...]:
         """Backward runs outside this mode, so recomputation has to enter it again."""

@@ -10,6 +10,10 @@ from autotune.spec.model import Lora, Oft
 from autotune_worker.switches.freeze import frozen_paths, within
 from autotune_worker.switches.step import StepInputs
 
+# These list the layers themselves. PEFT's own all-linear takes fused experts too.
+_ONLY_LINEAR_MODULES = ("axolotl", "llamafactory")
+_LINEAR = ("Linear", "Linear4bit", "Linear8bitLt", "Conv1D")
+
 
 def _config(adapters: Lora | Oft, **options: Any) -> Any:
     if isinstance(adapters, Oft):
@@ -22,6 +26,10 @@ def apply(model: Any, inputs: StepInputs) -> Any:
     if not (adapters := inputs.job.model.adapters):
         return model
     targets: str | list[str] = list(adapters.targets)
+    if targets == ["all-linear"] and inputs.job.search.launcher in _ONLY_LINEAR_MODULES:
+        head = model.get_output_embeddings()
+        linear = (name for name, part in model.named_modules() if type(part).__name__ in _LINEAR and part is not head)
+        targets = list(linear)
     if len(targets) == 1 and not re.fullmatch(r"[\w.]+", targets[0]):
         # PEFT takes `all-linear` and a regular expression only as one text.
         targets = targets[0]

@@ -1,0 +1,73 @@
+"""Training files that mean something else than they seem to."""
+
+import pytest
+
+import autotune
+from autotune.jobs.parse import parse_job
+from autotune.trainers.frameworks.settings import read_training
+from autotune.trainers.reading import review
+from autotune_worker.probe import probe_model
+from tests.support.training_files import write_training_file
+
+AXOLOTL = {"base_model": "org/model", "bf16": True}
+FACTORY = {"model_name_or_path": "org/model", "stage": "sft", "finetuning_type": "lora", "bf16": True}
+TRL = {"model_name_or_path": "org/model", "dtype": "bfloat16"}
+EXPERTS = {"model_type": "mixtral", "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+EXPERTS |= {"num_attention_heads": 4, "num_key_value_heads": 4, "num_local_experts": 4, "vocab_size": 256}
+
+
+def said(data):
+    return [(finding.level, finding.message) for finding in read_training(data).findings]
+
+
+@pytest.mark.parametrize(
+    ("data", "level", "words"),
+    [
+        (AXOLOTL | {"adapter": "qlora"}, "error", "without load_in_4bit"),
+        (FACTORY | {"quantization_type": "nf4"}, "warning", "nothing is quantised"),
+        (TRL | {"trainable_layers_path": "top.txt"}, "warning", "trainable_layers_path is not applied"),
+        (TRL | {"tf32": True}, "warning", "tf32 is not applied"),
+    ],
+)
+def test_what_a_file_does_not_get_is_said(data, level, words):
+    assert any(found == level and words in message for found, message in said(data))
+
+
+def test_keys_for_logs_and_data_get_no_warning():
+    assert not said(TRL | {"logging_steps": 5, "dataset_name": "rows", "hub_model_id": "a/b", "warmup_ratio": 0.1})
+
+
+@pytest.mark.parametrize("plugin", ["axolotl.integrations.liger.LigerPlugin", "a.CutCrossEntropyPlugin"])
+def test_axolotl_s_dpo_reads_whole_logits_whatever_plugin_is_listed(plugin):
+    file = read_training(AXOLOTL | {"rl": "dpo", "plugins": [plugin], "liger_fused_linear_cross_entropy": True})
+    assert file.knobs.get("fused_loss", "none") == "none" and "chunked_loss" not in file.job["training"]
+
+
+def test_simpo_is_not_taken_for_dpo():
+    [(key, what)] = read_training(TRL | {"beta": 2.0, "gamma_beta_ratio": 0.4}).refused
+    assert key == "gamma_beta_ratio" and "no reference model" in what
+
+
+@pytest.mark.parametrize(("pixels", "side"), [(512**2, 512), (4096**2, 896)])
+def test_a_cap_on_pixels_gives_no_image_that_a_sample_could_not_hold(pixels, side):
+    assert read_training(FACTORY | {"image_max_pixels": pixels}).job["model"]["images"]["size"] == side
+
+
+def test_a_space_between_the_classes_to_wrap_is_an_error():
+    text = "distributed_type: FSDP\nfsdp_config:\n  fsdp_version: 2\n  fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP\n"
+    errors = review(f"{text}  fsdp_transformer_layer_cls_to_wrap: Block, Mlp\n", "file.yaml").errors
+    assert ["write Block,Mlp" in error.message for error in errors] == [True]
+
+
+def test_a_file_of_ms_swift_is_named(tmp_path):
+    with pytest.raises(autotune.BadInput, match="autotune script swift sft"):
+        autotune.estimate(write_training_file(tmp_path, "model: org/model\ntuner_type: lora\n"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("launcher", "only_linear"), [("trainer", False), ("llamafactory", True), ("axolotl", True)])
+def test_lora_on_all_layers_of_a_mixture_takes_the_experts_only_by_peft_s_own_rule(launcher, only_linear):
+    sections = {"training": {"seq_len": 32, "global_batch": 2}, "search": {"launcher": launcher}}
+    facts = probe_model(parse_job({"model": {"config": EXPERTS, "lora": {"rank": 4}}, **sections}))
+    attention = 2 * 4 * 4 * (64 + 64)
+    assert facts.traced and (facts.trainable_parameters == attention) == only_linear
