@@ -24,6 +24,7 @@ from autotune.masking import mask
 from autotune.report.findings import explanation
 from autotune.report.fit import review_for_job
 from autotune.report.plan import checked_choices, plan_clusters
+from autotune.report.projection import project
 from autotune.report.suggestions import explain_infeasible
 from autotune.report.warnings import caveats
 from autotune.result import CandidateEstimate, ClusterPlan, Estimates, Result
@@ -100,16 +101,18 @@ def job_of(path: PathLike, gpus: int | None = None) -> dict[str, Any]:
     return data
 
 
-def estimate(job: JobSource) -> Estimates:
-    """Estimate the memory of each candidate of a job. It needs no GPU and runs no trial."""
-    parsed = parse_job(load_for_estimate(job))
+def estimate(job: JobSource, gpu: str | None = None) -> Estimates:
+    """Estimate the memory of each candidate of a job. It needs no GPU and runs no trial. `gpu` names the card."""
+    parsed = parse_job(load_for_estimate(job, gpu))
     candidates = Candidates(parsed, facts := probe_facts(parsed))
     configs = list(itertools.islice(candidates.space.everything(), _LISTED_WHOLE + 1))
     whole = [candidates[config] for config in configs] if len(configs) <= _LISTED_WHOLE else []
     # The starts hold the last resorts, which a suggestion may count on.
     listed = dict.fromkeys((*whole, *candidates.starts))
     entries = tuple(_entry(each, fits(each.memory, parsed, facts.machine)) for each in listed)
-    return Estimates(
+    own = candidates[candidates.baseline] if candidates.baseline else None
+    found = Estimates(
+        baseline=own and _entry(own, fits(own.memory, parsed, facts.machine)),
         device=facts.machine.name,
         ranks=parsed.hardware.ranks,
         limit_gib=round(candidates.limit_gib, 3),
@@ -118,6 +121,9 @@ def estimate(job: JobSource) -> Estimates:
         candidates=entries,
         warnings=tuple(each.text for each in caveats(parsed, facts.model)),
     )
+    if (best := found.recommended) and best.tokens_per_s and (tokens := parsed.training.tokens):
+        return found.model_copy(update={"projection": project(parsed, tokens, best.tokens_per_s)})
+    return found
 
 
 def plan(job: JobSource, gpus: Mapping[str, float | None], counts: Sequence[int]) -> ClusterPlan:

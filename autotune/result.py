@@ -216,6 +216,21 @@ class Estimates(Frozen):
     candidates: tuple[CandidateEstimate, ...]
     warnings: tuple[str, ...] = ()
     """These say in what the estimate differs from the training that was described."""
+    baseline: CandidateEstimate | None = None
+    """The user's own config, if the job has one."""
+    projection: Projection | None = None
+    """The whole run under `recommended`, if the job gives `training.tokens`."""
+
+    def __str__(self) -> str:
+        """A job has thousands of candidates, so only two are shown."""
+        lines = [f"{len(self.candidates):,} candidates on {self.ranks} x {self.device}, of {self.limit_gib:.1f} GiB"]
+        for name, shown in (("baseline", self.baseline), ("recommended", self.recommended)):
+            if shown:
+                speed = f"~{shown.tokens_per_s or 0:,.0f} tokens/s" if shown.fits else "does not fit"
+                lines.append(f"{name:<12} {shown.peak_memory_gib:6.1f} GiB  {speed:<20} {shown.config.label}")
+        return "\n".join([*lines, *filter(None, [self.explanation])])
+
+    __repr__ = __str__
 
     @computed_field  # type: ignore[prop-decorator]
     @property

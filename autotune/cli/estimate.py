@@ -15,7 +15,8 @@ from autotune.cost.speed import LIKELY_RANGE
 from autotune.knobs import Config
 from autotune.report.summary import Figure, Memory, roughly
 from autotune.report.words import batch_in_words, batch_legend, in_words
-from autotune.result import CandidateEstimate, Estimates
+from autotune.result import CandidateEstimate, Estimates, Projection
+from autotune.trial import Fidelity
 
 _TERMS = {
     "weights": "Weights",
@@ -33,11 +34,12 @@ _TERMS = {
 def estimate(
     job_file: JobFile,
     gpus: Gpus = None,
+    gpu: Annotated[str | None, typer.Option(help="The card, such as H100. Default: the job's.")] = None,
     details: Annotated[bool, typer.Option("--details", help="Add the memory of every kind of config.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Every candidate.")] = False,
 ) -> None:
     """Estimate the best config, and each candidate's memory. Needs no GPU and runs no trial."""
-    found = api.estimate(on_gpus(job_file, gpus))
+    found = api.estimate(on_gpus(job_file, gpus), gpu)
     if as_json:
         print(found.model_dump_json(indent=2))
     else:
@@ -47,6 +49,8 @@ def estimate(
 
 def _show(found: Estimates, command: str, details: bool) -> None:
     display.say(f"{found.parameters:,} parameters on {found.ranks} x {found.device}. No trial was run.", "dim")
+    if found.baseline:
+        _show_own(found.baseline, found)
     if best := found.recommended:
         _show_best(best, found, details)
     else:
@@ -76,12 +80,35 @@ def _show(found: Estimates, command: str, details: bool) -> None:
     display.say("--details adds the memory of every kind of config, and --json lists every candidate.", "dim")
 
 
+def _show_own(own: CandidateEstimate, found: Estimates) -> None:
+    display.heading(f"Your config should {'fit' if own.fits else 'not fit'}: {own.config.label}")
+    memory = f"{own.peak_memory_gib:.1f} of {found.limit_gib:.1f} GiB allowed"
+    if own.fits:
+        display.paragraph(f"It needs an estimated {memory}, and trains at {roughly(own.tokens_per_s or 0)} tokens/s.")
+    elif own.peak_memory_gib <= found.limit_gib:
+        display.paragraph(f"It needs an estimated {own.host_memory_gib:.1f} GiB of each node's host memory.")
+    else:
+        name, size = max(own.terms_gib.items(), key=lambda term: term[1])
+        display.paragraph(f"It needs an estimated {memory}. The largest part is {name.replace('_', ' ')}, {size:.1f}.")
+
+
+def _whole_run(run: Projection, fidelity: Fidelity) -> list[Figure]:
+    def likely(amount: float) -> str:
+        return " to ".join(f"{amount / share:,.2f}" for share in reversed(LIKELY_RANGE))
+
+    figures = [Figure("Whole run", f"{run.hours:,.2f}", f"hours of steps (likely {likely(run.hours)})", fidelity)]
+    if run.cost:
+        figures.append(Figure("Cost", f"{run.cost:,.2f}", f"(likely {likely(run.cost)})", fidelity))
+    return figures
+
+
 def _show_best(best: CandidateEstimate, found: Estimates, details: bool) -> None:
     speed = best.tokens_per_s or 0
     likely = " to ".join(roughly(speed * share).lstrip("~") for share in LIKELY_RANGE)
     figures = (
         Figure("Speed", roughly(speed), f"tokens/s (likely {likely})", found.fidelity),
         Figure("Memory", f"{best.peak_memory_gib:.1f}", f"of {found.limit_gib:.1f} GiB allowed", found.fidelity),
+        *(_whole_run(found.projection, found.fidelity) if found.projection else ()),
     )
     show_headline(f"Likely the fastest that fits: {in_words(best.config)}", batch_in_words(best.config), figures)
     print()

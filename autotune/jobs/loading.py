@@ -177,9 +177,13 @@ def _left_to_framework(source: JobSource, error: BadInput, *, runs_here: bool) -
     return dataclasses.replace(source, launch_only=True) if can_launch else None
 
 
-def load_for_estimate(source: JobSource) -> dict[str, Any]:
+def load_for_estimate(source: JobSource, gpu: str | None = None) -> dict[str, Any]:
     """Return the job as `load_job` does, but without a baseline that only holds knobs for `autotune check`."""
     document, beside, _ = _document(source)
+    if gpu and isinstance(document.get("hardware") or {}, dict):
+        # The figures of a card that the job describes would overrule the named one's.
+        own = {key: value for key, value in (document.get("hardware") or {}).items() if key != "card"}
+        document["hardware"] = own | {"gpu": gpu, "device": "cuda"}
     baseline = document.get("baseline")
     if isinstance(baseline, dict) and not any(get(baseline, path) for path in ("file", "text", "config.engine")):
         del document["baseline"]

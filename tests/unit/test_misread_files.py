@@ -12,6 +12,7 @@ from tests.support.training_files import write_training_file
 AXOLOTL = {"base_model": "org/model", "bf16": True}
 FACTORY = {"model_name_or_path": "org/model", "stage": "sft", "finetuning_type": "lora", "bf16": True}
 TRL = {"model_name_or_path": "org/model", "dtype": "bfloat16"}
+OWN = {"engine": "fsdp", "stage": 0, "micro_batch": 64}
 EXPERTS = {"model_type": "mixtral", "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
 EXPERTS |= {"num_attention_heads": 4, "num_key_value_heads": 4, "num_local_experts": 4, "vocab_size": 256}
 
@@ -71,3 +72,13 @@ def test_lora_on_all_layers_of_a_mixture_takes_the_experts_only_by_peft_s_own_ru
     facts = probe_model(parse_job({"model": {"config": EXPERTS, "lora": {"rank": 4}}, **sections}))
     attention = 2 * 4 * 4 * (64 + 64)
     assert facts.traced and (facts.trainable_parameters == attention) == only_linear
+
+
+@pytest.mark.slow
+def test_an_estimate_starts_from_the_own_config_on_the_named_card():
+    job = {"model": {"preset": "gpt2"}, "training": {"seq_len": 1024, "global_batch": 64, "tokens": 10**9}}
+    job |= {"hardware": {"price_per_gpu_hour": 2}, "baseline": {"config": OWN}}
+    found = autotune.estimate(job, gpu="L4")
+    assert (found.device, found.baseline.config.micro_batch, found.baseline.fits) == ("L4", 64, False)
+    assert found.projection.cost == pytest.approx(2 * 10**9 / found.recommended.tokens_per_s / 3600)
+    assert "does not fit" in repr(found) and len(str(found)) < 500
