@@ -54,8 +54,12 @@ def test_a_dpo_script_gets_its_own_flags_and_is_told_first_what_they_cannot_carr
 @pytest.mark.parametrize(
     ("line", "more", "said"),
     [
-        # Without a GPU, accelerate starts one process.
-        ("accelerate launch --num_processes 2 accelerate_loop.py", " --samples 32", "8 steps of {micro_batch} in"),
+        # Without a GPU, accelerate starts one process. With the pause, fewer passes win on a busy machine too.
+        (
+            "accelerate launch --num_processes 2 accelerate_loop.py --pause 0.04",
+            " --samples 32",
+            "8 steps of {micro_batch} in",
+        ),
         ("torchrun --nproc-per-node=2 lightning_fit.py", "", "4 steps of {micro_batch} on 2 ranks"),
     ],
     ids=["accelerate", "lightning"],

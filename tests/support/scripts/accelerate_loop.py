@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import time
 
 import torch
 from accelerate import Accelerator
@@ -12,6 +13,7 @@ parser.add_argument("--batch_size", type=int, default=1)
 parser.add_argument("--grad_accum", type=int, default=4)
 parser.add_argument("--clip", type=float, default=0.5)
 parser.add_argument("--samples", type=int, default=4000)
+parser.add_argument("--pause", type=float, default=0, help="seconds that each pass waits")
 own = parser.parse_args()
 accelerator = Accelerator(gradient_accumulation_steps=own.grad_accum)
 model = AutoModelForCausalLM.from_pretrained("checkpoint")
@@ -21,6 +23,7 @@ model, optimizer, loader = accelerator.prepare(model, torch.optim.AdamW(model.pa
 steps = 0
 for batch in loader:
     with accelerator.accumulate(model):
+        time.sleep(own.pause)
         accelerator.backward(model(**batch).loss)
         if accelerator.sync_gradients:
             accelerator.clip_grad_norm_(model.parameters(), own.clip)
