@@ -156,7 +156,8 @@ def test_the_classes_to_wrap_are_held_against_the_model(classes, level):
     found = reviewed(file, job_data(80, 1000), {}, QWEN)
     assert [each.level for each in found.findings if each.key == key] == [level] * bool(level)
     assert any("It should fit" in each.message for each in found.findings) == (level != "error")
-    assert all(each.message.endswith("use Qwen3DecoderLayer") for each in found.errors)
+    fix = "write Qwen3DecoderLayer,Embedding" if " " in classes else "use Qwen3DecoderLayer"
+    assert all(each.message.endswith(fix) for each in found.errors)
 
 
 def test_a_review_takes_the_precision_from_the_file_before_it_judges_the_card():
